@@ -1,0 +1,47 @@
+// The host's version of csrc/device/arch/base.cuh.
+#pragma once
+
+#include "arch/builtins.cuh"
+#include "machine/instructions.h"
+
+#define JAX_MMA_DEVICE inline
+
+// The parameter is passed by reference, which is what __grid_constant__ amounts to.
+#define JAX_MMA_KERNEL(name, Parameters, threads, blocks_per_sm)                              \
+  static void name##_body(const Parameters& parameters);                                      \
+  extern "C" [[gnu::visibility("default")]] const ::jax_mma::emulator::Kernel name{           \
+      [](const void* parameter) { name##_body(*static_cast<const Parameters*>(parameter)); }, \
+      sizeof(Parameters), threads, blocks_per_sm};                                            \
+  static void name##_body(const Parameters& parameters)
+
+namespace jax_mma {
+
+using int8_t = signed char;
+using uint8_t = unsigned char;
+using int16_t = short;
+using uint16_t = unsigned short;
+using int32_t = int;
+using uint32_t = unsigned;
+using uint64_t = unsigned long long;
+
+namespace arch {
+
+constexpr uint32_t kWarpThreads = 32;
+
+template <class To, class From>
+JAX_MMA_DEVICE To bit_cast(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+using emulator::block_count;
+using emulator::block_index;
+using emulator::elect_one;
+using emulator::sync_threads;
+using emulator::sync_warp;
+using emulator::thread_index;
+using emulator::warp_index;
+
+JAX_MMA_DEVICE uint32_t lane_index() { return thread_index() % kWarpThreads; }
+
+}  // namespace arch
+}  // namespace jax_mma

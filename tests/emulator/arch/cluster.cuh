@@ -1,0 +1,22 @@
+// The host's version of csrc/device/arch/cluster.cuh.
+#pragma once
+
+#include "arch/memory.cuh"
+
+namespace jax_mma::arch {
+
+using emulator::cluster_rank;
+using emulator::in_block;
+using emulator::sync_cluster;
+
+struct alignas(16) Words4 {
+  uint32_t word[4];
+};
+
+JAX_MMA_DEVICE Words4 load_from_cluster(SharedAddress address) {
+  Words4 loaded;
+  emulator::load_from_cluster(address, &loaded, sizeof(loaded));
+  return loaded;
+}
+
+}  // namespace jax_mma::arch

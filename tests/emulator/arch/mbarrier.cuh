@@ -1,0 +1,18 @@
+// The host's version of csrc/device/arch/mbarrier.cuh.
+#pragma once
+
+#include "arch/memory.cuh"
+
+namespace jax_mma::arch {
+
+constexpr uint32_t kMbarrierBytes = 8;
+
+using emulator::mbarrier_arrive;
+using emulator::mbarrier_arrive_expecting;
+using emulator::mbarrier_init;
+using emulator::mbarrier_wait;
+
+// The other half of this fence adds nothing to the releasing barrier that must follow it.
+JAX_MMA_DEVICE void fence_mbarrier_init() { emulator::fence_async_proxy(); }
+
+}  // namespace jax_mma::arch

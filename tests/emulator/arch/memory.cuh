@@ -1,0 +1,55 @@
+// The host's version of csrc/device/arch/memory.cuh.
+#pragma once
+
+#include "arch/base.cuh"
+
+namespace jax_mma::arch {
+
+using SharedAddress = uint32_t;
+
+using emulator::shared_memory;
+
+template <class T>
+constexpr bool kIsOneAccess = sizeof(T) <= 16 && (sizeof(T) & (sizeof(T) - 1)) == 0;
+
+template <class T>
+  requires kIsOneAccess<T>
+JAX_MMA_DEVICE T load_shared(SharedAddress address) {
+  T value;
+  emulator::load_shared(address, &value, sizeof(T));
+  return value;
+}
+
+template <class T>
+  requires kIsOneAccess<T>
+JAX_MMA_DEVICE void store_shared(SharedAddress address, T value) {
+  emulator::store_shared(address, &value, sizeof(T));
+}
+
+template <class T>
+  requires kIsOneAccess<T>
+JAX_MMA_DEVICE T load_global(const T* address) {
+  T value;
+  emulator::load_global(address, &value, sizeof(T));
+  return value;
+}
+
+template <class T>
+  requires kIsOneAccess<T>
+JAX_MMA_DEVICE void store_global(T* address, T value) {
+  emulator::store_global(address, &value, sizeof(T));
+}
+
+JAX_MMA_DEVICE uint32_t load_matrix_transposed(SharedAddress row) {
+  uint32_t fragment;
+  emulator::load_matrices(row, &fragment, 1, true);
+  return fragment;
+}
+
+template <bool kTranspose>
+JAX_MMA_DEVICE void store_matrices(SharedAddress row, uint32_t first, uint32_t second) {
+  uint32_t fragments[] = {first, second};
+  emulator::store_matrices(row, fragments, 2, kTranspose);
+}
+
+}  // namespace jax_mma::arch

@@ -1,0 +1,37 @@
+// The host's version of csrc/device/arch/numbers.cuh.
+#pragma once
+
+#include "arch/base.cuh"
+
+namespace jax_mma {
+
+struct bf16 {
+  static constexpr emulator::Type kType = emulator::Type::bf16;
+  uint16_t bits;
+};
+struct f16 {
+  static constexpr emulator::Type kType = emulator::Type::f16;
+  uint16_t bits;
+};
+
+namespace arch {
+
+JAX_MMA_DEVICE float to_float(float value) { return value; }
+JAX_MMA_DEVICE float to_float(bf16 value) { return emulator::decode(value.kType, value.bits); }
+JAX_MMA_DEVICE float to_float(f16 value) { return emulator::decode(value.kType, value.bits); }
+
+template <class T>
+JAX_MMA_DEVICE uint32_t pack(float low, float high) {
+  return emulator::encode(T::kType, low) | emulator::encode(T::kType, high) << 16;
+}
+
+// PTX orders -0 below +0.
+JAX_MMA_DEVICE float maximum(float a, float b) {
+  if (__builtin_isunordered(a, b)) return __builtin_nanf("");
+  return a > b || (a == b && __builtin_signbit(b)) ? a : b;
+}
+
+JAX_MMA_DEVICE float minimum(float a, float b) { return -maximum(-a, -b); }
+
+}  // namespace arch
+}  // namespace jax_mma

@@ -1,0 +1,44 @@
+// The host's version of csrc/device/arch/packed.cuh.
+#pragma once
+
+#include "arch/numbers.cuh"
+
+namespace jax_mma::arch {
+
+JAX_MMA_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (uint32_t i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  return result;
+}
+
+JAX_MMA_DEVICE uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t flip) {
+  return (value & mask) ^ flip;
+}
+
+template <class T>
+JAX_MMA_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  return emulator::multiply_add(T::kType, a & 0xFFFF, b & 0xFFFF, c & 0xFFFF) |
+         emulator::multiply_add(T::kType, a >> 16, b >> 16, c >> 16) << 16;
+}
+
+JAX_MMA_DEVICE uint32_t e4m3_pair_to_f16(uint16_t bytes) {
+  return pack<f16>(emulator::decode(emulator::Type::e4m3, bytes & 0xFF),
+                   emulator::decode(emulator::Type::e4m3, bytes >> 8));
+}
+
+JAX_MMA_DEVICE uint8_t float_to_e4m3(float value) {
+  return emulator::encode(emulator::Type::e4m3, value);
+}
+
+JAX_MMA_DEVICE uint8_t float_to_e5m2(float value) {
+  return emulator::encode(emulator::Type::e5m2, value);
+}
+
+JAX_MMA_DEVICE int32_t float_to_int32(float value) {
+  if (__builtin_isnan(value)) return 0;
+  if (value >= 0x1p31f) return __INT32_MAX__;
+  return static_cast<int32_t>(rintf(fmaxf(value, -0x1p31f)));
+}
+
+}  // namespace jax_mma::arch

@@ -1,0 +1,35 @@
+// The host's version of csrc/device/arch/warpgroup.cuh.
+#pragma once
+
+#include "arch/base.cuh"
+
+namespace jax_mma::arch {
+
+constexpr uint32_t kWarpgroupThreads = 128;
+
+using emulator::wgmma_commit;
+using emulator::wgmma_fence;
+
+template <uint32_t kPending>
+JAX_MMA_DEVICE void wgmma_wait() {
+  emulator::wgmma_wait(kPending);
+}
+
+// The machine finds accumulators in memory, so that is where they are pinned.
+template <class T>
+  requires(sizeof(T) == 4)
+JAX_MMA_DEVICE void pin_register(T& value) {
+  asm volatile("" ::"r"(&value) : "memory");
+}
+
+template <uint32_t kRegisters>
+JAX_MMA_DEVICE void shrink_registers() {
+  emulator::shrink_registers(kRegisters);
+}
+
+template <uint32_t kRegisters>
+JAX_MMA_DEVICE void grow_registers() {
+  emulator::grow_registers(kRegisters);
+}
+
+}  // namespace jax_mma::arch

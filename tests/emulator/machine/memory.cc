@@ -1,0 +1,106 @@
+// Loads and stores that threads perform themselves.
+#include <cstring>
+
+#include "cluster.h"
+
+namespace jax_mma::emulator {
+namespace {
+
+// ldmatrix and stmatrix move 8x8 matrices of 16-bit elements, whose rows are chunks.
+constexpr uint32_t kMatrixRows = 8;
+constexpr uint32_t kMatrixElementBytes = 2;
+
+struct MatrixOperands {
+  uint32_t row;
+  uint32_t* fragments;  // one register for each matrix
+};
+
+void require_aligned(const void* address, uint32_t bytes) {
+  require(reinterpret_cast<uintptr_t>(address) % bytes == 0, "global address ", address,
+          " is not aligned to ", bytes, " bytes");
+}
+
+// Calls `move(half, element)` for each element of `count` matrices: with its half of a lane's
+// register, and its place in the shared row that some lane has named.
+template <class Move>
+void move_matrices(const char* instruction, const Operation& operation, MatrixOperands operands,
+                   uint32_t count, bool transpose, Move move) {
+  Thread& thread = this_thread();
+  thread.operands = &operands;
+  thread.warp.execute({instruction, count}, [&] {
+    Thread* lanes = &thread - thread.lane();
+    for (uint32_t matrix = 0; matrix < count; ++matrix) {
+      uint8_t* rows[kMatrixRows];
+      for (uint32_t row = 0; row < kMatrixRows; ++row) {
+        const Thread& lane = lanes[matrix * kMatrixRows + row];
+        const uint32_t address = lane.operands_as<MatrixOperands>().row;
+        rows[row] = lane.access(lane.own_block(address), address, kChunkBytes, operation);
+      }
+      for (uint32_t lane = 0; lane < kWarpThreads; ++lane) {
+        auto* fragment = reinterpret_cast<uint8_t*>(
+            &lanes[lane].operands_as<MatrixOperands>().fragments[matrix]);
+        for (uint32_t half = 0; half < 2; ++half) {
+          auto [row, column] = accumulator_position(lane, half);
+          if (transpose) std::swap(row, column);
+          move(fragment + half * kMatrixElementBytes, rows[row] + column * kMatrixElementBytes);
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+
+unsigned shared_memory() { return in_block(kDynamicSharedOffset, cluster_rank()); }
+
+unsigned in_block(unsigned address, unsigned rank) {
+  return rank << kRankShift | offset_of(address);
+}
+
+void load_shared(unsigned address, void* value, unsigned bytes) {
+  const Thread& thread = this_thread();
+  std::memcpy(value, thread.access(thread.own_block(address), address, bytes, kLoad), bytes);
+}
+
+void load_from_cluster(unsigned address, void* value, unsigned bytes) {
+  const Thread& thread = this_thread();
+  Block& owner = thread.block.cluster.block(rank_of(address));
+  std::memcpy(value, thread.access(owner, address, bytes, kLoad), bytes);
+}
+
+void store_shared(unsigned address, const void* value, unsigned bytes) {
+  const Thread& thread = this_thread();
+  std::memcpy(thread.access(thread.own_block(address), address, bytes, kStore), value, bytes);
+}
+
+void load_global(const void* address, void* value, unsigned bytes) {
+  require_aligned(address, bytes);
+  this_thread().block.cluster.launch.global_memory.read(address, value, bytes);
+}
+
+void store_global(void* address, const void* value, unsigned bytes) {
+  require_aligned(address, bytes);
+  this_thread().block.cluster.launch.global_memory.write(address, value, bytes);
+}
+
+void load_matrices(unsigned row, unsigned* fragments, unsigned count, bool transpose) {
+  move_matrices("ldmatrix", kLoad, {row, fragments}, count, transpose,
+                [](uint8_t* half, const uint8_t* element) {
+                  std::memcpy(half, element, kMatrixElementBytes);
+                });
+}
+
+void store_matrices(unsigned row, unsigned* fragments, unsigned count, bool transpose) {
+  move_matrices("stmatrix", kStore, {row, fragments}, count, transpose,
+                [](const uint8_t* half, uint8_t* element) {
+                  std::memcpy(element, half, kMatrixElementBytes);
+                });
+}
+
+void fence_async_proxy() {
+  Thread& thread = this_thread();
+  thread.proxy_fences.push_back(thread.warp.now().time);
+  thread.warp.tick();
+}
+
+}  // namespace jax_mma::emulator
