@@ -1,0 +1,60 @@
+// Integer types, function qualifiers, thread indices and block-level synchronisation.
+#pragma once
+
+#define JAX_MMA_DEVICE __device__ __forceinline__
+
+// Opens the definition of a kernel that takes one struct, `parameters`. The launch bounds also fix
+// the register count at entry, without which the assembler drops `setmaxnreg`.
+#define JAX_MMA_KERNEL(name, Parameters, threads, blocks_per_sm)        \
+  extern "C" __global__ __launch_bounds__(threads, blocks_per_sm) void name( \
+      const __grid_constant__ Parameters parameters)
+
+namespace jax_mma {
+
+// NVRTC has no standard headers.
+using int8_t = signed char;
+using uint8_t = unsigned char;
+using int16_t = short;
+using uint16_t = unsigned short;
+using int32_t = int;
+using uint32_t = unsigned;
+using uint64_t = unsigned long long;
+
+namespace arch {
+
+constexpr uint32_t kWarpThreads = 32;
+
+template <class To, class From>
+JAX_MMA_DEVICE To bit_cast(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  To result;
+  memcpy(&result, &value, sizeof(To));
+  return result;
+}
+
+JAX_MMA_DEVICE uint32_t thread_index() { return threadIdx.x; }
+JAX_MMA_DEVICE uint32_t lane_index() { return threadIdx.x % kWarpThreads; }
+JAX_MMA_DEVICE uint32_t block_index() { return blockIdx.x; }
+JAX_MMA_DEVICE uint32_t block_count() { return gridDim.x; }
+
+// The whole warp must call this. The shuffle tells the compiler that all lanes agree, so that
+// addresses derived from the index stay in uniform registers.
+JAX_MMA_DEVICE uint32_t warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0); }
+
+// True in exactly one lane. The whole warp must call this.
+JAX_MMA_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+JAX_MMA_DEVICE void sync_warp() { __syncwarp(); }
+
+// Waits until `threads` threads, in whole warps, have reached hardware barrier `id` (0 to 15).
+JAX_MMA_DEVICE void sync_threads(uint32_t id, uint32_t threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+}  // namespace arch
+}  // namespace jax_mma

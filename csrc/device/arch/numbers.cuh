@@ -1,0 +1,57 @@
+// Storage types, and conversions between them and float. Narrowing rounds to nearest even.
+#pragma once
+
+#include "arch/base.cuh"
+
+namespace jax_mma {
+
+struct bf16 {
+  uint16_t bits;
+};
+struct f16 {
+  uint16_t bits;
+};
+
+namespace arch {
+
+JAX_MMA_DEVICE float to_float(float value) { return value; }
+JAX_MMA_DEVICE float to_float(bf16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
+JAX_MMA_DEVICE float to_float(f16 value) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
+  return result;
+}
+
+// Two 16-bit values in one register.
+template <class T>
+JAX_MMA_DEVICE uint32_t pack(float low, float high);
+
+template <>
+JAX_MMA_DEVICE uint32_t pack<bf16>(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+template <>
+JAX_MMA_DEVICE uint32_t pack<f16>(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Unlike fmaxf and fminf, and like JAX, these return NaN if either argument is NaN.
+JAX_MMA_DEVICE float maximum(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+JAX_MMA_DEVICE float minimum(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+}  // namespace arch
+}  // namespace jax_mma

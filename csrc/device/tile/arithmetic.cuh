@@ -1,0 +1,34 @@
+// Small helpers for sizes, and the few pieces of the standard library that NVRTC lacks.
+#pragma once
+
+#include "arch/base.cuh"
+
+namespace jax_mma {
+
+JAX_MMA_DEVICE constexpr uint32_t smaller(uint32_t a, uint32_t b) { return a < b ? a : b; }
+JAX_MMA_DEVICE constexpr uint32_t larger(uint32_t a, uint32_t b) { return a > b ? a : b; }
+
+JAX_MMA_DEVICE constexpr uint32_t round_up(uint32_t value, uint32_t multiple) {
+  return (value + multiple - 1) / multiple * multiple;
+}
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
+template <uint32_t kIndex>
+struct Index {
+  static constexpr uint32_t kValue = kIndex;
+};
+
+// A loop whose index, `decltype(i)::kValue`, can be a template argument.
+template <uint32_t kCount, class Body>
+JAX_MMA_DEVICE void unrolled(Body body) {
+  if constexpr (kCount > 0) {
+    unrolled<kCount - 1>(body);
+    body(Index<kCount - 1>{});
+  }
+}
+
+}  // namespace jax_mma

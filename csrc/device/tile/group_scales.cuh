@@ -1,0 +1,35 @@
+// The scales of a weight that has one for each row and group along the contracted axis.
+#pragma once
+
+#include "arch/memory.cuh"
+#include "tile/numbers.cuh"
+
+namespace jax_mma {
+
+struct ScaleArray {
+  const void* data;
+  uint32_t groups, group_stride, row_stride;
+};
+
+// One row's scales. They are a small share of the weight and each is needed by only four threads, so
+// those read them straight from global memory, in whichever order they are stored.
+template <class Element, uint32_t kGroupDepth>
+class RowScales {
+ public:
+  RowScales() = default;
+
+  // Rows and depths past the edge are zero in the weight, so any of its scales serves them.
+  JAX_MMA_DEVICE RowScales(const ScaleArray& array, uint32_t matrix, uint32_t rows, uint32_t row)
+      : first_(static_cast<const Element*>(array.data) + uint64_t{matrix} * rows * array.groups +
+               uint64_t{smaller(row, rows - 1)} * array.row_stride) {}
+
+  JAX_MMA_DEVICE Element at(const ScaleArray& array, uint32_t depth) const {
+    const uint32_t group = smaller(depth / kGroupDepth, array.groups - 1);
+    return arch::load_global(first_ + uint64_t{group} * array.group_stride);
+  }
+
+ private:
+  const Element* first_;
+};
+
+}  // namespace jax_mma

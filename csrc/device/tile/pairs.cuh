@@ -1,0 +1,144 @@
+// Exact conversion of weights, two at a time, into the types that matrix instructions multiply.
+#pragma once
+
+#include "tile/numbers.cuh"
+
+namespace jax_mma {
+
+// Two neighbours along the contracted axis, each at the bottom of one half of the register. The bits
+// above them are arbitrary, which saves the masking wherever conversion masks anyway.
+template <class Element>
+struct Pair {
+  uint32_t halves;
+};
+
+template <>
+struct Pair<float> {
+  float first, second;
+};
+
+JAX_MMA_DEVICE constexpr uint32_t in_both_halves(uint32_t bits) { return bits * 0x00010001u; }
+
+template <class T>
+struct HalfFormat {
+  static_assert(kSame<T, bf16> || kSame<T, f16>);
+  static constexpr uint32_t kMantissaBits = kSame<T, bf16> ? 7 : 10;
+  static constexpr uint32_t kBias = kSame<T, bf16> ? 127 : 15;
+  static constexpr uint32_t kSigns = in_both_halves(0x8000);
+
+  static JAX_MMA_DEVICE constexpr uint32_t power_of_two(uint32_t exponent) {
+    return in_both_halves((kBias + exponent) << kMantissaBits);
+  }
+
+  static JAX_MMA_DEVICE uint32_t subtract(uint32_t a, uint32_t b) {
+    return arch::multiply_add_pairs<T>(b, power_of_two(0) | kSigns, a);
+  }
+};
+
+template <class T>
+JAX_MMA_DEVICE Pair<float> as_floats(Pair<T> pair) {
+  if constexpr (kSame<T, float>) {
+    return pair;
+  } else {
+    return {arch::to_float(T{static_cast<uint16_t>(pair.halves)}),
+            arch::to_float(T{static_cast<uint16_t>(pair.halves >> 16)})};
+  }
+}
+
+template <class To, class From>
+JAX_MMA_DEVICE uint32_t repack(Pair<From> pair) {
+  if constexpr (kSame<To, From>) {
+    return pair.halves;
+  } else {
+    const Pair<float> floats = as_floats(pair);
+    return arch::pack<To>(floats.first, floats.second);
+  }
+}
+
+// An integer written into the mantissa of 2^mantissa_bits adds itself to that power. Subtracting the
+// power again costs less than a conversion instruction.
+template <class To, class From>
+JAX_MMA_DEVICE uint32_t widen_integers(Pair<From> pair) {
+  using Format = HalfFormat<To>;
+  constexpr uint32_t kPower = Format::power_of_two(Format::kMantissaBits);
+  constexpr uint32_t kTopBit = in_both_halves(1 << (kBitsOf<From> - 1));
+  constexpr uint32_t kLowBits = kTopBit - in_both_halves(1);
+  if constexpr (kBitsOf<From> <= Format::kMantissaBits) {
+    // Flipping the sign bit adds an offset that makes the integer non-negative.
+    constexpr uint32_t kZero = kPower | (kSame<From, uint8_t> ? 0 : kTopBit);
+    return Format::subtract(arch::mask_and_flip(pair.halves, kTopBit | kLowBits, kZero), kZero);
+  } else if constexpr (kSame<From, int8_t>) {
+    // bf16 has no room for the eighth bit, but there it doubles the power from 128 to 256.
+    return Format::subtract(arch::mask_and_flip(pair.halves, kLowBits, kPower),
+                            arch::mask_and_flip(pair.halves, kTopBit, kPower));
+  } else {
+    return Format::subtract(widen_integers<To>(Pair<int8_t>{pair.halves ^ kTopBit}),
+                            kPower | Format::kSigns);
+  }
+}
+
+// Exponent and mantissa move into the wider fields as they are, and a product with a power of two
+// corrects the bias. That treats subnormals rightly too.
+template <class To, class From>
+JAX_MMA_DEVICE uint32_t widen_by_rebiasing(Pair<From> pair) {
+  using Format = HalfFormat<To>;
+  constexpr uint32_t kMagnitudeBits = kBitsOf<From> - 1;
+  const uint32_t magnitudes = pair.halves & in_both_halves((1 << kMagnitudeBits) - 1);
+  uint32_t fields = magnitudes << (Format::kMantissaBits - From::kMantissaBits) |
+                    (pair.halves << (15 - kMagnitudeBits) & Format::kSigns);
+  if constexpr (From::kSpecials == Specials::kNanIsNegativeZero) {
+    // The sum carries into bit 7 unless the magnitude is zero.
+    const uint32_t nans = pair.halves & ~(magnitudes + in_both_halves(0x7F)) & in_both_halves(0x80);
+    fields |= (nans >> 7) * 0x7FFF;
+  }
+  return arch::multiply_add_pairs<To>(fields, Format::power_of_two(Format::kBias - From::kBias),
+                                      Format::kSigns);
+}
+
+// Two values of 8 bits or fewer as bf16 or f16.
+template <class To, class From>
+JAX_MMA_DEVICE uint32_t widen_pair(Pair<From> pair) {
+  if constexpr (kSame<From, int8_t> || kSame<From, uint8_t> || kSame<From, int4_t>) {
+    return widen_integers<To>(pair);
+  } else if constexpr (kSame<From, e4m3>) {
+    const auto bytes = static_cast<uint16_t>(arch::permute_bytes(pair.halves, 0, 0x20));
+    return repack<To>(Pair<f16>{arch::e4m3_pair_to_f16(bytes)});
+  } else if constexpr (kSame<From, e5m2>) {
+    return repack<To>(Pair<f16>{arch::permute_bytes(pair.halves, 0, 0x2404)});  // f16's upper byte
+  } else if constexpr (kSame<From, e5m2_fnuz>) {
+    // Its largest exponent is finite, which in f16's field it would not be.
+    return repack<To>(Pair<bf16>{widen_by_rebiasing<bf16>(pair)});
+  } else {
+    return widen_by_rebiasing<To>(pair);
+  }
+}
+
+// Four successive values for an 8-bit instruction.
+template <class To, class From>
+JAX_MMA_DEVICE uint32_t widen_quad(Pair<From> first, Pair<From> second) {
+  const uint32_t bytes = arch::permute_bytes(first.halves, second.halves, 0x6420);
+  if constexpr (kSame<To, From>) {
+    return bytes;
+  } else {
+    static_assert(kSame<From, int4_t> && kSame<To, int8_t>);
+    // (nibble ^ 8) - 8 in each byte, offset by 128 so that no byte borrows from the next.
+    return (arch::mask_and_flip(bytes, 0x0F0F0F0F, 0x08080808) + 0x78787878) ^ 0x80808080;
+  }
+}
+
+// Returns the leading 16-bit part of two floats and leaves the exact remainders in `rest`.
+template <class To>
+JAX_MMA_DEVICE uint32_t take_part(Pair<float>& rest) {
+  // Rounding must not turn the largest finite values into infinities.
+  const auto limited = [](float value) {
+    const float largest = arch::to_float(bf16{0x7F7F});
+    const bool too_large = fabsf(value) > largest && is_finite(value);
+    return kSame<To, bf16> && too_large ? copysignf(largest, value) : value;
+  };
+  const Pair<To> part{arch::pack<To>(limited(rest.first), limited(rest.second))};
+  const Pair<float> taken = as_floats(part);
+  rest = {rest.first - taken.first, rest.second - taken.second};
+  return part.halves;
+}
+
+}  // namespace jax_mma

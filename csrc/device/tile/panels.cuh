@@ -1,0 +1,104 @@
+// How TMA and wgmma arrange a matrix in shared memory.
+#pragma once
+
+#include "arch/tma.cuh"
+#include "tile/numbers.cuh"
+
+namespace jax_mma {
+
+// The widest swizzle. Its pattern repeats every eight lines, so tiles are aligned to that.
+constexpr uint32_t kSwizzleBytes = 128;
+constexpr uint32_t kTileAlignment = 8 * kSwizzleBytes;
+
+// Where byte `offset` of an aligned tile with lines of kLineBytes really lies. The 16-byte pieces of
+// a line are permuted so that one piece of eight successive lines covers all banks.
+template <uint32_t kLineBytes>
+JAX_MMA_DEVICE uint32_t swizzle(uint32_t offset) {
+  static_assert(kLineBytes <= kSwizzleBytes && (kLineBytes & (kLineBytes - 1)) == 0);
+  return kLineBytes <= 16 ? offset : offset ^ ((offset >> 3) & (kLineBytes - 16));
+}
+
+// What wgmma takes in place of a pointer to an operand in shared memory.
+class MatrixDescriptor {
+ public:
+  enum class Swizzle : uint32_t { kNone = 0, k128Bytes = 1 };
+
+  JAX_MMA_DEVICE MatrixDescriptor(arch::SharedAddress start, uint32_t leading_bytes,
+                                  uint32_t stride_bytes, Swizzle swizzle)
+      : low_(field(start) | field(leading_bytes) << 16),
+        high_(field(stride_bytes) | static_cast<uint32_t>(swizzle) << 30) {}
+
+  // Shared memory is too small for the sum to carry out of the address field.
+  JAX_MMA_DEVICE uint64_t advanced(uint32_t bytes) const {
+    return uint64_t{high_} << 32 | (low_ + bytes / 16);
+  }
+
+ private:
+  // The mask also drops the block's rank from an address.
+  static JAX_MMA_DEVICE uint32_t field(uint32_t bytes) { return (bytes & 0x3FFFF) >> 4; }
+
+  uint32_t low_, high_;
+};
+
+// Where a block's loads of one operand come from. One block, or a pair, needs the same tile. Each of
+// a pair fetches half of every panel's lines and multicasts them to both.
+struct TileSource {
+  const arch::TensorMap& map;
+  arch::CachePolicy policy;
+  bool shared_by_pair;
+  uint32_t half;
+  uint16_t pair_ranks;
+
+  template <uint32_t kLines, uint32_t kLineBytes>
+  JAX_MMA_DEVICE void load_panel(arch::SharedAddress panel, arch::BoxOrigin origin,
+                                 arch::SharedAddress barrier) const {
+    if (shared_by_pair) {
+      const uint32_t first_line = half * (kLines / 2);
+      origin.line += first_line;
+      arch::tma_load_multicast(panel + first_line * kLineBytes, map, origin, barrier, pair_ranks,
+                               policy);
+    } else {
+      arch::tma_load(panel, map, origin, barrier, policy);
+    }
+  }
+};
+
+// A dense matrix in swizzled lines of up to 128 bytes. What lies along a line is called a column.
+template <class Element, uint32_t kLines, uint32_t kColumns>
+struct SwizzledPanels {
+  static constexpr uint32_t kBits = kBitsOf<Element>;
+  static constexpr uint32_t kLineBytes = smaller(kColumns * kBits / 8, kSwizzleBytes);
+  static constexpr uint32_t kPanelColumns = kLineBytes * 8 / kBits;
+  static constexpr uint32_t kPanelBytes = kLines * kLineBytes;
+  static constexpr uint32_t kBytes = kColumns / kPanelColumns * kPanelBytes;
+  static_assert(kColumns % kPanelColumns == 0 && kLines % 8 == 0);
+
+  static JAX_MMA_DEVICE void load(arch::SharedAddress tile, const TileSource& source,
+                                  arch::BoxOrigin origin, arch::SharedAddress barrier) {
+    constexpr uint32_t kColumnsPerMapElement = kBits == 4 ? 2 : 1;
+#pragma unroll
+    for (uint32_t panel = 0; panel < kColumns / kPanelColumns; ++panel) {
+      const uint32_t column = (origin.column + panel * kPanelColumns) / kColumnsPerMapElement;
+      source.load_panel<kLines, kLineBytes>(tile + panel * kPanelBytes,
+                                            {column, origin.line, origin.matrix}, barrier);
+    }
+  }
+
+  static JAX_MMA_DEVICE uint32_t unswizzled(uint32_t line, uint32_t column) {
+    return column / kPanelColumns * kPanelBytes + line * kLineBytes +
+           column % kPanelColumns * kBits / 8;
+  }
+
+  static JAX_MMA_DEVICE uint32_t swizzled(uint32_t line, uint32_t column) {
+    return swizzle<kLineBytes>(unswizzled(line, column));
+  }
+
+  // The distance between panels matters only where one instruction reads across them.
+  static JAX_MMA_DEVICE MatrixDescriptor descriptor(arch::SharedAddress start,
+                                                    uint32_t panel_distance) {
+    static_assert(kLineBytes == kSwizzleBytes);
+    return {start, panel_distance, 8 * kLineBytes, MatrixDescriptor::Swizzle::k128Bytes};
+  }
+};
+
+}  // namespace jax_mma

@@ -1,0 +1,132 @@
+#include "cuda_driver.h"
+
+#include <dlfcn.h>
+
+#include <stdexcept>
+
+#include "cuda_api.h"
+
+namespace jax_mma {
+namespace {
+
+cuda::TensorMapType tensor_map_type(uint32_t element_bytes) {
+  switch (element_bytes) {
+    case 1: return cuda::kUint8;
+    case 2: return cuda::kUint16;
+    case 4: return cuda::kUint32;
+    case 8: return cuda::kUint64;
+  }
+  throw std::invalid_argument("malformed launch record: no tensor map has that element size");
+}
+
+cuda::TensorMapSwizzle tensor_map_swizzle(uint32_t swizzle_bytes) {
+  switch (swizzle_bytes) {
+    case 0: return cuda::kSwizzleNone;
+    case 32: return cuda::kSwizzle32;
+    case 64: return cuda::kSwizzle64;
+    case 128: return cuda::kSwizzle128;
+  }
+  throw std::invalid_argument("malformed launch record: no tensor map has that swizzle");
+}
+
+// One function of the driver, which throws when it fails.
+template <class Signature>
+class DriverFunction {
+ public:
+  DriverFunction(void* library, const char* name)
+      : name_(name),
+        function_(find<Signature>(library, name)),
+        error_name_(find<cuda::cuGetErrorName>(library, "cuGetErrorName")) {}
+
+  template <class... Arguments>
+  void operator()(Arguments... arguments) const {
+    const cuda::Result result = function_(arguments...);
+    if (result == cuda::kSuccess) return;
+    const char* error = nullptr;
+    error_name_(result, &error);
+    throw std::runtime_error(std::string(name_) + " failed with " +
+                             (error ? error : "error " + std::to_string(result)));
+  }
+
+ private:
+  template <class Function>
+  static Function* find(void* library, const char* name) {
+    void* symbol = dlsym(library, name);
+    if (!symbol) {
+      throw std::runtime_error(std::string("the CUDA driver lacks ") + name +
+                               "; update it to one for CUDA 12 or later");
+    }
+    return reinterpret_cast<Function*>(symbol);
+  }
+
+  const char* name_;
+  Signature* function_;
+  cuda::cuGetErrorName* error_name_;
+};
+
+class CudaDriver final : public Driver {
+ public:
+  explicit CudaDriver(void* library) : library_(library) {}
+
+  // XLA makes the device's context current around a call. Unlike asking the stream, this is safe
+  // while a graph is being captured.
+  Device current_device() const override {
+    cuda::Context context = nullptr;
+    get_context_(&context);
+    return context;
+  }
+
+  Kernel load(std::string_view binary, const Record::Header& launch) const override {
+    // An attribute's bytes have no particular alignment, and the driver parses them as ELF.
+    const std::string image(binary);
+    cuda::Module module = nullptr;
+    cuda::Function function = nullptr;
+    load_module_(&module, image.c_str());
+    get_function_(&function, module, kKernelName);
+    set_attribute_(function, cuda::kFunctionMaxDynamicSharedBytes,
+                   static_cast<int>(launch.shared_bytes));
+    return function;
+  }
+
+  void encode(const Record::TensorMap& tensor, void* address, void* map) const override {
+    const uint64_t extents[] = {tensor.extents[0], tensor.extents[1], tensor.extents[2]};
+    const uint64_t line_bytes = extents[0] * tensor.element_bytes;
+    const uint64_t strides[] = {line_bytes, line_bytes * extents[1]};
+    const uint32_t box[] = {tensor.box[0], tensor.box[1], 1};
+    const uint32_t every_element[] = {1, 1, 1};
+    encode_tiled_(map, tensor_map_type(tensor.element_bytes), 3u, address, extents, strides, box,
+                  every_element, cuda::kInterleaveNone, tensor_map_swizzle(tensor.swizzle_bytes),
+                  cuda::kL2Promotion256Bytes, cuda::kFillWithZeros);
+  }
+
+  void launch(Kernel kernel, const Record::Header& launch, void* parameter,
+              Stream stream) const override {
+    cuda::LaunchAttribute cluster{cuda::kLaunchClusterDimension, {launch.cluster_blocks, 1, 1}};
+    const cuda::LaunchConfig config{.grid = {launch.blocks, 1, 1},
+                                    .block = {launch.threads, 1, 1},
+                                    .shared_bytes = launch.shared_bytes,
+                                    .stream = stream,
+                                    .attributes = &cluster,
+                                    .attribute_count = launch.cluster_blocks > 1 ? 1u : 0u};
+    launch_kernel_(&config, kernel, &parameter, nullptr);
+  }
+
+ private:
+  void* library_;  // never closed: loaded kernels live as long as the process
+  DriverFunction<cuda::cuCtxGetCurrent> get_context_{library_, "cuCtxGetCurrent"};
+  DriverFunction<cuda::cuModuleLoadData> load_module_{library_, "cuModuleLoadData"};
+  DriverFunction<cuda::cuModuleGetFunction> get_function_{library_, "cuModuleGetFunction"};
+  DriverFunction<cuda::cuFuncSetAttribute> set_attribute_{library_, "cuFuncSetAttribute"};
+  DriverFunction<cuda::cuTensorMapEncodeTiled> encode_tiled_{library_, "cuTensorMapEncodeTiled"};
+  DriverFunction<cuda::cuLaunchKernelEx> launch_kernel_{library_, "cuLaunchKernelEx"};
+};
+
+}  // namespace
+
+std::unique_ptr<Driver> open_cuda_driver(const std::string& library) {
+  void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (!handle) throw std::runtime_error(std::string("cannot open the CUDA driver: ") + dlerror());
+  return std::make_unique<CudaDriver>(handle);
+}
+
+}  // namespace jax_mma

@@ -1,0 +1,25 @@
+"""Dense, 2:4-sparse and quantized matrix products for JAX, on our own GPU kernels."""
+
+from jax_mma import isa, testing
+from jax_mma.api import dot_general, explain, matmul
+from jax_mma.arrays.placement import shardings
+from jax_mma.arrays.quantized import Quantized, quantize
+from jax_mma.arrays.sparse import SparseMatrix, compress, prune
+from jax_mma.explanation import Explanation
+from jax_mma.ops.primitive import products_saveable
+
+__all__ = [
+    "Explanation",
+    "Quantized",
+    "SparseMatrix",
+    "compress",
+    "dot_general",
+    "explain",
+    "isa",
+    "matmul",
+    "products_saveable",
+    "prune",
+    "quantize",
+    "shardings",
+    "testing",
+]

@@ -1,0 +1,182 @@
+"""The products that users call."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_mma.arrays.base import StructuredMatrix
+from jax_mma.arrays.convert import saturates
+from jax_mma.arrays.quantized import as_operand
+from jax_mma.explanation import Explanation
+from jax_mma.isa.target import target_named
+from jax_mma.ops.arguments import (
+    Static,
+    dot_general_labels,
+    labelled_equation,
+    matmul_equation,
+    terms_of,
+)
+from jax_mma.ops.local import decide
+from jax_mma.ops.spec import Inputs
+from jax_mma.runtime.device import Device, current_device
+
+MatrixLike = ArrayLike | StructuredMatrix
+
+
+def matmul(
+    a: MatrixLike,
+    b: MatrixLike,
+    *,
+    bias: ArrayLike | None = None,
+    activation: Callable[[jax.Array], jax.Array] | None = None,
+    c: ArrayLike | None = None,
+    alpha: ArrayLike = 1.0,
+    beta: ArrayLike = 1.0,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: jax.sharding.NamedSharding | jax.sharding.PartitionSpec | None = None,
+    backend: str = "auto",
+    instruction: str | None = None,
+) -> jax.Array:
+    """Computes `activation(alpha * op(a) @ op(b) + beta * c + bias)`, and rounds once, at the end.
+
+    Shapes and broadcasting follow `jnp.matmul`.
+
+    Args:
+      a, b: Arrays, or a `SparseMatrix` or `Quantized`. One may be sparse, along the contracted axis.
+      bias, c: Arrays that broadcast against the result. With `beta == 0`, `c` is ignored.
+      activation: Any JAX function. An elementwise one runs inside the kernel.
+      alpha, beta: Numbers, which may be traced.
+      transpose_a, transpose_b: Whether `op` swaps the operand's last two axes.
+      precision: As for `jnp.matmul`. The result is never less accurate than this asks.
+      preferred_element_type: The result's type. Integers and fp8 saturate. The default follows
+        `jnp.matmul`, except that types of 8 bits or fewer give int32 or float32.
+      out_sharding: The result's sharding on a mesh with Explicit axes.
+      backend: "mma" for our kernel or an error, "xla" for plain JAX, or "auto" for the better one.
+      instruction: Pins the matrix instruction, by its name in `jax_mma.isa` or by its shape.
+    """
+    static = Static(
+        activation,
+        transpose_a,
+        transpose_b,
+        tuple(precision) if isinstance(precision, list) else precision,
+        preferred_element_type,
+        out_sharding,
+        backend,
+        instruction,
+    )
+    multiply = _compiled_matmul if activation is None or _belongs_to_jax(activation) else _matmul
+    return multiply(_accepted(a), _accepted(b), terms_of(bias, c, alpha, beta), static)
+
+
+def _matmul(a: Any, b: Any, terms: dict[str, Any], static: Static) -> jax.Array:
+    equation, inputs = matmul_equation(a, b, terms, static)
+    return equation(inputs)
+
+
+_compiled_matmul = jax.jit(_matmul, static_argnums=3, inline=True)
+
+
+def _belongs_to_jax(function: Callable[..., Any]) -> bool:
+    """Only such a function is known to have no state, so that its trace can be kept."""
+    name = getattr(function, "__name__", "")
+    return any(getattr(module, name, None) is function for module in (jax.nn, jnp, lax))
+
+
+def _accepted(operand: Any) -> Any:
+    """jit takes neither lists nor, in JAX 0.10, 6-bit NumPy arrays."""
+    return operand if isinstance(operand, jax.Array | StructuredMatrix) else as_operand(operand)
+
+
+StructuredMatrix.product = matmul
+
+
+def dot_general(
+    lhs: MatrixLike,
+    rhs: MatrixLike,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: jax.sharding.NamedSharding | jax.sharding.PartitionSpec | None = None,
+) -> jax.Array:
+    """A drop-in for `lax.dot_general`, with its result types and its integer wrap-around.
+
+    It also takes sparse and quantized operands. A narrow or quantized one gives `matmul`'s type.
+    """
+    numbers = tuple(tuple(tuple(map(int, axes)) for axes in pair) for pair in dimension_numbers)
+    static = Static(
+        precision=tuple(precision) if isinstance(precision, list) else precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+    )
+    return _dot_general(_accepted(lhs), _accepted(rhs), numbers, static)
+
+
+@partial(jax.jit, static_argnums=(2, 3), inline=True)
+def _dot_general(lhs: Any, rhs: Any, dimension_numbers: Any, static: Static) -> jax.Array:
+    structured = isinstance(lhs, StructuredMatrix) or isinstance(rhs, StructuredMatrix)
+    # lax checks the dimension numbers, and knows its own result type.
+    like_lax = jax.eval_shape(
+        lambda *operands: lax.dot_general(
+            *operands, dimension_numbers, preferred_element_type=static.preferred_element_type
+        ),
+        *(jax.ShapeDtypeStruct(each.shape, jnp.float32 if structured else each.dtype) for each in (lhs, rhs)),
+    )
+    if not structured:
+        # Our own conversions saturate, so such a result comes from the sums by lax's conversion.
+        direct = not saturates(like_lax.dtype) or like_lax.dtype.itemsize >= 4
+        floats = any(jnp.issubdtype(each.dtype, jnp.inexact) for each in (lhs, rhs, like_lax))
+        wide = jnp.float32 if floats else jnp.int32
+        static = static._replace(preferred_element_type=like_lax.dtype if direct else wide)
+    labels = dot_general_labels(lhs.ndim, rhs.ndim, dimension_numbers)
+    equation, inputs = labelled_equation(lhs, rhs, labels, {}, static)
+    return equation(inputs) if structured else equation(inputs).astype(like_lax.dtype)
+
+
+def explain(
+    a: Any,
+    b: Any,
+    *,
+    target: str | None = None,
+    bias: Any = None,
+    c: Any = None,
+    alpha: Any = 1.0,
+    beta: Any = 1.0,
+    **options: Any,
+) -> Explanation:
+    """Says how `matmul(a, b, ...)` would run on `target`, by default the current device.
+
+    It takes arrays or the results of `jax.eval_shape`, runs nothing, and needs no GPU. For a sharded
+    product, pass the shapes that one device holds.
+    """
+    if unknown := sorted(set(options) - set(Static._fields)):
+        raise TypeError(f"explain takes the options of matmul, and {unknown[0]!r} is not one of them.")
+    device = current_device()
+    if target is not None and target != device.target.name:
+        device = Device(target_named(target))
+    explanations = []
+
+    def trace(a: Any, b: Any, terms: dict[str, Any]) -> None:
+        equation, inputs = matmul_equation(a, b, terms, Static(**options))
+        spec, unfused_because = equation.fusion
+        decision = decide(spec, inputs if spec.epilogue else Inputs(inputs.a, inputs.b), device.target)
+        passes = decision.passes
+        if decision.plan and unfused_because:
+            passes = [*passes, f"the epilogue is finished after the kernel, because {unfused_because}"]
+        explanations.append(Explanation(device, decision.reason, decision.plan, tuple(passes)))
+
+    arguments = (_accepted(a), _accepted(b), terms_of(bias, c, alpha, beta))
+    jax.eval_shape(trace, *jax.tree.map(_unsharded, arguments))
+    return explanations[0]
+
+
+def _unsharded(leaf: Any) -> Any:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if hasattr(leaf, "sharding") else leaf

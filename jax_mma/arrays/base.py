@@ -1,0 +1,110 @@
+"""What sparse, packed and quantized matrices have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from math import prod
+from typing import Any, ClassVar, NoReturn, Self
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+from jax.typing import DTypeLike
+
+# For each axis of a leaf, the logical axis that it follows, or None for one inside a block.
+LeafAxes = tuple[int | None, ...]
+
+
+class StructuredMatrix(ABC):
+    """A stack of matrices whose shape follows from its leaves, so that scan and vmap can slice it."""
+
+    # NumPy then leaves `array @ matrix` to __rmatmul__.
+    __array_ufunc__ = None
+    # Set to jax_mma.matmul by the layer that defines it.
+    product: ClassVar[Callable[..., jax.Array]]
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    @abstractmethod
+    def dtype(self) -> np.dtype[Any]: ...
+
+    @property
+    @abstractmethod
+    def mT(self) -> Self:
+        """The same stack with each matrix transposed."""
+
+    @abstractmethod
+    def todense(self) -> jax.Array: ...
+
+    @abstractmethod
+    def leaf_axes(self) -> list[LeafAxes]:
+        """In the order of `jax.tree.leaves`."""
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """What the leaves take in device memory, where 4-bit types are packed."""
+        leaves = jax.tree.leaves(self)
+        return sum(-(-prod(leaf.shape) * bits_of(leaf.dtype) // 8) for leaf in leaves)
+
+    @property
+    def T(self) -> Self:
+        if self.ndim > 2:
+            raise ValueError(
+                f"`.T` would reverse the batch axes of shape {self.shape} too. Use `.mT`, which "
+                "transposes each matrix."
+            )
+        return self.mT if self.ndim == 2 else self
+
+    def __matmul__(self, other: Any) -> jax.Array:
+        return StructuredMatrix.product(self, other)
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        return StructuredMatrix.product(other, self)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"A {type(self).__name__} is never expanded silently. Call `.todense()`.")
+
+
+Operand = jax.Array | StructuredMatrix
+
+
+def leaf_axes(operand: Operand) -> list[LeafAxes]:
+    if isinstance(operand, StructuredMatrix):
+        return operand.leaf_axes()
+    return [tuple(range(operand.ndim))]
+
+
+def todense(operand: Operand) -> jax.Array:
+    return operand.todense() if isinstance(operand, StructuredMatrix) else operand
+
+
+def bits_of(dtype: DTypeLike) -> int:
+    dtype = np.dtype(dtype)
+    if jnp.issubdtype(dtype, jnp.integer):
+        return ml_dtypes.iinfo(dtype).bits
+    if dtype.name.startswith("float"):
+        return ml_dtypes.finfo(dtype).bits
+    return 8 * dtype.itemsize
+
+
+def matrix_axis(axis: int, shape: tuple[int, ...]) -> int:
+    """`axis` as -2 or -1."""
+    from_end = axis - len(shape) if axis >= 0 else axis
+    if from_end not in (-2, -1) or -from_end > len(shape):
+        raise ValueError(
+            f"axis={axis} is not one of the last two axes of shape {shape}. Name the contracted "
+            "axis: -2 for `w` in `x @ w`, or -1 for a left operand or an [out, in] weight."
+        )
+    return from_end
+
+
+def reshape_axes(array: jax.Array, start: int, stop: int, *sizes: int) -> jax.Array:
+    """Gives new sizes to the axes from `start` up to `stop`, which count from the end; 0 is the end."""
+    return array.reshape(*array.shape[:start], *sizes, *(array.shape[stop:] if stop else ()))

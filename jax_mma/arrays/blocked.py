@@ -1,0 +1,116 @@
+"""The one layout of sparse and 6-bit matrices: values [..., block of the contracted axis, row, value].
+
+Every kernel reads it as it is. The leaves of a [K, N] matrix lead with K and then N, so that a
+PartitionSpec over the logical axes applies to each of them.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+from jax.typing import DTypeLike
+
+from jax_mma.arrays import fp6
+from jax_mma.arrays.base import LeafAxes, StructuredMatrix, bits_of, reshape_axes
+from jax_mma.plan.problem import block_values
+
+_STATIC = {"static": True}
+_FOUR_BIT_BLOCK = block_values(4)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BlockedMatrix(StructuredMatrix):
+    values: jax.Array
+    axis: int = field(metadata=_STATIC)  # the blocked one: -2 or -1
+    padding: int = field(metadata=_STATIC)  # logical elements that only fill the last block
+    packed_type: str | None = field(default=None, metadata=_STATIC)  # if `values` holds its bytes
+
+    depth_per_value: ClassVar[int] = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *batch, blocks, extent, _ = self.values.shape
+        depth = blocks * self._block_values * self.depth_per_value - self.padding
+        return (*batch, depth, extent) if self.axis == -2 else (*batch, extent, depth)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(getattr(ml_dtypes, self.packed_type) if self.packed_type else self.values.dtype)
+
+    @property
+    def mT(self) -> Self:
+        return replace(self, axis=-3 - self.axis)
+
+    @property
+    def has_native_blocks(self) -> bool:
+        """False after a cast of the leaves themselves to a type with another block size."""
+        return self._block_values == block_values(bits_of(self.dtype))
+
+    def leaf_axes(self) -> list[LeafAxes]:
+        blocked = self.ndim + self.axis
+        return [(*range(self.ndim - 2), blocked, 2 * self.ndim - 3 - blocked, None)]
+
+    @property
+    def _block_values(self) -> int:
+        length = self.values.shape[-1]
+        return length * 8 // 6 if self.packed_type else length
+
+    def _stored(self) -> jax.Array:
+        """The values as [..., stored depth, extent], without the padding."""
+        blocks = fp6.unpack(self.values, self.dtype) if self.packed_type else self.values
+        if self._block_values == _FOUR_BIT_BLOCK:
+            blocks = _permute(blocks, (4, 2, 4), source=-1, destination=-3)
+        stored = reshape_axes(blocks.mT, -3, -1, blocks.shape[-3] * blocks.shape[-1])
+        return stored[..., : self.shape[self.axis] // self.depth_per_value, :]
+
+
+def blocked_fields(stored: jax.Array, dtype: DTypeLike, depth_per_value: int) -> dict[str, Any]:
+    """The fields, other than `axis`, for values given as [..., stored depth, extent]."""
+    dtype = np.dtype(dtype)
+    packed = bits_of(dtype) == 6
+    length = block_values(bits_of(dtype))
+    padding = -stored.shape[-2] % length
+    stored = pad_depth(stored, padding)
+    blocks = reshape_axes(stored, -2, -1, stored.shape[-2] // length, length).mT
+    if length == _FOUR_BIT_BLOCK:
+        # Value 8i + 2t + j becomes nibble 4j + i of word t. Lane t of a quad then widens its
+        # pairs from that one word with a shift and a mask each.
+        blocks = _permute(blocks, (4, 4, 2), source=-3, destination=-1)
+    return {
+        "values": fp6.pack(blocks, dtype) if packed else blocks.astype(dtype),
+        "padding": padding * depth_per_value,
+        "packed_type": dtype.name if packed else None,
+    }
+
+
+def pad_depth(array: jax.Array, padding: int) -> jax.Array:
+    """Appends zeros along the last axis but one."""
+    if not padding:
+        return array
+    if any(jax.typeof(array).sharding.spec[-2:-1]):
+        raise ValueError(
+            f"Whole blocks need {padding} more stored elements along an axis that is sharded, so its "
+            "shards could not hold them. Shard the other axis instead."
+        )
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, padding), (0, 0)])
+
+
+def _permute(blocks: jax.Array, digits: tuple[int, ...], source: int, destination: int) -> jax.Array:
+    moved = jnp.moveaxis(reshape_axes(blocks, -1, 0, *digits), source, destination)
+    return moved.reshape(blocks.shape)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PackedMatrix(BlockedMatrix):
+    """A dense matrix of 6-bit floats. `todense` gives their values exactly, as bf16."""
+
+    def todense(self) -> jax.Array:
+        return self._stored() if self.axis == -2 else self._stored().mT
+
+
+def pack(dense: jax.Array, dtype: DTypeLike, axis: int) -> PackedMatrix:
+    return PackedMatrix(axis=axis, **blocked_fields(dense if axis == -2 else dense.mT, dtype, 1))

@@ -1,0 +1,47 @@
+"""6-bit floats, four to three bytes. JAX 0.10 has no arrays of them, so bf16 carries their values."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+from jax import lax
+
+from jax_mma.arrays.base import reshape_axes
+
+_SIGN = 32
+
+
+def pack(values: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+    """Rounds to nearest even and saturates. Along the last axis, value i takes bits 6i to 6i + 5."""
+    info = ml_dtypes.finfo(dtype)
+    values = values.astype(jnp.float32)
+    magnitude = jnp.minimum(jnp.abs(values), float(info.max))
+    exponent = jnp.maximum((lax.bitcast_convert_type(magnitude, jnp.int32) >> 23) - 127, info.minexp)
+    # The significand includes the implicit bit, which adds the 1 that the exponent field lacks.
+    significand = jnp.round(magnitude * _power_of_two(info.nmant - exponent)).astype(jnp.int32)
+    codes = ((exponent - info.minexp) << info.nmant) + significand + _SIGN * jnp.signbit(values)
+    return _regroup(codes, from_bits=6, to_bits=8).astype(jnp.uint8)
+
+
+def unpack(data: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+    info = ml_dtypes.finfo(dtype)
+    codes = _regroup(data.astype(jnp.int32), from_bits=8, to_bits=6)
+    binade = jnp.maximum((codes % _SIGN >> info.nmant) - 1, 0)
+    significand = (codes % _SIGN - (binade << info.nmant)).astype(jnp.float32)
+    magnitude = significand * _power_of_two(binade + info.minexp - info.nmant)
+    return jnp.where(codes >= _SIGN, -magnitude, magnitude).astype(jnp.bfloat16)
+
+
+def _power_of_two(exponent: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
+
+
+def _regroup(fields: jax.Array, from_bits: int, to_bits: int) -> jax.Array:
+    """Cuts the same string of bits, 24 at a time, into fields of another width."""
+    words = fields.shape[-1] * from_bits // 24
+    fields = reshape_axes(fields, -1, 0, words, 24 // from_bits)
+    joined = jnp.sum(fields << np.arange(0, 24, from_bits, np.int32), -1, jnp.int32, keepdims=True)
+    cut = (joined >> np.arange(0, 24, to_bits, np.int32)) & (2**to_bits - 1)
+    return reshape_axes(cut, -2, 0, words * 24 // to_bits)

@@ -1,0 +1,227 @@
+"""2:4-sparse matrices: two values of every four along the contracted axis, and their positions."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_mma.arrays.base import LeafAxes, bits_of, matrix_axis, reshape_axes
+from jax_mma.arrays.blocked import BlockedMatrix, blocked_fields, pad_depth
+
+_GROUPS_PER_WORD = 4
+# The hardware's index is first + 4 * second, and 0 is illegal. Stored XOR this, 0 means positions 0
+# and 1, so that padding, zero fill and `zeros_like` are all legal.
+_INDEX_FLIP = 4
+
+# The lower and the higher kept position of each group, as [..., group, extent].
+Positions = tuple[jax.Array, jax.Array]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class SparseMatrix(BlockedMatrix):
+    """A stack of matrices that are 2:4-sparse along `axis`. `prune` and `compress` make one.
+
+    To train one, take gradients of `values` and put them back with `with_values`.
+    """
+
+    indices: jax.Array  # uint16 [..., 16 elements of the sparse axis, row]
+
+    depth_per_value: ClassVar[int] = 2
+
+    def todense(self) -> jax.Array:
+        kept = self._stored()
+        kept = reshape_axes(kept, -2, -1, kept.shape[-2] // 2, 2)
+        first, second = (position[..., None, :] for position in self._positions())
+        place = np.arange(4, dtype=np.uint16)[:, None]
+        others = jnp.where(second == place, kept[..., 1:, :], jnp.zeros((), kept.dtype))
+        groups = jnp.where(first == place, kept[..., :1, :], others)
+        dense = reshape_axes(groups, -3, -1, self.shape[self.axis])
+        return dense if self.axis == -2 else dense.mT
+
+    def astype(self, dtype: DTypeLike) -> "SparseMatrix":
+        return _assemble(self._stored(), self._positions(), dtype, self.axis)
+
+    def with_values(self, values: jax.Array) -> Self:
+        """The same pattern with other values, in the shape and order of `self.values`."""
+        if jnp.shape(values) != self.values.shape:
+            raise ValueError(
+                f"The new values have shape {jnp.shape(values)}, not that of `.values`, "
+                f"{self.values.shape}. To keep the pattern of a dense matrix, use `with_dense`."
+            )
+        return replace(self, values=values)
+
+    def with_dense(self, dense: jax.Array, dtype: DTypeLike | None = None) -> "SparseMatrix":
+        """The same pattern with the values that `dense` has there, as `dtype` if given."""
+        if dense.shape != self.shape:
+            raise ValueError(f"Expected a matrix of shape {self.shape}, but got {dense.shape}.")
+        return _keep(_groups(dense, self.axis), self._positions(), dtype or dense.dtype, self.axis)
+
+    def leaf_axes(self) -> list[LeafAxes]:
+        [values] = super().leaf_axes()
+        return [values, values[:-1]]
+
+    def check_leaves(self) -> None:
+        """Refuses indices that a tree-wide cast or a mismatched slice has changed."""
+        *batch, blocks, extent, _ = self.values.shape
+        shape = (*batch, blocks * self._block_values // (2 * _GROUPS_PER_WORD), extent)
+        if self.indices.dtype != jnp.uint16 or self.indices.shape != shape:
+            raise ValueError(
+                f"The sparse matrix's indices are {self.indices.dtype}{list(self.indices.shape)}, "
+                f"but its values need uint16{list(shape)}. Change a SparseMatrix only through "
+                "`astype` and `with_values`."
+            )
+
+    def __repr__(self) -> str:
+        if not hasattr(self.values, "shape"):  # a tree of shardings, say
+            return f"SparseMatrix(values={self.values!r}, indices={self.indices!r})"
+        return f"SparseMatrix(shape={self.shape}, dtype={self.dtype}, axis={self.axis})"
+
+    def _positions(self) -> Positions:
+        shifts = np.arange(0, 16, 4, dtype=np.uint16)[:, None]
+        nibbles = ((self.indices[..., None, :] >> shifts) & 15) ^ _INDEX_FLIP
+        nibbles = reshape_axes(nibbles, -3, -1, nibbles.shape[-3] * _GROUPS_PER_WORD)
+        nibbles = nibbles[..., : self.shape[self.axis] // 4, :]
+        return nibbles & 3, nibbles >> 2
+
+
+def prune(dense: ArrayLike, axis: int = -2, *, scores: ArrayLike | None = None) -> SparseMatrix:
+    """Keeps the best two of every four elements along `axis`, the one that a product contracts.
+
+    The best have the highest `scores`, or else the largest magnitudes. Ties go to the lower index,
+    and NaN ranks highest, so that it is never hidden.
+    """
+    dense, axis = _checked(dense, axis)
+    if scores is not None:
+        scores = jnp.asarray(scores)
+        if scores.shape != dense.shape or jnp.iscomplexobj(scores):
+            raise ValueError(
+                f"scores must be real and have the matrix's shape {dense.shape}, but they are "
+                f"{scores.dtype} of shape {scores.shape}."
+            )
+    return _prune(dense, scores, axis)
+
+
+def compress(masked: ArrayLike, axis: int = -2) -> SparseMatrix:
+    """Stores, without loss, a matrix with at most two non-zeros in every four along `axis`."""
+    if isinstance(masked, jax.core.Tracer):
+        raise ValueError(
+            "compress cannot check that a traced array is 2:4. Call it outside jit, or use "
+            "jax_mma.prune, which gives the same result for a matrix that is 2:4."
+        )
+    with jax.ensure_compile_time_eval():  # a concrete array can be checked inside jit too
+        masked, axis = _checked(masked, axis)
+        if _is_too_dense(masked, axis):
+            raise ValueError(_describe_first_bad_group(masked, axis))
+        return _prune(masked, None, axis)
+
+
+def _checked(dense: ArrayLike, axis: int) -> tuple[jax.Array, int]:
+    if isinstance(dense, SparseMatrix):
+        raise TypeError("The matrix is sparse already. To prune it anew, pass its `.todense()`.")
+    dense = jnp.asarray(dense)
+    if dense.ndim < 2:
+        raise ValueError(f"A sparse matrix needs two axes, but the shape is {dense.shape}. Add one.")
+    axis = matrix_axis(axis, dense.shape)
+    if dense.shape[axis] % 4:
+        raise ValueError(
+            f"The sparse axis {axis} of shape {dense.shape} must be a multiple of 4. Pad it with "
+            "zeros, in both operands."
+        )
+    return dense, axis
+
+
+@partial(jax.jit, static_argnums=2)
+def _prune(dense: jax.Array, scores: jax.Array | None, axis: int) -> SparseMatrix:
+    keys = _groups(_magnitude_keys(dense) if scores is None else _score_keys(scores), axis)
+    key = [keys[..., place, :] for place in range(4)]
+
+    def is_kept(place: int) -> jax.Array:
+        better = [key[i] >= key[place] if i < place else key[i] > key[place] for i in range(4)]
+        return sum(each.astype(jnp.uint8) for each in better) < jnp.uint8(2)
+
+    kept = [is_kept(place) for place in range(4)]
+    first = jnp.where(kept[0], 0, jnp.where(kept[1], 1, 2)).astype(jnp.uint16)
+    second = jnp.where(kept[3], 3, jnp.where(kept[2], 2, 1)).astype(jnp.uint16)
+    return _keep(_groups(dense, axis), (first, second), dense.dtype, axis)
+
+
+def _float_bits(array: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Sign and magnitude as integers, because some backends compare subnormal floats as zero."""
+    array = lax.stop_gradient(array if bits_of(array.dtype) >= 16 else array.astype(jnp.float32))
+    integer = np.iinfo(f"int{bits_of(array.dtype)}")
+    bits = lax.bitcast_convert_type(array, integer.dtype)
+    is_nan = jnp.isnan(array)
+    return (bits < 0) & ~is_nan, jnp.where(is_nan, integer.max, bits & integer.max)
+
+
+def _magnitude_keys(array: jax.Array) -> jax.Array:
+    """Integers that order as the magnitudes do, and are 0 for zero alone."""
+    if jnp.issubdtype(array.dtype, jnp.inexact):
+        return _float_bits(jnp.abs(array) if jnp.iscomplexobj(array) else array)[1]
+    if bits_of(array.dtype) < 32:
+        return jnp.abs(array.astype(jnp.int32))
+    # The magnitude of the most negative integer fits only the unsigned type.
+    return lax.bitcast_convert_type(jnp.abs(array), f"uint{bits_of(array.dtype)}")
+
+
+def _score_keys(scores: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(scores.dtype, jnp.floating):
+        return scores.astype(jnp.int32) if bits_of(scores.dtype) < 32 else scores
+    negative, magnitude = _float_bits(scores)
+    return jnp.where(negative, -magnitude, magnitude)
+
+
+def _groups(dense: jax.Array, axis: int) -> jax.Array:
+    """As [..., group, 4, extent]."""
+    dense = dense if axis == -2 else dense.mT
+    return reshape_axes(dense, -2, -1, dense.shape[-2] // 4, 4)
+
+
+def _keep(groups: jax.Array, positions: Positions, dtype: DTypeLike, axis: int) -> SparseMatrix:
+    def pick(position: jax.Array, lowest: int) -> jax.Array:
+        low, middle, high = (groups[..., lowest + i, :] for i in range(3))
+        return jnp.where(position == lowest, low, jnp.where(position == lowest + 1, middle, high))
+
+    kept = jnp.stack([pick(positions[0], 0), pick(positions[1], 1)], axis=-2)
+    return _assemble(reshape_axes(kept, -3, -1, 2 * kept.shape[-3]), positions, dtype, axis)
+
+
+def _assemble(kept: jax.Array, positions: Positions, dtype: DTypeLike, axis: int) -> SparseMatrix:
+    fields = blocked_fields(kept, dtype, SparseMatrix.depth_per_value)
+    nibbles = pad_depth((positions[0] | positions[1] << 2) ^ _INDEX_FLIP, fields["padding"] // 4)
+    nibbles = reshape_axes(nibbles, -2, -1, nibbles.shape[-2] // _GROUPS_PER_WORD, _GROUPS_PER_WORD)
+    # Not a reduction, which XLA would not fuse with the rest.
+    words = [nibbles[..., group, :] << 4 * group for group in range(_GROUPS_PER_WORD)]
+    return SparseMatrix(indices=words[0] | words[1] | words[2] | words[3], axis=axis, **fields)
+
+
+def _nonzeros(masked: jax.Array, axis: int) -> jax.Array:
+    """In each group, in the order of the matrix's own axes."""
+    counts = jnp.sum(_groups(_magnitude_keys(masked) != 0, axis), axis=-2, dtype=jnp.uint8)
+    return counts if axis == -2 else counts.mT
+
+
+@partial(jax.jit, static_argnums=1)
+def _is_too_dense(masked: jax.Array, axis: int) -> jax.Array:
+    return jnp.any(_nonzeros(masked, axis) > 2)
+
+
+def _describe_first_bad_group(masked: jax.Array, axis: int) -> str:
+    counts = np.asarray(_nonzeros(masked, axis))
+    group = np.unravel_index(np.argmax(counts > 2), counts.shape)
+    place = [str(index) for index in group]
+    place[axis] = f"{4 * group[axis]}:{4 * group[axis] + 4}"
+    problem = (
+        f"The matrix is not 2:4 along axis {axis}: group [{', '.join(place)}] has {counts[group]} "
+        "non-zeros."
+    )
+    other = -3 - axis
+    if masked.shape[other] % 4 == 0 and not _is_too_dense(masked, other):
+        return f"{problem} It is 2:4 along the other axis: pass axis={other}."
+    return f"{problem} jax_mma.prune would drop the smallest ones."

@@ -1,0 +1,1 @@
+"""Turns a kernel config into a binary."""

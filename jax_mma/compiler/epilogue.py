@@ -1,0 +1,107 @@
+"""Renders an elementwise expression as C++."""
+
+from jax_mma.plan.expression import Expression, Step, ValueType
+
+CPP_TYPES = {"float32": "float", "int32": "int32_t", "bool": "bool"}
+
+_ANY_TYPE = {
+    "eq": "{0} == {1}",
+    "ne": "{0} != {1}",
+    "lt": "{0} < {1}",
+    "le": "{0} <= {1}",
+    "gt": "{0} > {1}",
+    "ge": "{0} >= {1}",
+}
+
+# By the type of the last argument. Trigonometry and pow are absent because their slow paths need a
+# stack. Integers wrap, as in JAX, which C++ promises only for unsigned ones.
+_TEMPLATES: dict[ValueType, dict[str, str]] = {
+    "float32": {
+        **_ANY_TYPE,
+        "add": "{0} + {1}",
+        "sub": "{0} - {1}",
+        "mul": "{0} * {1}",
+        "div": "{0} / {1}",
+        "neg": "-{0}",
+        "abs": "fabsf({0})",
+        "sign": "{0} > 0 ? 1.0f : {0} < 0 ? -1.0f : {0}",
+        "max": "arch::maximum({0}, {1})",
+        "min": "arch::minimum({0}, {1})",
+        "clamp": "arch::minimum(arch::maximum({0}, {1}), {2})",
+        "floor": "floorf({0})",
+        "ceil": "ceilf({0})",
+        "round": "rintf({0})",
+        "square": "{0} * {0}",
+        "sqrt": "sqrtf({0})",
+        "rsqrt": "rsqrtf({0})",
+        "exp": "expf({0})",
+        "exp2": "exp2f({0})",
+        "expm1": "expm1f({0})",
+        "log": "logf({0})",
+        "log1p": "log1pf({0})",
+        "logistic": "1.0f / (1.0f + expf(-{0}))",
+        "tanh": "tanhf({0})",
+        "erf": "erff({0})",
+        "erfc": "erfcf({0})",
+        "is_finite": "is_finite({0})",
+        "select_n": "{0} ? {2} : {1}",
+    },
+    "int32": {
+        **_ANY_TYPE,
+        "add": "int32_t(uint32_t({0}) + uint32_t({1}))",
+        "sub": "int32_t(uint32_t({0}) - uint32_t({1}))",
+        "mul": "int32_t(uint32_t({0}) * uint32_t({1}))",
+        "neg": "int32_t(0 - uint32_t({0}))",
+        "abs": "{0} < 0 ? int32_t(0 - uint32_t({0})) : {0}",
+        "max": "{0} > {1} ? {0} : {1}",
+        "min": "{0} < {1} ? {0} : {1}",
+        "select_n": "{0} ? {2} : {1}",
+        "convert_element_type": "{type}({0})",
+    },
+    "bool": {
+        "and": "{0} && {1}",
+        "or": "{0} || {1}",
+        "not": "!{0}",
+        "convert_element_type": "{type}({0})",
+    },
+}
+
+_MOST_EXPONENT = 16
+
+
+def can_render(step: Step, earlier: Expression) -> bool:
+    argument_type = earlier[step.arguments[-1]].type
+    if step.operation == "integer_pow":
+        return argument_type == "float32" and 0 < abs(step.number) <= _MOST_EXPONENT
+    if step.operation == "select_n" and (
+        len(step.arguments) != 3 or earlier[step.arguments[0]].type != "bool"
+    ):
+        return False
+    return step.operation in _TEMPLATES[argument_type]
+
+
+def statements(expression: Expression) -> list[str]:
+    """The body of a function of `sum` and the array `terms`."""
+    return [
+        *(
+            f"const {CPP_TYPES[step.type]} v{index} = {_value(step, expression)};"
+            for index, step in enumerate(expression)
+        ),
+        f"return v{len(expression) - 1};",
+    ]
+
+
+def _value(step: Step, expression: Expression) -> str:
+    names = [f"v{argument}" for argument in step.arguments]
+    match step.operation:
+        case "input":
+            return f"terms[{step.number - 1}]" if step.number else "sum"
+        case "constant" if step.type == "bool":
+            return "true" if step.number else "false"
+        case "constant":
+            return f"arch::bit_cast<{CPP_TYPES[step.type]}>({step.number:#x}u)"
+        case "integer_pow":
+            power = " * ".join(names * abs(step.number))
+            return power if step.number > 0 else f"1.0f / ({power})"
+    template = _TEMPLATES[expression[step.arguments[-1]].type][step.operation]
+    return template.format(*names, type=CPP_TYPES[step.type])

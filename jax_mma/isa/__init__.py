@@ -1,0 +1,17 @@
+"""The catalog of matrix instructions."""
+
+from jax_mma.isa import nvidia
+from jax_mma.isa.instruction import Instruction
+from jax_mma.isa.target import target_named
+
+__all__ = ["Instruction", "instructions"]
+
+_CATALOG = nvidia.INSTRUCTIONS
+
+
+def instructions(target: str | None = None) -> tuple[Instruction, ...]:
+    """The instructions that jax_mma can use on `target`, or on any target."""
+    if target is None:
+        return _CATALOG
+    name = target_named(target).name
+    return tuple(row for row in _CATALOG if name in row.targets)

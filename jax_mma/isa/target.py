@@ -1,0 +1,45 @@
+"""The processors that a product can be planned for."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    vendor: Literal["cpu", "nvidia", "amd"]
+    cores: int  # SMs or compute units: those of the device if known, else of a typical one
+    shared_bytes: int  # the most that one block may use
+
+    def __str__(self) -> str:
+        return self.name
+
+
+KIB = 1024
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("cpu", "cpu", 1, 0),
+        Target("sm_70", "nvidia", 80, 96 * KIB),
+        Target("sm_75", "nvidia", 40, 64 * KIB),
+        Target("sm_80", "nvidia", 108, 163 * KIB),
+        Target("sm_86", "nvidia", 84, 99 * KIB),
+        Target("sm_89", "nvidia", 142, 99 * KIB),
+        Target("sm_90", "nvidia", 132, 227 * KIB),
+        Target("sm_100", "nvidia", 148, 227 * KIB),
+        Target("sm_120", "nvidia", 170, 99 * KIB),
+        Target("gfx908", "amd", 120, 64 * KIB),
+        Target("gfx90a", "amd", 110, 64 * KIB),
+        Target("gfx942", "amd", 304, 64 * KIB),
+        Target("gfx950", "amd", 256, 160 * KIB),
+        Target("gfx1200", "amd", 32, 64 * KIB),
+        Target("gfx1201", "amd", 64, 64 * KIB),
+    )
+}
+
+
+def target_named(name: str) -> Target:
+    if name not in TARGETS:
+        raise ValueError(f"Unknown target {name!r}. Use one of: {', '.join(TARGETS)}.")
+    return TARGETS[name]

@@ -1,0 +1,1 @@
+"""The product as a JAX primitive, with its rules and its lowering."""

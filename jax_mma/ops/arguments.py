@@ -1,0 +1,188 @@
+"""Checks the arguments of matmul and dot_general, and labels their axes."""
+
+from string import ascii_lowercase
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_mma.arrays.base import Operand, StructuredMatrix
+from jax_mma.arrays.quantized import Quantized, as_operand
+from jax_mma.arrays.sparse import SparseMatrix
+from jax_mma.ops.equation import Equation, equation_for, without_unit_axes
+from jax_mma.ops.reference import Activation
+from jax_mma.ops.spec import Inputs, Labels, Options
+from jax_mma.ops.split import mesh_of
+from jax_mma.ops.types import precision_of
+from jax_mma.plan.config import Tiling
+from jax_mma.runtime.device import current_stand_in
+
+_BACKENDS = ("auto", "mma", "xla")
+
+# For tests and tuning runs: `with pinned_tiling(Tiling(...))` overrides the planner's choice.
+pinned_tiling = jax.make_user_context(None)
+
+
+class Static(NamedTuple):
+    """The arguments of matmul that are not arrays."""
+
+    activation: Activation | None = None
+    transpose_a: bool = False
+    transpose_b: bool = False
+    precision: Any = None
+    preferred_element_type: Any = None
+    out_sharding: Any = None
+    backend: str = "auto"
+    instruction: str | None = None
+
+
+def terms_of(bias: Any, c: Any, alpha: Any, beta: Any) -> dict[str, Any]:
+    """The terms that take part. A number that is whole becomes an integer, so integer sums stay exact."""
+    terms = {}
+    if not _is_number(alpha, 1):
+        terms["alpha"] = _whole_if_possible(alpha)
+    if c is not None and not _is_number(beta, 0):
+        terms["c"] = c
+        if not _is_number(beta, 1):
+            terms["beta"] = _whole_if_possible(beta)
+    if bias is not None:
+        terms["bias"] = bias
+    return terms
+
+
+def _is_number(value: Any, number: int) -> bool:
+    return isinstance(value, int | float | np.integer | np.floating) and bool(value == number)
+
+
+def _whole_if_possible(value: Any) -> Any:
+    if isinstance(value, int | float | np.integer | np.floating):
+        return int(value) if abs(value) < 2**31 and value == int(value) else float(value)
+    return value
+
+
+def matmul_equation(a: Any, b: Any, terms: dict[str, Any], static: Static) -> tuple[Equation, Inputs]:
+    a, b = as_operand(a), as_operand(b)
+    described = f"a{list(a.shape)}{'.mT' * static.transpose_a} @ b{list(b.shape)}{'.mT' * static.transpose_b}"
+    if a.ndim == 0 or b.ndim == 0:
+        raise ValueError(f"Cannot multiply {described}: an operand is a scalar. Use `*` or `alpha`.")
+    a_matrix = "K" if a.ndim == 1 else "KM" if static.transpose_a else "MK"
+    b_matrix = "K" if b.ndim == 1 else "NK" if static.transpose_b else "KN"
+    a_depth, b_depth = a.shape[a_matrix.index("K") - len(a_matrix)], b.shape[b_matrix.index("K") - len(b_matrix)]
+    if a_depth != b_depth:
+        raise ValueError(
+            f"Cannot multiply {described}: the contracted sizes {a_depth} and {b_depth} differ. For "
+            "an [out, in] weight, pass its `.T` or transpose_b=True."
+        )
+    try:
+        batch_shape = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(
+            f"Cannot multiply {described}: the batch axes do not broadcast. Make them equal or 1."
+        ) from None
+
+    batch = ascii_lowercase[: len(batch_shape)]
+    a, a_batch = _without_broadcast_axes(a, batch, batch_shape)
+    b, b_batch = _without_broadcast_axes(b, batch, batch_shape)
+    result = batch + a_matrix.replace("K", "") + b_matrix.replace("K", "")
+    return labelled_equation(a, b, Labels(a_batch + a_matrix, b_batch + b_matrix, result), terms, static)
+
+
+def dot_general_labels(lhs_ndim: int, rhs_ndim: int, dimension_numbers: Any) -> Labels:
+    (lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch) = dimension_numbers
+    lhs = ascii_lowercase[:lhs_ndim]
+    paired = dict(zip((*rhs_contracted, *rhs_batch), (*lhs_contracted, *lhs_batch), strict=True))
+    own = ascii_lowercase.upper()
+    rhs = "".join(lhs[paired[axis]] if axis in paired else own[axis] for axis in range(rhs_ndim))
+    batch = "".join(lhs[axis] for axis in lhs_batch)
+    free = "".join(label for label in lhs + rhs if (label in lhs) != (label in rhs))
+    return Labels(lhs, rhs, batch + free)
+
+
+def labelled_equation(
+    a: Operand, b: Operand, labels: Labels, terms: dict[str, Any], static: Static
+) -> tuple[Equation, Inputs]:
+    _check_sparse_operands(a, b, labels)
+    if static.activation is not None and not callable(static.activation):
+        raise TypeError(f"activation must be a function such as jax.nn.gelu, not {static.activation!r}.")
+    sizes = labels.sizes(Inputs(a, b))
+    shape = tuple(sizes[label] for label in labels.result)
+    labelled = {name: _labelled_term(name, terms[name], labels.result, shape) for name in sorted(terms)}
+
+    dtype = static.preferred_element_type
+    if dtype is not None:
+        dtype = jax.dtypes.canonicalize_dtype(dtype)
+    result_spec = _explicit_spec(static.out_sharding, (a, b), len(shape))
+    return equation_for(a, b, labels, labelled, static.activation, dtype, result_spec, _options(static))
+
+
+def _options(static: Static) -> Options:
+    if static.backend not in _BACKENDS:
+        raise ValueError(f"Unknown backend {static.backend!r}. Use one of {_BACKENDS}.")
+    if static.instruction is not None and static.backend == "xla":
+        raise ValueError('backend="xla" cannot honour `instruction`. Leave out one of them.')
+    tiling: Tiling | None = pinned_tiling.value
+    precision = precision_of(static.precision)
+    return Options(precision, static.backend, static.instruction, current_stand_in(), tiling)
+
+
+def _without_broadcast_axes(
+    operand: Operand, batch: str, batch_shape: tuple[int, ...]
+) -> tuple[Operand, str]:
+    """Drops the batch axes of one along which the operand is repeated, so that nothing is copied."""
+    own_shape = operand.shape[:-2]
+    skipped = len(batch) - len(own_shape)
+    repeated = [axis for axis, size in enumerate(own_shape) if size != batch_shape[skipped + axis]]
+    if repeated:
+        operand = jax.tree.map(
+            lambda leaf: jnp.squeeze(leaf, [axis for axis in repeated if axis < leaf.ndim]), operand
+        )
+    return operand, "".join(label for axis, label in enumerate(batch[skipped:]) if axis not in repeated)
+
+
+def _check_sparse_operands(a: Operand, b: Operand, labels: Labels) -> None:
+    stored = [each.values if isinstance(each, Quantized) else each for each in (a, b)]
+    if all(isinstance(each, SparseMatrix) for each in stored):
+        raise ValueError("Only one operand can be sparse. Call `.todense()` on the smaller one.")
+    for name, operand, own in zip("ab", stored, (labels.a, labels.b), strict=True):
+        if not isinstance(operand, SparseMatrix):
+            continue
+        if own[operand.axis] not in labels.contracted:
+            raise ValueError(
+                f"Operand {name} of shape {operand.shape} is sparse along axis {operand.axis}, which "
+                f"is not the contracted one. Prune it with axis={-3 - operand.axis}, or transpose it."
+            )
+        operand.check_leaves()
+
+
+def _labelled_term(name: str, term: Any, labels: str, shape: tuple[int, ...]) -> tuple[jax.Array, str]:
+    if isinstance(term, StructuredMatrix):
+        raise TypeError(f"{name} must be an array. Call `.todense()` on it.")
+    term = jnp.asarray(term)
+    trailing = shape[len(shape) - term.ndim :]
+    if term.ndim > len(shape) or any(size not in (1, full) for size, full in zip(term.shape, trailing, strict=True)):
+        raise ValueError(
+            f"{name} of shape {term.shape} does not broadcast to the result's shape {shape}. Give it "
+            "the result's trailing sizes, with 1 along the axes where it is constant."
+        )
+    return without_unit_axes(term, labels[len(labels) - term.ndim :], labels)
+
+
+def _explicit_spec(out_sharding: Any, operands: tuple[Operand, Operand], ndim: int) -> PartitionSpec | None:
+    if out_sharding is None:
+        return None
+    spec = out_sharding.spec if isinstance(out_sharding, NamedSharding) else out_sharding
+    mesh = mesh_of([jax.typeof(leaf) for leaf in jax.tree.leaves(operands)])
+    if not isinstance(spec, PartitionSpec) or len(spec) > ndim or spec.unreduced or spec.reduced:
+        raise ValueError(
+            f"out_sharding must be a NamedSharding or PartitionSpec over the result's {ndim} axes, "
+            f"with none unreduced, but it is {out_sharding!r}."
+        )
+    unknown = set(jax.tree.leaves(tuple(spec))) - set(mesh.explicit_axes)
+    if unknown:
+        raise ValueError(
+            f"out_sharding names {sorted(unknown)}, which are not Explicit axes of the current mesh. "
+            "Use jax.set_mesh, or for Auto axes jax.lax.with_sharding_constraint on the result."
+        )
+    return spec if mesh.explicit_axes else None

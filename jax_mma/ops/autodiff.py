@@ -1,0 +1,82 @@
+"""Derivatives of the primitive without an epilogue, where it is linear in each float leaf.
+
+A fused epilogue is differentiated above the primitive, through the caller's own functions.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from jax_mma.arrays.base import StructuredMatrix
+from jax_mma.ops.primitive import bind, matmul_p
+from jax_mma.ops.spec import Inputs, Labels, Spec
+from jax_mma.ops.types import is_narrow
+
+
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, spec: Spec, needs_devices: Any
+) -> tuple[jax.Array, Any]:
+    assert not spec.epilogue
+    result = bind(spec, spec.inputs(primals))
+    spec = replace(spec, result_spec=_spec_of(jax.typeof(result)))
+    products = [
+        bind(spec, spec.inputs([*primals[:i], tangent, *primals[i + 1 :]]))
+        for i, tangent in enumerate(tangents)
+        if type(tangent) is not ad.Zero and tangent.dtype != jax.dtypes.float0
+    ]
+    if not products:
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    return result, reduce(jnp.add, products)
+
+
+def _transpose(cotangent: Any, *leaves: Any, spec: Spec, needs_devices: Any) -> list[Any]:
+    cotangents: list[Any] = [None] * len(leaves)
+    if type(cotangent) is ad.Zero:
+        return cotangents
+    [linear] = [i for i, leaf in enumerate(leaves) if ad.is_undefined_primal(leaf)]
+    aval = leaves[linear].aval
+
+    def inputs_with(leaf: Any) -> Inputs:
+        return spec.inputs([*leaves[:linear], leaf, *leaves[linear + 1 :]])
+
+    inputs = inputs_with(aval)
+    side = 0 if linear < len(jax.tree.leaves(inputs.a)) else 1
+    operand: Any = inputs[side]
+    other: Any = inputs[1 - side]
+
+    # The gradient of a structured operand is that of its dense form, carried back through todense.
+    def dense_form(leaf: Any) -> jax.Array:
+        return inputs_with(leaf)[side].todense()  # type: ignore[union-attr]
+
+    structured = isinstance(operand, StructuredMatrix)
+    dense = jax.make_jaxpr(dense_form)(aval).out_avals[0] if structured else aval
+    # The primitive would saturate a narrow gradient, where JAX expects a plain conversion.
+    dtype = spec.sum_dtype if is_narrow(dense.dtype) else dense.dtype
+    backward = Spec(
+        structure=None,
+        labels=Labels(spec.labels.result, spec.labels[1 - side], spec.labels[side]),  # type: ignore[arg-type]
+        sum_dtype=spec.sum_dtype,
+        result_dtype=dtype,
+        options=spec.options._replace(instruction=None, tiling=None),
+        result_spec=_spec_of(dense),
+    )
+    if spec.cotangent_dtype is not None:
+        cotangent = cotangent.astype(spec.cotangent_dtype)
+    gradient = bind(backward, Inputs(cotangent, other)).astype(dense.dtype)
+    if structured:
+        [gradient] = jax.linear_transpose(dense_form, aval)(gradient)
+    cotangents[linear] = gradient
+    return cotangents
+
+
+def _spec_of(aval: Any) -> Any:
+    return aval.sharding.spec if aval.sharding.mesh.explicit_axes else None
+
+
+ad.primitive_jvps[matmul_p] = _jvp
+ad.primitive_transposes[matmul_p] = _transpose

@@ -1,0 +1,102 @@
+"""One device's share of a product: our kernel if one fits, else plain JAX."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import jax
+from jax.sharding import NamedSharding
+
+from jax_mma.arrays.convert import convert
+from jax_mma.compiler.render import render
+from jax_mma.isa.target import Target
+from jax_mma.ops import fusion, reference
+from jax_mma.ops.flatten import Flat, flatten
+from jax_mma.ops.kernel_call import call_kernel
+from jax_mma.ops.proof import prove
+from jax_mma.ops.spec import Inputs, Spec, align
+from jax_mma.plan.config import Plan
+from jax_mma.plan.problem import Unsupported
+from jax_mma.plan.select import select
+from jax_mma.runtime.device import Device
+
+
+@dataclass(frozen=True)
+class Decision:
+    reason: str
+    plan: Plan | None = None  # None for plain JAX
+    flat: Flat | None = None
+    passes: list[str] = field(default_factory=list)
+
+
+def decide(spec: Spec, inputs: Inputs, target: Target) -> Decision:
+    """Raises ValueError if the caller insists on a kernel and none fits."""
+    options = spec.options
+    sizes = spec.labels.sizes(inputs).values()
+    if options.backend == "xla":
+        return Decision('backend="xla" was asked for.')
+    if any(isinstance(size, int) and size == 0 for size in sizes):
+        return Decision("There is nothing to multiply.")
+    insists = options.backend == "mma" or options.instruction is not None
+    try:
+        if not all(isinstance(size, int) for size in sizes):
+            raise Unsupported("a kernel is planned for known sizes, and these are symbolic")
+        flat = flatten(spec, inputs)
+        plan = select(flat.problem, target, options.instruction, options.tiling)
+    except Unsupported as error:
+        if not insists:
+            return Decision(f"{error}."[0].upper() + f"{error}."[1:])
+        remedy = "Leave out `instruction`" if options.instruction else 'Use backend="auto"'
+        raise ValueError(
+            f"Cannot multiply {inputs.a.dtype}{list(inputs.a.shape)} by "
+            f"{inputs.b.dtype}{list(inputs.b.shape)} with jax_mma's kernels on {target}: {error}. "
+            f"{remedy} to let jax_mma choose."
+        ) from None
+    if plan.xla_is_faster_because and not insists:
+        return Decision(f"XLA is faster, because {plan.xla_is_faster_because}.")
+
+    problem = flat.problem
+    forms = (plan.weight_form, plan.token_form)[:: 1 if plan.tiling.weight_is_a else -1]
+    passes = flat.passes + [
+        f"{name} is copied: {', '.join(changes)}"
+        for name, operand, form in zip(flat.names, (problem.a, problem.b), forms, strict=True)
+        if (changes := form.changes(operand, problem.depth))
+    ]
+    return Decision(f"{target} has {plan.config.instruction.name} for these types.", plan, flat, passes)
+
+
+# Under jit, equal layers share one plan, and one copy of the binary in the program.
+@partial(jax.jit, static_argnums=(0, 1))
+def multiply_on_device(spec: Spec, device: Device, inputs: Inputs) -> jax.Array:
+    decision = decide(spec, inputs, device.target)
+    plan, flat = decision.plan, decision.flat
+    if plan is None or flat is None:
+        return multiply_in_jax(spec, inputs)
+    binary = device.compile(render(plan.config))
+    prove(flat.problem, plan, device, binary)
+    result = call_kernel(flat.problem, plan, device, binary, flat.inputs)
+    return convert(flat.restore(result), spec.result_dtype)
+
+
+def multiply_in_jax(spec: Spec, inputs: Inputs, sharding: NamedSharding | None = None) -> jax.Array:
+    sums = reference.contract(
+        spec.labels.subscripts, inputs.a, inputs.b, spec.sum_dtype, spec.options.precision, sharding
+    )
+    return finish(spec, sums, inputs.terms)
+
+
+def finish(spec: Spec, sums: jax.Array, terms: tuple[jax.Array, ...]) -> jax.Array:
+    """What the kernel does to its sums, in JAX."""
+    if spec.epilogue:
+        labels = spec.labels
+        aligned = [beside(sums, labels.result, *each) for each in zip(terms, labels.terms, strict=True)]
+        sums = fusion.evaluate(spec.epilogue, [sums, *aligned])
+    return convert(sums, spec.result_dtype)
+
+
+def beside(sums: jax.Array, sum_labels: str, term: jax.Array, term_labels: str) -> jax.Array:
+    """A term with the rank of `sums`, and on an Explicit mesh their sharding."""
+    sharding = jax.typeof(sums).sharding
+    if sharding.mesh.explicit_axes:
+        entries = [sharding.spec[sum_labels.index(label)] for label in term_labels]
+        term = jax.sharding.reshard(term, sharding.update(spec=jax.sharding.PartitionSpec(*entries)))
+    return align(term, term_labels, sum_labels)

@@ -1,0 +1,82 @@
+"""The one primitive: a contraction of two operands, and an elementwise epilogue.
+
+Its operands are the leaves of Inputs. autodiff.py, batching.py and lowering.py add its rules.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend.core import Primitive
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jax_mma.ops.spec import Inputs, Spec
+from jax_mma.ops.split import explicit_result_sharding, mesh_of
+
+matmul_p = Primitive("jax_mma_matmul")
+
+
+def bind(spec: Spec, inputs: Inputs) -> jax.Array:
+    leaves, structure = jax.tree.flatten(inputs)
+    leaves = vary_alike(leaves)
+    mesh = mesh_of([jax.typeof(leaf) for leaf in leaves])
+    needs_devices = _asks_for_devices() if mesh.empty or mesh.auto_axes else None
+    return matmul_p.bind(*leaves, spec=replace(spec, structure=structure), needs_devices=needs_devices)
+
+
+def vary_alike(arrays: list[Any]) -> list[Any]:
+    """Inside shard_map, marks every array as varying along all the axes that any of them does."""
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    union = frozenset().union(*varying)
+    return [
+        lax.pcast(array, tuple(union - axes), to="varying") if axes != union else array
+        for array, axes in zip(arrays, varying, strict=True)
+    ]
+
+
+@cache
+def _asks_for_devices() -> Any:
+    """A jaxpr that is never run.
+
+    Lowering needs the devices, to learn the target and to partition. JAX provides them only if it
+    finds a custom_partitioning call in the program, and it looks into primitives' parameters.
+    """
+    identity = custom_partitioning(lambda x: x)
+    identity.def_partition(partition=None, sharding_rule="->")
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        return jax.make_jaxpr(identity)(np.float32(0))
+
+
+def _abstract_eval(*avals: Any, spec: Spec, needs_devices: Any) -> Any:
+    inputs = spec.inputs(avals)
+    shape = spec.result_shape(inputs)
+    sharding = explicit_result_sharding(spec.labels, inputs, spec.result_spec)
+    sharding = sharding or NamedSharding(mesh_of(avals), PartitionSpec(*[None] * len(shape)))
+    return avals[0].update(shape=shape, dtype=spec.result_dtype, weak_type=False, sharding=sharding)
+
+
+@lru_cache(maxsize=1024)
+def _compiled(spec: Spec) -> Callable[..., jax.Array]:
+    def jax_mma_matmul(*leaves: jax.Array) -> jax.Array:
+        return bind(spec, spec.inputs(leaves))
+
+    return jax.jit(jax_mma_matmul)
+
+
+def _eager(*leaves: jax.Array, spec: Spec, needs_devices: Any) -> jax.Array:
+    with jax.disable_jit(False):
+        return _compiled(spec)(*leaves)
+
+
+def products_saveable(primitive: Primitive, *_: Any, **__: Any) -> bool:
+    """A `jax.checkpoint` policy that saves jax_mma's products, and those of `lax.dot_general`."""
+    return primitive in (matmul_p, lax.dot_general_p)
+
+
+matmul_p.def_abstract_eval(_abstract_eval)
+matmul_p.def_impl(_eager)

@@ -1,0 +1,22 @@
+"""An elementwise function as data, so that it can be hashed, rendered as C++ and replayed in JAX."""
+
+from typing import Literal, NamedTuple
+
+ValueType = Literal["float32", "int32", "bool"]
+
+
+class Step(NamedTuple):
+    """One operation on the results of earlier steps.
+
+    `operation` is the name of a `jax.lax` primitive, "input" or "constant". `number` is an input's
+    position (the sum, then the terms), a constant's bits, or the exponent of "integer_pow".
+    """
+
+    operation: str
+    type: ValueType
+    arguments: tuple[int, ...] = ()
+    number: int = 0
+
+
+# The first step is the sum, and the last the result.
+Expression = tuple[Step, ...]

@@ -1,0 +1,1 @@
+"""Connects kernels to devices and to XLA."""

@@ -1,0 +1,11 @@
+"""Everything that jax_mma reads from the environment."""
+
+import os
+from pathlib import Path
+
+
+def cache_directory() -> Path:
+    """Where compiled kernels are kept."""
+    if chosen := os.environ.get("JAX_MMA_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jax_mma"  # noqa: PTH111

@@ -1,0 +1,151 @@
+"""Checks a product, element by element, against float64."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+
+from jax_mma.api import matmul
+from jax_mma.arrays.base import bits_of, todense
+from jax_mma.arrays.quantized import Quantized, as_operand
+from jax_mma.ops.types import is_inexact, precision_of
+from jax_mma.plan.problem import Precision
+
+__all__ = ["assert_matmul_close"]
+
+Array = np.ndarray[Any, Any]
+
+# The significant bits that an operand may be cut to. The rest keep them all.
+_OPERAND_BITS = {
+    Precision.BF16: 8,
+    Precision.DEFAULT: 11,
+    Precision.FAST_FP8: 11,
+    Precision.F16: 11,
+    Precision.TF32: 11,
+    Precision.BF16_X3: 16,
+}
+_FP8_SUM_UNIT = 2.0**-13
+_FP8_PROMOTION_DEPTH = 128
+
+
+def assert_matmul_close(actual: Any, a: Any, b: Any, **options: Any) -> None:
+    """Asserts that `actual` is `jax_mma.matmul(a, b, **options)`, as closely as its types allow.
+
+    Each element has its own bound, which grows with K and with the sum of the magnitudes of its
+    products. Integer results must be exact. Shape and type must match too.
+    """
+    __tracebackhide__ = True  # for pytest
+    a, b = as_operand(a), as_operand(b)
+    plain = options | {"backend": "xla", "instruction": None}
+    promised = jax.eval_shape(lambda: matmul(a, b, **plain))
+    actual = np.asarray(actual)
+    if (actual.shape, actual.dtype) != (promised.shape, promised.dtype):
+        raise AssertionError(
+            f"The result is {actual.dtype}{list(actual.shape)}, but should be "
+            f"{promised.dtype}{list(promised.shape)}."
+        )
+    with np.errstate(all="ignore"):
+        exact, error = _before_activation(a, b, actual.dtype, options)
+        if activation := options.get("activation"):
+            exact, error = _through_activation(activation, exact, error)
+        wrong = ~_could_round_to(_widened(actual), exact, error, actual.dtype)
+    if wrong.any():
+        first = tuple(int(index) for index in np.argwhere(wrong)[0])
+        raise AssertionError(
+            f"{wrong.sum()} of {wrong.size} elements are wrong. The first, at {list(first)}, is "
+            f"{actual[first]}, but float64 gives {exact[first]} and the arithmetic explains at most "
+            f"{error[first]:.3g} beside the final rounding."
+        )
+
+
+def _widened(array: Any) -> Array:
+    array = np.asarray(array)
+    return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64)
+
+
+def _matrix(operand: Any, transpose: bool) -> Array:
+    if isinstance(operand, Quantized):
+        scale = operand.repeated_scale(tuple(range(operand.ndim)))
+        dense = _widened(todense(operand.values)) * _widened(scale)
+    else:
+        dense = _widened(todense(operand))
+    return dense.swapaxes(-1, -2) if transpose and dense.ndim > 1 else dense
+
+
+def _before_activation(a: Any, b: Any, result: np.dtype[Any], options: dict[str, Any]) -> tuple[Array, Array]:
+    """The exact values, and how far each may be off."""
+    left, right = _matrix(a, options.get("transpose_a", False)), _matrix(b, options.get("transpose_b", False))
+    alpha, beta = (_widened(options.get(name, 1)) for name in ("alpha", "beta"))
+    c, bias = (_widened(0 if options.get(name) is None else options[name]) for name in ("c", "bias"))
+    addend = np.where(beta == 0, 0, beta * c)
+    exact = np.asarray(alpha * (left @ right) + addend + bias)
+
+    magnitudes = np.abs(alpha) * (np.abs(left) @ np.abs(right))
+    unit = 2.0**-53 if bits_of(result) > 32 and result != np.complex64 else 2.0**-24
+    scaled = isinstance(a, Quantized) or isinstance(b, Quantized)
+    exact_sums = not (scaled or is_inexact(a.dtype) or is_inexact(b.dtype)) and (
+        not is_inexact(result) or max(bits_of(a.dtype), bits_of(b.dtype)) <= 8
+    )
+    whole_terms = all(np.all(term == np.round(term)) for term in (alpha, addend, bias))
+    if exact_sums and whole_terms and not is_inexact(result):
+        return exact, np.zeros_like(magnitudes)
+    relative = 0 if exact_sums else _sum_error(a.dtype, b.dtype, left.shape[-1], unit, options)
+    error = (relative + 8 * unit) * magnitudes + 4 * unit * (np.abs(addend) + np.abs(bias))
+    # Backends may flush subnormal f32 values.
+    return exact, np.asarray(error + left.shape[-1] * float(np.finfo(np.float32).tiny) * (unit > 2.0**-53))
+
+
+def _sum_error(a: np.dtype[Any], b: np.dtype[Any], depth: int, unit: float, options: dict[str, Any]) -> float:
+    """As a share of the sum of magnitudes."""
+    precision = precision_of(options.get("precision"))
+    # Tensor cores truncate, so errors add up in one direction: half a unit for each product.
+    error = depth / 2 * unit
+    if unit > 2.0**-53 and (kept := _OPERAND_BITS.get(precision)):
+        for dtype in (a, b):
+            if is_inexact(dtype) and ml_dtypes.finfo(dtype).nmant >= kept:
+                error += 2.0 ** (1 - kept)
+    if all(dtype in (jnp.float8_e4m3fn, jnp.float8_e5m2) for dtype in (a, b)):
+        summed = {Precision.DEFAULT: min(depth, _FP8_PROMOTION_DEPTH), Precision.FAST_FP8: depth}
+        error += summed.get(precision, 0) * _FP8_SUM_UNIT
+    return error
+
+
+def _through_activation(
+    activation: Callable[[jax.Array], jax.Array], exact: Array, error: Array
+) -> tuple[Array, Array]:
+    def apply(values: Array, dtype: Any = None) -> Array:
+        with jax.enable_x64(dtype is None):
+            return _widened(activation(jnp.asarray(values, dtype)))
+
+    result = apply(exact)
+    # Shifts in both directions, and one that differs between neighbours, for functions like softmax.
+    signs = np.random.default_rng(0).choice([-1, 1], exact.shape)
+    shifts = [np.nan_to_num(error) * sign for sign in (1, -1, signs, -signs)]
+    spread = np.fmax.reduce([np.abs(apply(exact + shift) - result) for shift in shifts])
+    # The function's own f32 arithmetic, in XLA's version and in any other of like quality.
+    own = 4 * np.abs(apply(exact, np.complex64 if np.iscomplexobj(exact) else np.float32) - result)
+    own += 2.0**-21 * (np.abs(result) + (np.minimum(np.abs(exact), 8) if exact.shape == result.shape else 0))
+    return result, np.nan_to_num(spread + own)
+
+
+def _could_round_to(actual: Array, exact: Array, error: Array, dtype: np.dtype[Any]) -> Array:
+    if np.iscomplexobj(exact):
+        return np.abs(actual - exact) <= error + np.abs(exact) * float(np.finfo(dtype).eps)
+    error = np.where(np.isfinite(exact), error, 0)
+    lowest, highest = _rounded(exact - error, dtype), _rounded(exact + error, dtype)
+    return ((lowest <= actual) & (actual <= highest)) | (np.isnan(actual) & np.isnan(lowest))
+
+
+def _rounded(values: Array, dtype: np.dtype[Any]) -> Array:
+    if dtype == np.bool_:
+        return _widened(values != 0)
+    if jnp.issubdtype(dtype, jnp.integer):
+        info = ml_dtypes.iinfo(dtype)
+        return np.clip(np.round(np.nan_to_num(values)), info.min, info.max)
+    if bits_of(dtype) <= 8:
+        largest = float(ml_dtypes.finfo(dtype).max)
+        values = np.clip(values, -largest, largest)
+    return _widened(np.asarray(values).astype(dtype))
