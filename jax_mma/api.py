@@ -128,7 +128,10 @@ def _dot_general(lhs: Any, rhs: Any, dimension_numbers: Any, static: Static) -> 
         lambda *operands: lax.dot_general(
             *operands, dimension_numbers, preferred_element_type=static.preferred_element_type
         ),
-        *(jax.ShapeDtypeStruct(each.shape, jnp.float32 if structured else each.dtype) for each in (lhs, rhs)),
+        *(
+            jax.ShapeDtypeStruct(each.shape, jnp.float32 if structured else each.dtype)
+            for each in (lhs, rhs)
+        ),
     )
     if not structured:
         # Our own conversions saturate, so such a result comes from the sums by lax's conversion.
@@ -158,7 +161,9 @@ def explain(
     product, pass the shapes that one device holds.
     """
     if unknown := sorted(set(options) - set(Static._fields)):
-        raise TypeError(f"explain takes the options of matmul, and {unknown[0]!r} is not one of them.")
+        raise TypeError(
+            f"explain takes the options of matmul, and {unknown[0]!r} is not one of them."
+        )
     device = current_device()
     if target is not None and target != device.target.name:
         device = Device(target_named(target))
@@ -167,10 +172,15 @@ def explain(
     def trace(a: Any, b: Any, terms: dict[str, Any]) -> None:
         equation, inputs = matmul_equation(a, b, terms, Static(**options))
         spec, unfused_because = equation.fusion
-        decision = decide(spec, inputs if spec.epilogue else Inputs(inputs.a, inputs.b), device.target)
+        decision = decide(
+            spec, inputs if spec.epilogue else Inputs(inputs.a, inputs.b), device.target
+        )
         passes = decision.passes
         if decision.plan and unfused_because:
-            passes = [*passes, f"the epilogue is finished after the kernel, because {unfused_because}"]
+            passes = [
+                *passes,
+                f"the epilogue is finished after the kernel, because {unfused_because}",
+            ]
         explanations.append(Explanation(device, decision.reason, decision.plan, tuple(passes)))
 
     arguments = (_accepted(a), _accepted(b), terms_of(bias, c, alpha, beta))

@@ -33,7 +33,9 @@ class Explanation:
     def compile(self) -> bytes:
         """The kernel's machine code. This needs the target's compiler, but no GPU."""
         if self.plan is None:
-            raise ValueError(f"There is no kernel to compile, since the product runs on XLA. {self.reason}")
+            raise ValueError(
+                f"There is no kernel to compile, since the product runs on XLA. {self.reason}"
+            )
         return binary_for(render(self.plan.config), self.plan.target)
 
     def __repr__(self) -> str:
@@ -46,6 +48,10 @@ class Explanation:
                     if self.device.prover
                     else "; its first-use proof is skipped, since no such device is here"
                 )
-            rows += [("instruction", self.instruction or ""), ("tile", self.plan.summary), ("evidence", evidence)]
+            rows += [
+                ("instruction", self.instruction or ""),
+                ("tile", self.plan.summary),
+                ("evidence", evidence),
+            ]
             rows += [("extra pass", each) for each in self.passes]
         return "\n".join(f"{name + ':':13}{value}" for name, value in rows)

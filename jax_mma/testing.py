@@ -75,11 +75,18 @@ def _matrix(operand: Any, transpose: bool) -> Array:
     return dense.swapaxes(-1, -2) if transpose and dense.ndim > 1 else dense
 
 
-def _before_activation(a: Any, b: Any, result: np.dtype[Any], options: dict[str, Any]) -> tuple[Array, Array]:
+def _before_activation(
+    a: Any, b: Any, result: np.dtype[Any], options: dict[str, Any]
+) -> tuple[Array, Array]:
     """The exact values, and how far each may be off."""
-    left, right = _matrix(a, options.get("transpose_a", False)), _matrix(b, options.get("transpose_b", False))
+    left, right = (
+        _matrix(a, options.get("transpose_a", False)),
+        _matrix(b, options.get("transpose_b", False)),
+    )
     alpha, beta = (_widened(options.get(name, 1)) for name in ("alpha", "beta"))
-    c, bias = (_widened(0 if options.get(name) is None else options[name]) for name in ("c", "bias"))
+    c, bias = (
+        _widened(0 if options.get(name) is None else options[name]) for name in ("c", "bias")
+    )
     addend = np.where(beta == 0, 0, beta * c)
     exact = np.asarray(alpha * (left @ right) + addend + bias)
 
@@ -95,10 +102,14 @@ def _before_activation(a: Any, b: Any, result: np.dtype[Any], options: dict[str,
     relative = 0 if exact_sums else _sum_error(a.dtype, b.dtype, left.shape[-1], unit, options)
     error = (relative + 8 * unit) * magnitudes + 4 * unit * (np.abs(addend) + np.abs(bias))
     # Backends may flush subnormal f32 values.
-    return exact, np.asarray(error + left.shape[-1] * float(np.finfo(np.float32).tiny) * (unit > 2.0**-53))
+    return exact, np.asarray(
+        error + left.shape[-1] * float(np.finfo(np.float32).tiny) * (unit > 2.0**-53)
+    )
 
 
-def _sum_error(a: np.dtype[Any], b: np.dtype[Any], depth: int, unit: float, options: dict[str, Any]) -> float:
+def _sum_error(
+    a: np.dtype[Any], b: np.dtype[Any], depth: int, unit: float, options: dict[str, Any]
+) -> float:
     """As a share of the sum of magnitudes."""
     precision = precision_of(options.get("precision"))
     # Tensor cores truncate, so errors add up in one direction: half a unit for each product.
@@ -127,7 +138,9 @@ def _through_activation(
     spread = np.fmax.reduce([np.abs(apply(exact + shift) - result) for shift in shifts])
     # The function's own f32 arithmetic, in XLA's version and in any other of like quality.
     own = 4 * np.abs(apply(exact, np.complex64 if np.iscomplexobj(exact) else np.float32) - result)
-    own += 2.0**-21 * (np.abs(result) + (np.minimum(np.abs(exact), 8) if exact.shape == result.shape else 0))
+    own += 2.0**-21 * (
+        np.abs(result) + (np.minimum(np.abs(exact), 8) if exact.shape == result.shape else 0)
+    )
     return result, np.nan_to_num(spread + own)
 
 

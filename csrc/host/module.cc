@@ -36,11 +36,17 @@ ffi::Error guarded(Action action) {
   }
 }
 
+// XLA packs 4-bit types, though the oldest supported header counts a byte for each element.
+size_t bytes_of(const ffi::AnyBuffer& buffer) {
+  const bool four_bit = buffer.element_type() == ffi::S4 || buffer.element_type() == ffi::F4E2M1FN;
+  return four_bit ? (buffer.element_count() + 1) / 2 : buffer.size_bytes();
+}
+
 std::vector<Buffer> buffers_of(ffi::RemainingArgs operands, ffi::RemainingRets results) {
   std::vector<Buffer> buffers;
   buffers.reserve(operands.size() + results.size());
   const auto add = [&](const ffi::AnyBuffer& buffer) {
-    buffers.push_back({buffer.untyped_data(), buffer.size_bytes()});
+    buffers.push_back({buffer.untyped_data(), bytes_of(buffer)});
   };
   for (size_t i = 0; i < operands.size(); ++i) add(operands.get<ffi::AnyBuffer>(i).value());
   for (size_t i = 0; i < results.size(); ++i) add(*results.get<ffi::AnyBuffer>(i).value());
@@ -65,7 +71,13 @@ ffi::Error execute_on_stand_in(ffi::RemainingArgs operands, ffi::RemainingRets r
   return guarded([&] {
     Launcher* launcher = stand_in_launcher;
     if (!launcher) throw std::runtime_error("no stand-in driver is open");
-    launcher->launch(Record::decode(record), binary, buffers_of(operands, results), nullptr);
+    // The CPU has no stream. In its place the stand-in gets the buffers, to check accesses against.
+    const std::vector<Buffer> buffers = buffers_of(operands, results);
+    struct {
+      const Buffer* buffers;
+      size_t operand_count, result_count;
+    } stream{buffers.data(), operands.size(), results.size()};
+    launcher->launch(Record::decode(record), binary, buffers, &stream);
   });
 }
 

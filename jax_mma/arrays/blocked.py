@@ -38,7 +38,9 @@ class BlockedMatrix(StructuredMatrix):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(getattr(ml_dtypes, self.packed_type) if self.packed_type else self.values.dtype)
+        return np.dtype(
+            getattr(ml_dtypes, self.packed_type) if self.packed_type else self.values.dtype
+        )
 
     @property
     def mT(self) -> Self:
@@ -98,7 +100,9 @@ def pad_depth(array: jax.Array, padding: int) -> jax.Array:
     return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, padding), (0, 0)])
 
 
-def _permute(blocks: jax.Array, digits: tuple[int, ...], source: int, destination: int) -> jax.Array:
+def _permute(
+    blocks: jax.Array, digits: tuple[int, ...], source: int, destination: int
+) -> jax.Array:
     moved = jnp.moveaxis(reshape_axes(blocks, -1, 0, *digits), source, destination)
     return moved.reshape(blocks.shape)
 

@@ -18,7 +18,9 @@ def pack(values: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
     info = ml_dtypes.finfo(dtype)
     values = values.astype(jnp.float32)
     magnitude = jnp.minimum(jnp.abs(values), float(info.max))
-    exponent = jnp.maximum((lax.bitcast_convert_type(magnitude, jnp.int32) >> 23) - 127, info.minexp)
+    exponent = jnp.maximum(
+        (lax.bitcast_convert_type(magnitude, jnp.int32) >> 23) - 127, info.minexp
+    )
     # The significand includes the implicit bit, which adds the 1 that the exponent field lacks.
     significand = jnp.round(magnitude * _power_of_two(info.nmant - exponent)).astype(jnp.int32)
     codes = ((exponent - info.minexp) << info.nmant) + significand + _SIGN * jnp.signbit(values)

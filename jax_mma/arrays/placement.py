@@ -16,13 +16,17 @@ MeshAxes = tuple[Any, ...]
 def mesh_axes(spec: PartitionSpec, ndim: int) -> list[MeshAxes]:
     """The mesh axes that split each axis of an array."""
     entries = [*spec.partitions, *[None] * (ndim - len(spec.partitions))]
-    return [() if each is None else each if isinstance(each, tuple) else (each,) for each in entries]
+    return [
+        () if each is None else each if isinstance(each, tuple) else (each,) for each in entries
+    ]
 
 
 def padded_axis(operand: Any) -> int | None:
     """The axis whose last block is partly padding. It cannot be split."""
     values = operand.values if isinstance(operand, Quantized) else operand
-    return values.ndim + values.axis if isinstance(values, BlockedMatrix) and values.padding else None
+    return (
+        values.ndim + values.axis if isinstance(values, BlockedMatrix) and values.padding else None
+    )
 
 
 def shardings(w: Any, sharding: NamedSharding | PartitionSpec) -> Any:
@@ -38,7 +42,9 @@ def shardings(w: Any, sharding: NamedSharding | PartitionSpec) -> Any:
             f"Expected a NamedSharding or PartitionSpec over the axes of shape {w.shape}, but got "
             f"{sharding!r}."
         )
-    mesh = sharding.mesh if isinstance(sharding, NamedSharding) else jax.sharding.get_abstract_mesh()
+    mesh = (
+        sharding.mesh if isinstance(sharding, NamedSharding) else jax.sharding.get_abstract_mesh()
+    )
     split = mesh_axes(spec, w.ndim)
     leaves, structure = jax.tree.flatten(w)
 

@@ -146,13 +146,17 @@ def quantize(
             f"The matrix is sparse along axis {operand.axis}, so that is the contracted one. Pass "
             f"axis={operand.axis}."
         )
-    if group_size is not None and (axis is None or group_size < 1 or operand.shape[axis] % group_size):
+    if group_size is not None and (
+        axis is None or group_size < 1 or operand.shape[axis] % group_size
+    ):
         raise ValueError(
             f"group_size={group_size} must divide axis {axis} of shape {operand.shape}. Choose a "
             "divisor, or leave it out for one scale per channel."
         )
     if bits_of(dtype) == 6 and operand.ndim < 2:
-        raise ValueError(f"{dtype} is packed as a matrix, but the shape is {operand.shape}. Add an axis.")
+        raise ValueError(
+            f"{dtype} is packed as a matrix, but the shape is {operand.shape}. Add an axis."
+        )
     return _quantize(operand, dtype, axis, group_size, scale_dtype)
 
 
@@ -219,5 +223,7 @@ def _repeat(scale: jax.Array, axis: int, size: int) -> jax.Array:
     """As a broadcast and a reshape, which keep the axis sharded where `jnp.repeat` would refuse."""
     axis %= scale.ndim
     before, count, after = scale.shape[:axis], scale.shape[axis], scale.shape[axis + 1 :]
-    copies = jnp.broadcast_to(jnp.expand_dims(scale, axis + 1), (*before, count, size // count, *after))
+    copies = jnp.broadcast_to(
+        jnp.expand_dims(scale, axis + 1), (*before, count, size // count, *after)
+    )
     return copies.reshape(*before, size, *after)

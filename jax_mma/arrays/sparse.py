@@ -126,7 +126,9 @@ def _checked(dense: ArrayLike, axis: int) -> tuple[jax.Array, int]:
         raise TypeError("The matrix is sparse already. To prune it anew, pass its `.todense()`.")
     dense = jnp.asarray(dense)
     if dense.ndim < 2:
-        raise ValueError(f"A sparse matrix needs two axes, but the shape is {dense.shape}. Add one.")
+        raise ValueError(
+            f"A sparse matrix needs two axes, but the shape is {dense.shape}. Add one."
+        )
     axis = matrix_axis(axis, dense.shape)
     if dense.shape[axis] % 4:
         raise ValueError(

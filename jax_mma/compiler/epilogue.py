@@ -39,7 +39,7 @@ _TEMPLATES: dict[ValueType, dict[str, str]] = {
         "expm1": "expm1f({0})",
         "log": "logf({0})",
         "log1p": "log1pf({0})",
-        "logistic": "1.0f / (1.0f + expf(-{0}))",
+        "logistic": "arch::logistic({0})",
         "tanh": "tanhf({0})",
         "erf": "erff({0})",
         "erfc": "erfcf({0})",
@@ -67,6 +67,7 @@ _TEMPLATES: dict[ValueType, dict[str, str]] = {
 }
 
 _MOST_EXPONENT = 16
+_ONE = Step("constant", "float32", number=0x3F800000)
 
 
 def can_render(step: Step, earlier: Expression) -> bool:
@@ -103,5 +104,13 @@ def _value(step: Step, expression: Expression) -> str:
         case "integer_pow":
             power = " * ".join(names * abs(step.number))
             return power if step.number > 0 else f"1.0f / ({power})"
+        case "add" if (argument := _argument_of_one_plus_tanh(step, expression)) is not None:
+            # The heart of GELU. This form takes a third of the instructions, and does not cancel.
+            return f"2.0f * arch::logistic(2.0f * v{argument})"
     template = _TEMPLATES[expression[step.arguments[-1]].type][step.operation]
     return template.format(*names, type=CPP_TYPES[step.type])
+
+
+def _argument_of_one_plus_tanh(addition: Step, expression: Expression) -> int | None:
+    constant, other = sorted((expression[index] for index in addition.arguments), key=_ONE.__ne__)
+    return other.arguments[0] if constant == _ONE and other.operation == "tanh" else None

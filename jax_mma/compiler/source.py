@@ -32,4 +32,6 @@ def device_headers() -> tuple[tuple[str, str], ...]:
 def package_digest() -> str:
     """Changes whenever this package's code does, released or not."""
     modules = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return KernelSource("".join(path.read_text(encoding="utf-8") for path in modules), device_headers()).digest
+    return KernelSource(
+        "".join(path.read_text(encoding="utf-8") for path in modules), device_headers()
+    ).digest

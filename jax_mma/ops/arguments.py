@@ -62,14 +62,21 @@ def _whole_if_possible(value: Any) -> Any:
     return value
 
 
-def matmul_equation(a: Any, b: Any, terms: dict[str, Any], static: Static) -> tuple[Equation, Inputs]:
+def matmul_equation(
+    a: Any, b: Any, terms: dict[str, Any], static: Static
+) -> tuple[Equation, Inputs]:
     a, b = as_operand(a), as_operand(b)
     described = f"a{list(a.shape)}{'.mT' * static.transpose_a} @ b{list(b.shape)}{'.mT' * static.transpose_b}"
     if a.ndim == 0 or b.ndim == 0:
-        raise ValueError(f"Cannot multiply {described}: an operand is a scalar. Use `*` or `alpha`.")
+        raise ValueError(
+            f"Cannot multiply {described}: an operand is a scalar. Use `*` or `alpha`."
+        )
     a_matrix = "K" if a.ndim == 1 else "KM" if static.transpose_a else "MK"
     b_matrix = "K" if b.ndim == 1 else "NK" if static.transpose_b else "KN"
-    a_depth, b_depth = a.shape[a_matrix.index("K") - len(a_matrix)], b.shape[b_matrix.index("K") - len(b_matrix)]
+    a_depth, b_depth = (
+        a.shape[a_matrix.index("K") - len(a_matrix)],
+        b.shape[b_matrix.index("K") - len(b_matrix)],
+    )
     if a_depth != b_depth:
         raise ValueError(
             f"Cannot multiply {described}: the contracted sizes {a_depth} and {b_depth} differ. For "
@@ -86,7 +93,9 @@ def matmul_equation(a: Any, b: Any, terms: dict[str, Any], static: Static) -> tu
     a, a_batch = _without_broadcast_axes(a, batch, batch_shape)
     b, b_batch = _without_broadcast_axes(b, batch, batch_shape)
     result = batch + a_matrix.replace("K", "") + b_matrix.replace("K", "")
-    return labelled_equation(a, b, Labels(a_batch + a_matrix, b_batch + b_matrix, result), terms, static)
+    return labelled_equation(
+        a, b, Labels(a_batch + a_matrix, b_batch + b_matrix, result), terms, static
+    )
 
 
 def dot_general_labels(lhs_ndim: int, rhs_ndim: int, dimension_numbers: Any) -> Labels:
@@ -105,16 +114,22 @@ def labelled_equation(
 ) -> tuple[Equation, Inputs]:
     _check_sparse_operands(a, b, labels)
     if static.activation is not None and not callable(static.activation):
-        raise TypeError(f"activation must be a function such as jax.nn.gelu, not {static.activation!r}.")
+        raise TypeError(
+            f"activation must be a function such as jax.nn.gelu, not {static.activation!r}."
+        )
     sizes = labels.sizes(Inputs(a, b))
     shape = tuple(sizes[label] for label in labels.result)
-    labelled = {name: _labelled_term(name, terms[name], labels.result, shape) for name in sorted(terms)}
+    labelled = {
+        name: _labelled_term(name, terms[name], labels.result, shape) for name in sorted(terms)
+    }
 
     dtype = static.preferred_element_type
     if dtype is not None:
         dtype = jax.dtypes.canonicalize_dtype(dtype)
     result_spec = _explicit_spec(static.out_sharding, (a, b), len(shape))
-    return equation_for(a, b, labels, labelled, static.activation, dtype, result_spec, _options(static))
+    return equation_for(
+        a, b, labels, labelled, static.activation, dtype, result_spec, _options(static)
+    )
 
 
 def _options(static: Static) -> Options:
@@ -138,7 +153,9 @@ def _without_broadcast_axes(
         operand = jax.tree.map(
             lambda leaf: jnp.squeeze(leaf, [axis for axis in repeated if axis < leaf.ndim]), operand
         )
-    return operand, "".join(label for axis, label in enumerate(batch[skipped:]) if axis not in repeated)
+    return operand, "".join(
+        label for axis, label in enumerate(batch[skipped:]) if axis not in repeated
+    )
 
 
 def _check_sparse_operands(a: Operand, b: Operand, labels: Labels) -> None:
@@ -156,12 +173,16 @@ def _check_sparse_operands(a: Operand, b: Operand, labels: Labels) -> None:
         operand.check_leaves()
 
 
-def _labelled_term(name: str, term: Any, labels: str, shape: tuple[int, ...]) -> tuple[jax.Array, str]:
+def _labelled_term(
+    name: str, term: Any, labels: str, shape: tuple[int, ...]
+) -> tuple[jax.Array, str]:
     if isinstance(term, StructuredMatrix):
         raise TypeError(f"{name} must be an array. Call `.todense()` on it.")
     term = jnp.asarray(term)
     trailing = shape[len(shape) - term.ndim :]
-    if term.ndim > len(shape) or any(size not in (1, full) for size, full in zip(term.shape, trailing, strict=True)):
+    if term.ndim > len(shape) or any(
+        size not in (1, full) for size, full in zip(term.shape, trailing, strict=True)
+    ):
         raise ValueError(
             f"{name} of shape {term.shape} does not broadcast to the result's shape {shape}. Give it "
             "the result's trailing sizes, with 1 along the axes where it is constant."
@@ -169,7 +190,9 @@ def _labelled_term(name: str, term: Any, labels: str, shape: tuple[int, ...]) ->
     return without_unit_axes(term, labels[len(labels) - term.ndim :], labels)
 
 
-def _explicit_spec(out_sharding: Any, operands: tuple[Operand, Operand], ndim: int) -> PartitionSpec | None:
+def _explicit_spec(
+    out_sharding: Any, operands: tuple[Operand, Operand], ndim: int
+) -> PartitionSpec | None:
     if out_sharding is None:
         return None
     spec = out_sharding.spec if isinstance(out_sharding, NamedSharding) else out_sharding

@@ -13,7 +13,12 @@ from jax_mma.ops.spec import Labels, Spec
 
 
 def _batch(
-    axis_data: Any, leaves: Sequence[Any], axes: Sequence[int | None], *, spec: Spec, needs_devices: Any
+    axis_data: Any,
+    leaves: Sequence[Any],
+    axes: Sequence[int | None],
+    *,
+    spec: Spec,
+    needs_devices: Any,
 ) -> tuple[jax.Array, int | None]:
     inputs = spec.inputs(leaves)
     if all(axis is None for axis in axes):
@@ -26,7 +31,9 @@ def _batch(
     mapped = [any(axis is not None for axis in each) for each in part_axes]
     if not (mapped[0] or mapped[1]):
         # Only terms are mapped, but every label of the result must come from an operand.
-        smaller = min((0, 1), key=lambda side: sum(leaf.size for leaf in jax.tree.leaves(parts[side])))
+        smaller = min(
+            (0, 1), key=lambda side: sum(leaf.size for leaf in jax.tree.leaves(parts[side]))
+        )
         mapped[smaller] = True
 
     def to_front(leaf: jax.Array, axis: int | None) -> jax.Array:
@@ -41,7 +48,9 @@ def _batch(
     a, b, *terms = (label * is_mapped + each for each, is_mapped in zip(old, mapped, strict=True))
     spec = replace(spec, labels=Labels(a, b, label + spec.labels.result, tuple(terms)))
     if spec.result_spec is not None:
-        spec = replace(spec, result_spec=PartitionSpec(axis_data.explicit_mesh_axis, *spec.result_spec))
+        spec = replace(
+            spec, result_spec=PartitionSpec(axis_data.explicit_mesh_axis, *spec.result_spec)
+        )
     return bind(spec, spec.inputs(new_leaves)), 0
 
 

@@ -67,7 +67,9 @@ class Equation:
 
     def _fused(self, activation: Activation | None, dtype: DType | None) -> Spec:
         def epilogue(sums: jax.Array, *terms: jax.Array) -> jax.Array:
-            return reference.epilogue(sums, dict(zip(self.term_names, terms, strict=True)), activation)
+            return reference.epilogue(
+                sums, dict(zip(self.term_names, terms, strict=True)), activation
+            )
 
         expression = fusion.fuse(epilogue, self.sums, 1 + len(self.term_names))
         dtype = jnp.dtype(expression[-1].type) if dtype is None else dtype
@@ -83,9 +85,13 @@ class Equation:
             sums = bind(self.plain, operands)
         terms = {
             name: beside(sums, self.labels.result, term.astype(self.sums.dtype), labels)
-            for name, term, labels in zip(self.term_names, inputs.terms, self.labels.terms, strict=True)
+            for name, term, labels in zip(
+                self.term_names, inputs.terms, self.labels.terms, strict=True
+            )
         }
-        return self._converted(reference.epilogue(sums.astype(self.sums.dtype), terms, self.activation))
+        return self._converted(
+            reference.epilogue(sums.astype(self.sums.dtype), terms, self.activation)
+        )
 
     def _converted(self, values: jax.Array) -> jax.Array:
         return values if self.result_dtype is None else convert(values, self.result_dtype)
@@ -99,10 +105,18 @@ class Equation:
         }
 
         def of_moving(values: Mapping[int, jax.Array]) -> jax.Array:
-            return self._unfused(structure.unflatten([values.get(*each) for each in enumerate(leaves)]))
+            return self._unfused(
+                structure.unflatten([values.get(*each) for each in enumerate(leaves)])
+            )
 
-        result, tangent = jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
-        if not self.activation and set(self.term_names) <= {"bias", "c"} and not saturates(result.dtype):
+        result, tangent = jax.jvp(
+            of_moving, ({index: leaves[index] for index in moving},), (moving,)
+        )
+        if (
+            not self.activation
+            and set(self.term_names) <= {"bias", "c"}
+            and not saturates(result.dtype)
+        ):
             # The tangent does not need the sums then, so the result can still come from one kernel.
             result = self(primals[0])
         return result, tangent
@@ -129,13 +143,19 @@ def equation_for(
     sum_dtype = types.sum_dtype(a.dtype, b.dtype, dtype, options.precision, grouped=grouped)
     # A weakly typed term, such as a Python number under jax_enable_x64, does not widen the epilogue.
     term_dtypes = [
-        jnp.dtype(jnp.float32) if jax.typeof(each).weak_type and each.dtype == jnp.float64 else each.dtype
+        jnp.dtype(jnp.float32)
+        if jax.typeof(each).weak_type and each.dtype == jnp.float64
+        else each.dtype
         for each in arrays
     ]
     epilogue_dtype = types.epilogue_dtype(sum_dtype, term_dtypes)
     if result_dtype is None and natural == sum_dtype and not types.is_inexact(natural):
         dtype = None  # integers become floats if the epilogue makes them so
-    elif result_dtype is None and not types.is_inexact(natural) and (activation or types.is_inexact(epilogue_dtype)):
+    elif (
+        result_dtype is None
+        and not types.is_inexact(natural)
+        and (activation or types.is_inexact(epilogue_dtype))
+    ):
         dtype = None
     elif result_dtype is None and jnp.issubdtype(epilogue_dtype, jnp.complexfloating):
         dtype = epilogue_dtype
@@ -143,10 +163,24 @@ def equation_for(
     leaves, structure = jax.tree.flatten(Inputs(a, b, arrays))
     inputs = structure.unflatten(vary_alike(leaves))
     # A scale can take the cotangent of the sums out of f16's range, but not out of bf16's.
-    narrow_cotangent = dtype is not None and bits_of(dtype) == 16 and dtype == natural and (
-        dtype == jnp.bfloat16 or (dtype == jnp.float16 and set(terms) <= {"bias", "c", "beta"})
+    narrow_cotangent = (
+        dtype is not None
+        and bits_of(dtype) == 16
+        and dtype == natural
+        and (
+            dtype == jnp.bfloat16 or (dtype == jnp.float16 and set(terms) <= {"bias", "c", "beta"})
+        )
     )
-    plain = Spec(None, labels, sum_dtype, sum_dtype, options, (), result_spec, dtype if narrow_cotangent else None)
+    plain = Spec(
+        None,
+        labels,
+        sum_dtype,
+        sum_dtype,
+        options,
+        (),
+        result_spec,
+        dtype if narrow_cotangent else None,
+    )
     sums = jax.ShapeDtypeStruct(plain.result_shape(inputs), epilogue_dtype)
     labels = labels._replace(terms=tuple(each for _, each in terms.values()))
     return Equation(plain, labels, tuple(terms), activation, sums, dtype), inputs

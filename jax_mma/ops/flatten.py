@@ -60,7 +60,9 @@ def flatten(spec: Spec, inputs: Inputs) -> Flat:
 
     batch = "".join(label for label in labels.result if label not in first.free + second.free)
     order = batch + first.free + second.free
-    if [label for label in order if sizes[label] > 1] != [label for label in labels.result if sizes[label] > 1]:
+    if [label for label in order if sizes[label] > 1] != [
+        label for label in labels.result if sizes[label] > 1
+    ]:
         passes.append("the result is transposed")
 
     terms, term_labels = [], []
@@ -81,7 +83,9 @@ def flatten(spec: Spec, inputs: Inputs) -> Flat:
         _stack(side, size(own), size(side.free), size(labels.contracted), side_strides, passes)
         for side, own, side_strides in zip((first, second), each_batch, strides, strict=False)
     )
-    epilogue = spec.epilogue or (Step("input", "int32" if spec.sum_dtype == jnp.int32 else "float32"),)
+    epilogue = spec.epilogue or (
+        Step("input", "int32" if spec.sum_dtype == jnp.int32 else "float32"),
+    )
     result_type = dtypes.BY_NAME.get(spec.result_dtype.name)
     if result_type not in dtypes.RESULT_TYPES:
         passes.append(f"the result is converted from {epilogue[-1].type} to {spec.result_dtype}")
@@ -93,7 +97,12 @@ def flatten(spec: Spec, inputs: Inputs) -> Flat:
         size(labels.contracted),
         extents,
         tuple(
-            Term(_number_type(term), bool(_common(own, first.free)), bool(_common(own, second.free)), each)
+            Term(
+                _number_type(term),
+                bool(_common(own, first.free)),
+                bool(_common(own, second.free)),
+                each,
+            )
             for term, own, each in zip(terms, term_labels, strides[2:], strict=True)
         ),
         epilogue,
@@ -104,7 +113,9 @@ def flatten(spec: Spec, inputs: Inputs) -> Flat:
     def restore(result: jax.Array) -> jax.Array:
         return align(result.reshape([sizes[label] for label in order]), order, labels.result)
 
-    return Flat(problem, Inputs(a[0], b[0], tuple(terms)), (first.name, second.name), restore, passes)
+    return Flat(
+        problem, Inputs(a[0], b[0], tuple(terms)), (first.name, second.name), restore, passes
+    )
 
 
 def _check_types(spec: Spec, inputs: Inputs) -> None:
@@ -142,7 +153,9 @@ def _side(
 
     operand = _readable_operand(name, operand, labels, other, contracted, is_free, passes)
     if isinstance(_values(operand), BlockedMatrix):
-        return _Side(name, operand, labels, labels[-2:].replace(contracted, ""), labels[-2] == contracted)
+        return _Side(
+            name, operand, labels, labels[-2:].replace(contracted, ""), labels[-2] == contracted
+        )
 
     free = _suffix(labels, is_free)
     if free and labels.removesuffix(free).endswith(contracted):
@@ -177,7 +190,9 @@ def _readable_operand(
         counts = zip(labels, operand.shape, operand.scale.shape, strict=True)
         if "".join(label for label, size, count in counts if size != count) != contracted:
             passes.append(f"{name} is dequantized")
-            return operand.todense().astype(jnp.bfloat16 if other.dtype == jnp.bfloat16 else jnp.float32)
+            return operand.todense().astype(
+                jnp.bfloat16 if other.dtype == jnp.bfloat16 else jnp.float32
+            )
     values = _values(operand)
     if isinstance(values, BlockedMatrix):
         if labels[values.axis] != contracted or not is_free(labels[-3 - values.axis]):

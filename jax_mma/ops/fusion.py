@@ -14,7 +14,12 @@ from jax_mma.plan.expression import Expression, Step, ValueType
 
 # Each step is repeated for every accumulator register, so a long function compiles slowly.
 _MOST_STEPS = 64
-_CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+_CALLS = {
+    "jit": "jaxpr",
+    "pjit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+}
 _IDENTITIES = {"copy", "copy_p", "stop_gradient", "pvary"}
 
 # An earlier step's number, or a scalar that is known now.
@@ -29,7 +34,9 @@ def fuse(function: Callable[..., Any], result: Any, inputs: int) -> Expression:
     """Traces `function` on arrays like `result`. Its true shape tells softmax from an identity."""
     traced = jax.make_jaxpr(function)(*[result] * inputs)
     builder = _Builder(result.shape)
-    arguments = [builder.add(Step("input", _value_type(result.dtype), number=i)) for i in range(inputs)]
+    arguments = [
+        builder.add(Step("input", _value_type(result.dtype), number=i)) for i in range(inputs)
+    ]
     [output] = builder.inline(traced, arguments)
     last = builder.step_of(output)
     if traced.out_avals[0].shape != result.shape or builder.steps[last].type == "bool":
@@ -125,7 +132,13 @@ class _Builder:
 
         steps = tuple(self.step_of(argument) for argument in arguments)
         step = Step(name, _value_type(aval.dtype), steps, parameters.get("y", 0))
-        rounds_away = name == "round" and parameters["rounding_method"] != lax.RoundingMethod.TO_NEAREST_EVEN
-        if aval.shape not in ((), self.shape) or rounds_away or not can_render(step, tuple(self.steps)):
+        rounds_away = (
+            name == "round" and parameters["rounding_method"] != lax.RoundingMethod.TO_NEAREST_EVEN
+        )
+        if (
+            aval.shape not in ((), self.shape)
+            or rounds_away
+            or not can_render(step, tuple(self.steps))
+        ):
             raise NotFusable(f"it uses {name}")
         return [self.add(step)]

@@ -36,7 +36,9 @@ def _weight_buffers(weight: Operand, layout: Layout, form: Form) -> dict[str, ja
         return _weight_buffers(weight.values, layout, form) | {"scales": weight.scale}
     if not isinstance(weight, BlockedMatrix):
         return {"weight": _in_dense_form(weight, layout, form)}
-    buffers = {"weight": _padded(weight.values, 2, form.extent) if weight.packed_type else weight.values}
+    buffers = {
+        "weight": _padded(weight.values, 2, form.extent) if weight.packed_type else weight.values
+    }
     if isinstance(weight, SparseMatrix):
         buffers["indices"] = _padded(weight.indices, 2, form.extent)
     return buffers

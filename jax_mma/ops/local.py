@@ -61,7 +61,9 @@ def decide(spec: Spec, inputs: Inputs, target: Target) -> Decision:
         for name, operand, form in zip(flat.names, (problem.a, problem.b), forms, strict=True)
         if (changes := form.changes(operand, problem.depth))
     ]
-    return Decision(f"{target} has {plan.config.instruction.name} for these types.", plan, flat, passes)
+    return Decision(
+        f"{target} has {plan.config.instruction.name} for these types.", plan, flat, passes
+    )
 
 
 # Under jit, equal layers share one plan, and one copy of the binary in the program.
@@ -88,7 +90,9 @@ def finish(spec: Spec, sums: jax.Array, terms: tuple[jax.Array, ...]) -> jax.Arr
     """What the kernel does to its sums, in JAX."""
     if spec.epilogue:
         labels = spec.labels
-        aligned = [beside(sums, labels.result, *each) for each in zip(terms, labels.terms, strict=True)]
+        aligned = [
+            beside(sums, labels.result, *each) for each in zip(terms, labels.terms, strict=True)
+        ]
         sums = fusion.evaluate(spec.epilogue, [sums, *aligned])
     return convert(sums, spec.result_dtype)
 
@@ -98,5 +102,7 @@ def beside(sums: jax.Array, sum_labels: str, term: jax.Array, term_labels: str) 
     sharding = jax.typeof(sums).sharding
     if sharding.mesh.explicit_axes:
         entries = [sharding.spec[sum_labels.index(label)] for label in term_labels]
-        term = jax.sharding.reshard(term, sharding.update(spec=jax.sharding.PartitionSpec(*entries)))
+        term = jax.sharding.reshard(
+            term, sharding.update(spec=jax.sharding.PartitionSpec(*entries))
+        )
     return align(term, term_labels, sum_labels)

@@ -30,7 +30,9 @@ def _lower(platform: str, ctx: Any, *values: Any, spec: Spec, needs_devices: Any
     return mlir.lower_fun(lambda *each: multiply(*undo(each)), multiple_results=False)(ctx, *leaves)
 
 
-def _implementation(ctx: Any, spec: Spec, device: Device, avals: Sequence[Any]) -> Callable[..., jax.Array]:
+def _implementation(
+    ctx: Any, spec: Spec, device: Device, avals: Sequence[Any]
+) -> Callable[..., jax.Array]:
     mesh = mesh_of(avals)
     sharding = ctx.avals_out[0].sharding if mesh.explicit_axes else None
     inputs = spec.inputs(avals)
@@ -72,7 +74,9 @@ def _device(platform: str, ctx: Any, spec: Spec) -> Device:
     if described and described.platform == "gpu":
         return devices.device_of_kind(described.device_kind, described.num_cores)
     local = devices.local_gpus()
-    return devices.device_of(local[0]) if local else Device(devices.unknown_target("an unnamed GPU"))
+    return (
+        devices.device_of(local[0]) if local else Device(devices.unknown_target("an unnamed GPU"))
+    )
 
 
 def _absorb_transposes(
@@ -96,7 +100,9 @@ def _absorb_transposes(
         sharding = aval.sharding.update(spec=PartitionSpec(*_swapped(tuple(aval.sharding.spec))))
         values[first_leaf] = source
         avals[first_leaf] = aval.update(shape=_swapped(aval.shape), sharding=sharding)
-        labels = spec.labels._replace(**{side: "".join(_swapped(tuple(getattr(spec.labels, side))))})
+        labels = spec.labels._replace(
+            **{side: "".join(_swapped(tuple(getattr(spec.labels, side))))}
+        )
         spec = replace(spec, labels=labels)
         if quantized:
             swapped_scales.append(first_leaf + 1)

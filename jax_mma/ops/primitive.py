@@ -26,7 +26,9 @@ def bind(spec: Spec, inputs: Inputs) -> jax.Array:
     leaves = vary_alike(leaves)
     mesh = mesh_of([jax.typeof(leaf) for leaf in leaves])
     needs_devices = _asks_for_devices() if mesh.empty or mesh.auto_axes else None
-    return matmul_p.bind(*leaves, spec=replace(spec, structure=structure), needs_devices=needs_devices)
+    return matmul_p.bind(
+        *leaves, spec=replace(spec, structure=structure), needs_devices=needs_devices
+    )
 
 
 def vary_alike(arrays: list[Any]) -> list[Any]:

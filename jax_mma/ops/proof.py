@@ -49,7 +49,9 @@ def prove(problem: Problem, plan: Plan, device: Device, binary: bytes) -> None:
         return
     # A new thread has none of the caller's traces, meshes or JAX settings.
     with ThreadPoolExecutor(1) as thread:
-        wrong, total = thread.submit(_count_wrong, _small(problem, plan), plan, device, binary).result()
+        wrong, total = thread.submit(
+            _count_wrong, _small(problem, plan), plan, device, binary
+        ).result()
     if wrong:
         raise RuntimeError(
             f"jax_mma's {plan.config.instruction.name} kernel ({plan.summary}) got {wrong} of {total} "
@@ -87,14 +89,23 @@ def _count_wrong(problem: Problem, plan: Plan, device: Device, binary: bytes) ->
     b = _example(random, problem.b, problem.depth, _NONZERO_TOKENS if weight_is_a else 1)
     sums = _scaled(*a) @ _scaled(*b).T
     terms = [
-        _powers_of_two(random, term.type, (sums.shape[0] if term.varies_along_a else 1, sums.shape[1] if term.varies_along_b else 1))
+        _powers_of_two(
+            random,
+            term.type,
+            (
+                sums.shape[0] if term.varies_along_a else 1,
+                sums.shape[1] if term.varies_along_b else 1,
+            ),
+        )
         for term in problem.terms
     ]
 
     @jax.jit
     def actual_and_expected(a: Any, b: Any, terms: Any, sums: Any) -> tuple[jax.Array, jax.Array]:
         inputs = Inputs(_stored(problem.a, *a), _stored(problem.b, *b), tuple(terms))
-        expected = convert(fusion.evaluate(problem.epilogue, [sums, *terms]), problem.result_type.name)
+        expected = convert(
+            fusion.evaluate(problem.epilogue, [sums, *terms]), problem.result_type.name
+        )
         return call_kernel(problem, small_plan, device, binary, inputs)[0], expected
 
     results = actual_and_expected(*jax.device_put((a, b, terms, sums), device.prover))
@@ -109,10 +120,14 @@ def _count_wrong(problem: Problem, plan: Plan, device: Device, binary: bytes) ->
     return int(np.sum(~np.isclose(actual, expected, equal_nan=True, **tolerance))), actual.size
 
 
-def _example(random: np.random.Generator, operand: planned.Operand, depth: int, density: float) -> tuple[Array, Array]:
+def _example(
+    random: np.random.Generator, operand: planned.Operand, depth: int, density: float
+) -> tuple[Array, Array]:
     """Values, which every operand type holds, and scales, both as [extent, depth]."""
     shape = (operand.extent, depth)
-    values = random.choice(np.float32([1, 2] if operand.type == dtypes.U8 else [-2, -1, 1, 2]), shape)
+    values = random.choice(
+        np.float32([1, 2] if operand.type == dtypes.U8 else [-2, -1, 1, 2]), shape
+    )
     values *= random.random(shape) < density
     if operand.layout is Layout.SPARSE:
         keeps = random.permuted(np.tile([True, True, False, False], (values.size // 4, 1)), axis=1)
@@ -127,8 +142,12 @@ def _scaled(values: Array, scale: Array) -> Array:
     return values * np.repeat(scale.astype(np.float32), values.shape[1] // scale.shape[1], axis=1)
 
 
-def _powers_of_two(random: np.random.Generator, element: NumberType, shape: tuple[int, int]) -> Array:
-    return random.choice([1, 2] if element.integer else [0.25, 0.5, 1], shape).astype(_dtype(element))
+def _powers_of_two(
+    random: np.random.Generator, element: NumberType, shape: tuple[int, int]
+) -> Array:
+    return random.choice([1, 2] if element.integer else [0.25, 0.5, 1], shape).astype(
+        _dtype(element)
+    )
 
 
 def _dtype(element: NumberType) -> np.dtype[Any]:

@@ -65,7 +65,9 @@ def multiply_on_auto_mesh(
     @custom_partitioning
     def product(*leaves: jax.Array) -> jax.Array:
         # Only its type is used: with several devices, XLA always asks `partition` for the code.
-        return jax.numpy.zeros(spec.result_shape(inputs), spec.result_dtype, out_sharding=result_sharding)
+        return jax.numpy.zeros(
+            spec.result_shape(inputs), spec.result_dtype, out_sharding=result_sharding
+        )
 
     rule, factors = _sharding_rule(spec, inputs)
     product.def_partition(partial(_partition, spec, device), sharding_rule=rule, **factors)
@@ -120,7 +122,11 @@ def _sharding_rule(spec: Spec, inputs: Inputs) -> tuple[str, dict[str, Any]]:
     words = rule.replace("(", " ").replace(",", " ").split()
     alone = set(words) & set(rests)
     sizes = {rest: size for rest, size in rests.items() if rest not in alone}
-    sizes |= {label: count for label, count in pieces.items() if f"({label} " in rule and label not in rule.replace(",", " ").split()}
+    sizes |= {
+        label: count
+        for label, count in pieces.items()
+        if f"({label} " in rule and label not in rule.replace(",", " ").split()
+    }
     return rule, {
         "reduction_factors": tuple(label for label in spec.labels.contracted if label in words),
         "need_replication_factors": tuple(rests),

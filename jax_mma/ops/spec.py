@@ -52,7 +52,9 @@ class Labels(NamedTuple):
 
     def of_leaves(self, inputs: Inputs) -> list[tuple[str | None, ...]]:
         """The label of each axis of each leaf, or None for an axis inside a block."""
-        each_input = zip((inputs.a, inputs.b, *inputs.terms), (self.a, self.b, *self.terms), strict=True)
+        each_input = zip(
+            (inputs.a, inputs.b, *inputs.terms), (self.a, self.b, *self.terms), strict=True
+        )
         return [
             tuple(None if axis is None else labels[axis] for axis in axes)
             for operand, labels in each_input
@@ -95,4 +97,6 @@ class Spec:
 def align(array: jax.Array, labels: str, wanted: str) -> jax.Array:
     """Transposes `array` into the order of `wanted`, with an axis of one for each label it lacks."""
     ordered = array.transpose([labels.index(label) for label in wanted if label in labels])
-    return jax.lax.expand_dims(ordered, [i for i, label in enumerate(wanted) if label not in labels])
+    return jax.lax.expand_dims(
+        ordered, [i for i, label in enumerate(wanted) if label not in labels]
+    )

@@ -64,7 +64,11 @@ def choose_split(
     for label, axes in _wishes(labels, inputs, wanted):
         taken = {axis for each in multiplied.values() for axis in each}
         free = tuple(axis for axis in axes if axis not in taken)
-        if free and label not in multiplied and pieces[label] % prod(map(mesh_shape.__getitem__, free)) == 0:
+        if (
+            free
+            and label not in multiplied
+            and pieces[label] % prod(map(mesh_shape.__getitem__, free)) == 0
+        ):
             multiplied[label] = free
 
     summed = [axis for label in labels.contracted for axis in multiplied.get(label, ())]
@@ -121,4 +125,6 @@ def explicit_result_sharding(
         return None
     if result_spec is None:
         result_spec = choose_split(labels, inputs, mesh.shape, None).result_spec(labels.result)
-    return NamedSharding(mesh, PartitionSpec(*(each or None for each in mesh_axes(result_spec, len(labels.result)))))
+    return NamedSharding(
+        mesh, PartitionSpec(*(each or None for each in mesh_axes(result_spec, len(labels.result))))
+    )

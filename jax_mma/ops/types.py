@@ -72,9 +72,13 @@ def natural_dtype(a: Operand, b: Operand) -> DType:
     if a.dtype == b.dtype == np.bool_:
         return a.dtype
     scaled = isinstance(a, Quantized) or isinstance(b, Quantized)
-    wide = [each for each in (a, b) if not is_narrow(each.dtype) and not isinstance(each, Quantized)]
+    wide = [
+        each for each in (a, b) if not is_narrow(each.dtype) and not isinstance(each, Quantized)
+    ]
     if wide:
-        dtype = jnp.result_type(*(each if isinstance(each, jax.Array) else each.dtype for each in wide))
+        dtype = jnp.result_type(
+            *(each if isinstance(each, jax.Array) else each.dtype for each in wide)
+        )
         if is_inexact(dtype):
             return dtype
     if scaled or is_inexact(a.dtype) or is_inexact(b.dtype):

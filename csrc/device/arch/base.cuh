@@ -5,9 +5,9 @@
 
 // Opens the definition of a kernel that takes one struct, `parameters`. The launch bounds also fix
 // the register count at entry, without which the assembler drops `setmaxnreg`.
-#define JAX_MMA_KERNEL(name, Parameters, threads, blocks_per_sm)        \
-  extern "C" __global__ __launch_bounds__(threads, blocks_per_sm) void name( \
-      const __grid_constant__ Parameters parameters)
+#define JAX_MMA_KERNEL(name, Parameters, threads, blocks_per_sm) \
+  extern "C" __global__ __launch_bounds__(                       \
+      threads, blocks_per_sm) void name(const __grid_constant__ Parameters parameters)
 
 namespace jax_mma {
 

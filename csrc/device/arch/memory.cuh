@@ -8,10 +8,12 @@ namespace jax_mma::arch {
 // A byte address in the shared window. In a cluster its upper bits hold the block's rank.
 using SharedAddress = uint32_t;
 
-// The start of the block's dynamic shared memory, aligned to 1024 bytes.
+// The start of the block's dynamic shared memory, aligned to 1024 bytes. The whole warp must call
+// this. Without the shuffle the assembler rereads a slow special register in every loop iteration.
 JAX_MMA_DEVICE SharedAddress shared_memory() {
   extern __shared__ __align__(1024) uint8_t dynamic_shared_memory[];
-  return static_cast<SharedAddress>(__cvta_generic_to_shared(dynamic_shared_memory));
+  const auto start = static_cast<SharedAddress>(__cvta_generic_to_shared(dynamic_shared_memory));
+  return __shfl_sync(~0u, start, 0);
 }
 
 // T is any trivial type of 1, 2, 4, 8 or 16 bytes, and the address is aligned to its size.

@@ -40,6 +40,15 @@ JAX_MMA_DEVICE uint32_t pack<f16>(float low, float high) {
   return pair;
 }
 
+// 1 / (1 + e^-value) in four instructions. The error is about |value| + 3 units in the last place.
+JAX_MMA_DEVICE float logistic(float value) {
+  constexpr float kLog2E = 1.4426950408889634f;
+  float power, result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-kLog2E * value));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0f + power));
+  return result;
+}
+
 // Unlike fmaxf and fminf, and like JAX, these return NaN if either argument is NaN.
 JAX_MMA_DEVICE float maximum(float a, float b) {
   float result;

@@ -47,7 +47,8 @@ JAX_MMA_DEVICE void tma_load_multicast(SharedAddress destination, const TensorMa
                                        CachePolicy policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(destination),
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(
+          destination),
       "l"(&map), "r"(origin.column), "r"(origin.line), "r"(origin.matrix), "r"(barrier),
       "h"(blocks), "l"(policy)
       : "memory");

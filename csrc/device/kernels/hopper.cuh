@@ -5,7 +5,8 @@
 //
 // Blocks are persistent. In each, one producer thread keeps a ring of stages filled by TMA, running
 // ahead into the next tile, while consumer warpgroups multiply, each on its own rows of the tile.
-// TMA fills what lies past an edge with zeros and clips stores, so ragged tiles need no special code.
+// TMA fills what lies past an edge with zeros and clips stores, so ragged tiles need no special
+// code.
 //
 // The tile's shape is compiled in. Sizes, the cluster's shape and split-K are launch arguments.
 #pragma once
@@ -56,7 +57,7 @@ class HopperKernel {
       if (schedule.splits > 1) arch::sync_cluster();  // the consumers' in publish_partial_sums
     } else {
       arch::grow_registers<Config::kConsumerRegisters>();
-      consume(parameters, ring, seat, warp / 4);
+      consume(parameters, memory, ring, seat, warp / 4);
     }
 
     // Other blocks may still signal this one's barriers or read its partial sums.
@@ -74,6 +75,7 @@ class HopperKernel {
   static constexpr uint32_t kConsumerThreads = Config::kConsumers * arch::kWarpgroupThreads;
   static constexpr uint32_t kConsumerWarps = kConsumerThreads / arch::kWarpThreads;
   static constexpr uint32_t kProducerWarp = kConsumerWarps;
+  using Partials = PartialSums<kConsumerThreads>;
   enum : uint32_t { kBlockBarrier, kConsumerBarrier, kFirstWriterBarrier };
 
   // Shared memory holds the ring's stages, each consumer's output buffers, and the ring's barriers.
@@ -135,13 +137,16 @@ class HopperKernel {
     });
   }
 
-  static JAX_MMA_DEVICE void consume(const Parameters& parameters, StageRing ring, Seat seat,
-                                     uint32_t consumer) {
+  static JAX_MMA_DEVICE void consume(const Parameters& parameters, arch::SharedAddress memory,
+                                     StageRing ring, Seat seat, uint32_t consumer) {
     const Schedule& schedule = parameters.schedule;
     const uint32_t first_row = consumer * Stage::kSlices * kSliceRows;
     Writer writer(parameters.output_map, parameters.output, schedule,
-                  arch::shared_memory() + kOutputOffset + consumer * Writer::kBytes,
+                  memory + kOutputOffset + consumer * Writer::kBytes,
                   kFirstWriterBarrier + consumer);
+    // With split-K a cluster has only one patch, so the idle ring can hold the sums at its end.
+    static_assert(sizeof(Sums) * kConsumerThreads <= kOutputOffset || !Config::kCanSplit);
+    const Partials partials(memory, arch::thread_index());
 
     for_each_tile(schedule, seat, [&](Tile tile) {
       tile.row += first_row;
@@ -156,8 +161,8 @@ class HopperKernel {
 
       Sums sums = {};
       accumulate(sums, parameters, ring, seat, rows, first_row);
-      if (schedule.splits > 1) publish_partial_sums(sums);
-      write_results(sums, parameters, writer, seat, rows, tile, consumer);
+      if (schedule.splits > 1) publish_partial_sums(sums, partials);
+      write_results(sums, partials, parameters, writer, seat, rows, tile, consumer);
     });
     writer.finish();
   }
@@ -205,24 +210,18 @@ class HopperKernel {
     Stage::pin(sums);
   }
 
-  // With split-K a cluster has only one patch, so the ring is idle by now and holds the sums.
-  static JAX_MMA_DEVICE PartialSums<kConsumerThreads> partial_sums() {
-    static_assert(sizeof(Sums) * kConsumerThreads <= kOutputOffset || !Config::kCanSplit);
-    return {arch::shared_memory(), arch::thread_index()};
-  }
-
-  static JAX_MMA_DEVICE void publish_partial_sums(const Sums& sums) {
+  static JAX_MMA_DEVICE void publish_partial_sums(const Sums& sums, Partials partials) {
     arch::sync_threads(kConsumerBarrier, kConsumerThreads);
 #pragma unroll
     for (uint32_t slice = 0; slice < Stage::kSlices; ++slice) {
-      partial_sums().publish(sums[slice], slice * Stage::kSliceValues);
+      partials.publish(sums[slice], slice * Stage::kSliceValues);
     }
     arch::sync_cluster();
   }
 
-  static JAX_MMA_DEVICE void write_results(const Sums& sums, const Parameters& parameters,
-                                           Writer& writer, Seat seat, Rows& rows, Tile tile,
-                                           uint32_t consumer) {
+  static JAX_MMA_DEVICE void write_results(const Sums& sums, Partials partials,
+                                           const Parameters& parameters, Writer& writer, Seat seat,
+                                           Rows& rows, Tile tile, uint32_t consumer) {
     const Schedule& schedule = parameters.schedule;
     // The splits take the chunks in turn, starting at a different one for each consumer.
     uint32_t owner = consumer % schedule.splits;
@@ -240,7 +239,7 @@ class HopperKernel {
 #pragma unroll
         for (uint32_t i = 0; i < Writer::kChunkValues; ++i) totals[i] = sums[slice][first + i];
         if (schedule.splits > 1) {
-          partial_sums().gather(totals, slice * Stage::kSliceValues + first, schedule, seat);
+          partials.gather(totals, slice * Stage::kSliceValues + first, schedule, seat);
         }
 
         typename Config::EpilogueResult results[Writer::kChunkValues];

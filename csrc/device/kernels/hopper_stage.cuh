@@ -3,7 +3,8 @@
 // Config chooses among three independent refinements of the plain product:
 //   - The weight passes through registers, to be widened, transposed or split on the way.
 //   - Each round of products starts from zero and is then promoted: added to the sums by ordinary
-//     arithmetic. That restores the bits which fp8 products drop, and applies a group's scale exactly.
+//     arithmetic. That restores the bits which fp8 products drop, and applies a group's scale
+//     exactly.
 //   - Operands are sums of several bf16 parts, which is how f32 reaches the tensor cores.
 #pragma once
 
@@ -39,8 +40,8 @@ class HopperStage {
   using Scales = typename Config::ScaleElement[kRounds][kSlices][2];
 
   // Nothing promises that a product has read its register operands before it completes, and the
-  // assembler reuses the metadata register freely. So such products are drained before registers are
-  // loaded again, while the other consumer keeps the tensor cores busy.
+  // assembler reuses the metadata register freely. So such products are drained before registers
+  // are loaded again, while the other consumer keeps the tensor cores busy.
   static constexpr uint32_t kGroupsInFlight =
       kSparse || Config::kWeightInRegisters || Config::kPromotes ? 0 : 1;
 
@@ -97,12 +98,15 @@ class HopperStage {
 
   // What one slice of the weight needs in registers for a round. The compiler drops what is unused.
   struct WeightRegisters {
-    uint32_t metadata[round_up(Config::kRoundDepth, Indices::kRegisterDepth) / Indices::kRegisterDepth];
+    uint32_t
+        metadata[round_up(Config::kRoundDepth, Indices::kRegisterDepth) / Indices::kRegisterDepth];
     uint32_t fragments[Config::kWeightParts][kRoundInstructions][4];
   };
 
   template <class Value>
-  static JAX_MMA_DEVICE void pin(Value& value) { arch::pin_register(value); }
+  static JAX_MMA_DEVICE void pin(Value& value) {
+    arch::pin_register(value);
+  }
 
   template <uint32_t kDepth>
   JAX_MMA_DEVICE void multiply_in_place(Sums& sums) const {
@@ -133,7 +137,8 @@ class HopperStage {
       const auto promote = [&](bool only_finite) {
 #pragma unroll
         for (uint32_t i = 0; i < kSliceValues; ++i) {
-          const float scale = Config::kGroupDepth ? widen<float>(scales[slice][accumulator_half(i)]) : 1;
+          const float scale =
+              Config::kGroupDepth ? widen<float>(scales[slice][accumulator_half(i)]) : 1;
           const float value = widen<float>(partial[i]);
           if (!only_finite || is_finite(value)) sums[slice][i] = fmaf(value, scale, sums[slice][i]);
         }
@@ -183,7 +188,8 @@ class HopperStage {
         // One register serves successive instructions, each reading other lanes of it.
         constexpr uint32_t kSelector = kDepth % Indices::kRegisterDepth / Instruction::kK;
         Instruction::template multiply<kAccumulate, kSelector>(
-            accumulator, a, tokens, weight.metadata[kStep * Instruction::kK / Indices::kRegisterDepth]);
+            accumulator, a, tokens,
+            weight.metadata[kStep * Instruction::kK / Indices::kRegisterDepth]);
       } else {
         Instruction::template multiply<kAccumulate>(accumulator, a, tokens);
       }

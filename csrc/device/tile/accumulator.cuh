@@ -15,8 +15,9 @@ JAX_MMA_DEVICE uint32_t accumulator_token(uint32_t value) {
 }
 
 // Which row of the slice a thread's `half` stands for. wgmma's own order has a run of 1: each warp
-// takes 16 rows, and a thread's two are eight apart. A weight that passes through registers may deal
-// its rows differently, so that the kRun neighbours in one 16-bit word stay with the same lane.
+// takes 16 rows, and a thread's two are eight apart. A weight that passes through registers may
+// deal its rows differently, so that the kRun neighbours in one 16-bit word stay with the same
+// lane.
 template <uint32_t kRun>
 JAX_MMA_DEVICE uint32_t slice_row(uint32_t half) {
   const uint32_t warp = arch::thread_index() % arch::kWarpgroupThreads / arch::kWarpThreads;

@@ -44,7 +44,7 @@ class Epilogue<Config, TermList<Terms...>> {
 
   template <class Sum>
   JAX_MMA_DEVICE auto operator()(Sum sum, const Arrays& arrays, const Schedule& schedule,
-                                  Tile element) {
+                                 Tile element) {
     read<true>(arrays, schedule, element);
     return Config::epilogue(widen<Value>(sum), values_);
   }

@@ -1,10 +1,11 @@
 // One stage's worth of an operand in shared memory.
 //
-// A tile is kExtent rows or tokens by kDepth stored elements along the contracted axis, and consists
-// of a few panels, each of which is one TMA box. Every kind of tile offers:
+// A tile is kExtent rows or tokens by kDepth stored elements along the contracted axis, and
+// consists of a few panels, each of which is one TMA box. Every kind of tile offers:
 //   load               fills it by TMA;
 //   descriptor, offset let wgmma read it directly;
-//   read<kStride>      gives a thread its two rows' elements at depth + kStride * (lane % 4) and the
+//   read<kStride>      gives a thread its two rows' elements at depth + kStride * (lane % 4) and
+//   the
 //                      next, for a weight that must be converted on the way.
 #pragma once
 
@@ -110,7 +111,8 @@ struct TransposedTile {
             tile + Panels::swizzled(line, row(half) / (8 * kRowRun) * (8 * kRowRun)));
       };
       const uint32_t upper = words(0) >> row(0) % kRowRun * kBitsOf<Element>;
-      return {Pair<Element>{upper}, Pair<Element>{kRowRun == 1 ? words(1) : upper >> kBitsOf<Element>}};
+      return {Pair<Element>{upper},
+              Pair<Element>{kRowRun == 1 ? words(1) : upper >> kBitsOf<Element>}};
     }
   }
 };
@@ -169,7 +171,8 @@ struct BlockedTile {
     } else if constexpr (kBits == 6) {
       const uint32_t bit = value * kBits;
       const uint32_t both = (arch::load_shared<uint8_t>(block + bit / 8) |
-                             arch::load_shared<uint8_t>(block + bit / 8 + 1) << 8) >> bit % 8;
+                             arch::load_shared<uint8_t>(block + bit / 8 + 1) << 8) >>
+                            bit % 8;
       return {arch::permute_bytes(both, both >> kBits, 0x0400)};
     } else {
       return load_pair<Element>(block + value * kBits / 8);

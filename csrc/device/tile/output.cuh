@@ -14,8 +14,9 @@ struct OutputArray {
   uint32_t aligned;  // whether its lines are multiples of 16 bytes, so that TMA can store them
 };
 
-// A chunk is one slice of rows by a few tokens. It is staged in shared memory in the result's own order, which
-// is where the transposition happens, and leaves from there while the next chunk is computed.
+// A chunk is one slice of rows by a few tokens. It is staged in shared memory in the result's own
+// order, which is where the transposition happens, and leaves from there while the next chunk is
+// computed.
 template <class Element, uint32_t kTileTokens, bool kRowsContiguous, uint32_t kRowRun,
           uint32_t kBuffers>
 class OutputWriter {
@@ -24,7 +25,8 @@ class OutputWriter {
  public:
   static constexpr uint32_t kChunkTokens = smaller(kTileTokens, kElementBytes == 4 ? 16 : 32);
   static constexpr uint32_t kChunkValues = kChunkTokens / 2;  // of each thread
-  static constexpr uint32_t kChunkBytes = round_up(kSliceRows * kChunkTokens * kElementBytes, kTileAlignment);
+  static constexpr uint32_t kChunkBytes =
+      round_up(kSliceRows * kChunkTokens * kElementBytes, kTileAlignment);
   static constexpr uint32_t kBytes = kBuffers * kChunkBytes;
   static_assert(kBuffers >= 2 && kTileTokens % kChunkTokens == 0);
 
@@ -83,13 +85,15 @@ class OutputWriter {
       };
 #pragma unroll
       for (uint32_t i = 0; i < kChunkValues; i += 4) {
-        const uint32_t place = kRowsContiguous ? offset(first_row, 2 * i + line) : offset(first_row + line, 2 * i);
+        const uint32_t place =
+            kRowsContiguous ? offset(first_row, 2 * i + line) : offset(first_row + line, 2 * i);
         arch::store_matrices<kRowsContiguous>(buffer + place, pair(i), pair(i + 2));
       }
     } else {
 #pragma unroll
       for (uint32_t i = 0; i < kChunkValues; ++i) {
-        const uint32_t place = offset(slice_row<kRowRun>(accumulator_half(i)), accumulator_token(i));
+        const uint32_t place =
+            offset(slice_row<kRowRun>(accumulator_half(i)), accumulator_token(i));
         arch::store_shared(buffer + place, narrow<Element>(values[i]));
       }
     }
@@ -110,7 +114,8 @@ class OutputWriter {
     const uint32_t column = thread() % kColumns;
     if (box.column + column >= columns) return;
     Element* destination = static_cast<Element*>(array_.data) +
-                           (uint64_t{box.matrix} * lines + box.line) * columns + box.column + column;
+                           (uint64_t{box.matrix} * lines + box.line) * columns + box.column +
+                           column;
     // Not unrolled: every chunk has its own copy of this loop.
 #pragma unroll 1
     for (uint32_t line = thread() / kColumns; line < kLines && box.line + line < lines;

@@ -5,8 +5,8 @@
 
 namespace jax_mma {
 
-// Two neighbours along the contracted axis, each at the bottom of one half of the register. The bits
-// above them are arbitrary, which saves the masking wherever conversion masks anyway.
+// Two neighbours along the contracted axis, each at the bottom of one half of the register. The
+// bits above them are arbitrary, which saves the masking wherever conversion masks anyway.
 template <class Element>
 struct Pair {
   uint32_t halves;
@@ -55,8 +55,8 @@ JAX_MMA_DEVICE uint32_t repack(Pair<From> pair) {
   }
 }
 
-// An integer written into the mantissa of 2^mantissa_bits adds itself to that power. Subtracting the
-// power again costs less than a conversion instruction.
+// An integer written into the mantissa of 2^mantissa_bits adds itself to that power. Subtracting
+// the power again costs less than a conversion instruction.
 template <class To, class From>
 JAX_MMA_DEVICE uint32_t widen_integers(Pair<From> pair) {
   using Format = HalfFormat<To>;

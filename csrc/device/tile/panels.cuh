@@ -10,8 +10,8 @@ namespace jax_mma {
 constexpr uint32_t kSwizzleBytes = 128;
 constexpr uint32_t kTileAlignment = 8 * kSwizzleBytes;
 
-// Where byte `offset` of an aligned tile with lines of kLineBytes really lies. The 16-byte pieces of
-// a line are permuted so that one piece of eight successive lines covers all banks.
+// Where byte `offset` of an aligned tile with lines of kLineBytes really lies. The 16-byte pieces
+// of a line are permuted so that one piece of eight successive lines covers all banks.
 template <uint32_t kLineBytes>
 JAX_MMA_DEVICE uint32_t swizzle(uint32_t offset) {
   static_assert(kLineBytes <= kSwizzleBytes && (kLineBytes & (kLineBytes - 1)) == 0);
@@ -40,8 +40,8 @@ class MatrixDescriptor {
   uint32_t low_, high_;
 };
 
-// Where a block's loads of one operand come from. One block, or a pair, needs the same tile. Each of
-// a pair fetches half of every panel's lines and multicasts them to both.
+// Where a block's loads of one operand come from. One block, or a pair, needs the same tile. Each
+// of a pair fetches half of every panel's lines and multicasts them to both.
 struct TileSource {
   const arch::TensorMap& map;
   arch::CachePolicy policy;

@@ -1,5 +1,5 @@
-// Split-K inside a cluster: blocks add up each other's sums straight from shared memory. It needs no
-// scratch buffer and no atomics, and the order of the additions is fixed.
+// Split-K inside a cluster: blocks add up each other's sums straight from shared memory. It needs
+// no scratch buffer and no atomics, and the order of the additions is fixed.
 #pragma once
 
 #include "arch/cluster.cuh"

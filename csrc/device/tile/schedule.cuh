@@ -5,8 +5,8 @@
 
 namespace jax_mma {
 
-// Finds an operand's matrix from the result's. Axes run from the innermost outwards; an operand that
-// is broadcast along one has stride 0 there.
+// Finds an operand's matrix from the result's. Axes run from the innermost outwards; an operand
+// that is broadcast along one has stride 0 there.
 template <uint32_t kAxes>
 struct BatchMap {
   struct {
@@ -38,8 +38,8 @@ struct Range {
   uint32_t begin, end;
 };
 
-// A cluster computes a patch of cluster_rows x cluster_tokens tiles, and divides the contracted axis
-// among `splits` such groups of blocks. Clusters take the patches in turn.
+// A cluster computes a patch of cluster_rows x cluster_tokens tiles, and divides the contracted
+// axis among `splits` such groups of blocks. Clusters take the patches in turn.
 struct Schedule {
   uint32_t rows, tokens;
   uint32_t steps;  // along the contracted axis, of one stage each

@@ -146,7 +146,11 @@ def _cast(problem: Problem, weight_is_a: bool) -> _Roles:
         sizes,
         _aligned_form(weight.type, weight.layout, weight.extent, problem.depth, 1),
         _aligned_form(
-            arithmetic.token_type, token_layout, tokens.extent, problem.depth, arithmetic.token_parts
+            arithmetic.token_type,
+            token_layout,
+            tokens.extent,
+            problem.depth,
+            arithmetic.token_parts,
         ),
         converts_tokens=(arithmetic.token_type, token_layout) != (tokens.type, tokens.layout),
     )
@@ -184,7 +188,9 @@ def _tilings(roles: _Roles, config: HopperConfig, cores: int) -> Iterator[Tiling
         whole = Tiling(roles.weight_is_a, config.rows, config.tokens, cluster_rows, cluster_tokens)
         yield whole
         if sizes.patches(whole) < 2 * cost.resident_clusters(config, whole, cores):
-            most_splits = min(_MOST_CLUSTER_BLOCKS // whole.cluster_blocks, sizes.depth // config.depth)
+            most_splits = min(
+                _MOST_CLUSTER_BLOCKS // whole.cluster_blocks, sizes.depth // config.depth
+            )
             yield from (whole._replace(splits=splits) for splits in range(2, most_splits + 1))
 
 

@@ -105,7 +105,9 @@ def _swizzled_map(
 def _dense_map(buffer: str, form: Form, matrices: int, extent: int, depth: int) -> TensorMap:
     matrices *= form.parts
     if form.layout is Layout.DEPTH_MAJOR:
-        return _swizzled_map(buffer, form.type, (form.depth, form.extent, matrices), (depth, extent))
+        return _swizzled_map(
+            buffer, form.type, (form.depth, form.extent, matrices), (depth, extent)
+        )
     return _swizzled_map(buffer, form.type, (form.extent, form.depth, matrices), (extent, depth))
 
 

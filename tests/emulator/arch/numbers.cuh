@@ -25,6 +25,8 @@ JAX_MMA_DEVICE uint32_t pack(float low, float high) {
   return emulator::encode(T::kType, low) | emulator::encode(T::kType, high) << 16;
 }
 
+JAX_MMA_DEVICE float logistic(float value) { return 1.0f / (1.0f + expf(-value)); }
+
 // PTX orders -0 below +0.
 JAX_MMA_DEVICE float maximum(float a, float b) {
   if (__builtin_isunordered(a, b)) return __builtin_nanf("");

@@ -1,0 +1,52 @@
+"""The places where the conformance suite runs. `-k gpu` selects the tests of one."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import jax
+import pytest
+
+import jax_mma
+from jax_mma.runtime.device import local_gpus
+from tests.emulator import emulate
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    platform: str
+    runs_kernels: bool
+
+    def matmul(self, a, b, **options):
+        """Insists on a kernel where there are kernels, so that no test passes on a fallback."""
+        return jax_mma.matmul(a, b, backend="mma" if self.runs_kernels else "auto", **options)
+
+    def devices(self, count):
+        devices = jax.local_devices(backend=self.platform)
+        if len(devices) < count:
+            pytest.skip(f"needs {count} devices")
+        return devices[:count]
+
+
+@contextmanager
+def _cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield Backend("cpu", "cpu", runs_kernels=False)
+
+
+@contextmanager
+def _emulator():
+    # With few cores, small problems make a block go through several tiles.
+    with _cpu(), emulate("sm_90", cores=8):
+        yield Backend("emulator", "cpu", runs_kernels=True)
+
+
+@contextmanager
+def _gpu():
+    if not local_gpus():
+        pytest.skip("there is no GPU")
+    yield Backend("gpu", "gpu", runs_kernels=True)
+
+
+BACKENDS = {"cpu": _cpu, "emulator": _emulator, "gpu": _gpu}
+KERNEL_BACKENDS = ("emulator", "gpu")
