@@ -171,6 +171,7 @@ FAULTY_KERNELS = [
     ("prefetch_tensor_map(maps[0]);", "never encoded"),
     ("tma_load(shared, maps[0], {}, in_block(shared, 1), 0);", "which is in another block"),
     ("if (lane) elect_one();", "needs a whole warp"),
+    ("if (lane) shared_memory();", "shfl.sync needs a whole warp"),
     ("sync_threads(lane % 2, 128);", "passes 1 to bar.sync where other lanes passed 0"),
     ("sync_threads(0, 100);", "whole warps"),
     ("if (warp) shrink_registers<40>();", "which 96 of 128 threads of the warpgroup"),

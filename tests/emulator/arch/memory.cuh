@@ -7,7 +7,10 @@ namespace jax_mma::arch {
 
 using SharedAddress = uint32_t;
 
-using emulator::shared_memory;
+JAX_MMA_DEVICE SharedAddress shared_memory() {
+  warp_index();  // a shuffle, as on the device, so that the whole warp must be here
+  return emulator::shared_memory();
+}
 
 template <class T>
 constexpr bool kIsOneAccess = sizeof(T) <= 16 && (sizeof(T) & (sizeof(T) - 1)) == 0;

@@ -99,6 +99,7 @@ uint32_t length(const char* what, Dimensions dimensions, uint32_t limit) {
 
 Launch checked_launch(const LaunchConfig& config, const Function& function,
                       std::span<const std::byte> parameter) {
+  require(config.stream, "the stream must describe the launch's buffers");
   const uint32_t blocks = length("grid", config.grid, kMaxBlocks);
   const uint32_t threads = length("block", config.block, kMaxThreads);
   uint32_t cluster_blocks = 1;
@@ -120,7 +121,7 @@ Launch checked_launch(const LaunchConfig& config, const Function& function,
           threads,
           cluster_blocks,
           config.shared_bytes,
-          GlobalMemory(config.stream)};
+          GlobalMemory(*config.stream)};
 }
 
 }  // namespace

@@ -22,29 +22,26 @@ auto find_buffer(std::span<const Buffer> buffers, const void* address, size_t by
 
 }  // namespace
 
-GlobalMemory::GlobalMemory(const LaunchBuffers* launch) : checked_(launch != nullptr) {
-  if (!launch) return;
-  operands_ = {launch->buffers, launch->operand_count};
-  results_ = {launch->buffers + launch->operand_count, launch->result_count};
+GlobalMemory::GlobalMemory(const LaunchBuffers& launch)
+    : operands_(launch.buffers, launch.operand_count),
+      results_(launch.buffers + launch.operand_count, launch.result_count) {
   for (const Buffer& result : results_) written_.emplace_back(result.bytes);
 }
 
 void GlobalMemory::read(const void* address, void* value, size_t bytes) const {
-  if (checked_ && find_buffer(operands_, address, bytes) == operands_.end()) {
+  if (find_buffer(operands_, address, bytes) == operands_.end()) {
     fail("reads ", bytes, " bytes outside the operands, at ", locate(address));
   }
   std::memcpy(value, address, bytes);
 }
 
 void GlobalMemory::write(void* address, const void* value, size_t bytes) {
-  if (checked_) {
-    const auto result = find_buffer(results_, address, bytes);
-    if (result == results_.end()) {
-      fail("writes ", bytes, " bytes outside the results, at ", locate(address));
-    }
-    std::vector<bool>& written = written_[result - results_.begin()];
-    std::fill_n(written.begin() + offset_in(*result, address), bytes, true);
+  const auto result = find_buffer(results_, address, bytes);
+  if (result == results_.end()) {
+    fail("writes ", bytes, " bytes outside the results, at ", locate(address));
   }
+  std::vector<bool>& written = written_[result - results_.begin()];
+  std::fill_n(written.begin() + offset_in(*result, address), bytes, true);
   std::memcpy(address, value, bytes);
 }
 

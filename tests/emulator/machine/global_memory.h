@@ -14,7 +14,7 @@ struct Buffer {
 };
 
 // The driver's interface has no place for buffer sizes, but it leaves to the driver what a stream
-// is. Here a stream is a pointer to this, or null for a launch whose accesses go unchecked.
+// is. Here a stream is a pointer to this.
 struct LaunchBuffers {
   const Buffer* buffers;  // the operands, then the results
   size_t operand_count, result_count;
@@ -22,7 +22,7 @@ struct LaunchBuffers {
 
 class GlobalMemory {
  public:
-  explicit GlobalMemory(const LaunchBuffers* launch);
+  explicit GlobalMemory(const LaunchBuffers& launch);
 
   void read(const void* address, void* value, size_t bytes) const;
   void write(void* address, const void* value, size_t bytes);
@@ -31,7 +31,6 @@ class GlobalMemory {
  private:
   std::string locate(const void* address) const;
 
-  bool checked_;
   std::span<const Buffer> operands_, results_;
   std::vector<std::vector<bool>> written_;  // by result and byte
 };
