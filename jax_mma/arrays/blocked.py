@@ -60,8 +60,8 @@ class BlockedMatrix(StructuredMatrix):
         length = self.values.shape[-1]
         return length * 8 // 6 if self.packed_type else length
 
-    def _stored(self) -> jax.Array:
-        """The values as [..., stored depth, extent], without the padding."""
+    def stored_values(self) -> jax.Array:
+        """The values in natural order, as [..., stored depth, extent], without the padding."""
         blocks = fp6.unpack(self.values, self.dtype) if self.packed_type else self.values
         if self._block_values == _FOUR_BIT_BLOCK:
             blocks = _permute(blocks, (4, 2, 4), source=-1, destination=-3)
@@ -113,7 +113,7 @@ class PackedMatrix(BlockedMatrix):
     """A dense matrix of 6-bit floats. `todense` gives their values exactly, as bf16."""
 
     def todense(self) -> jax.Array:
-        return self._stored() if self.axis == -2 else self._stored().mT
+        return self.stored_values() if self.axis == -2 else self.stored_values().mT
 
 
 def pack(dense: jax.Array, dtype: DTypeLike, axis: int) -> PackedMatrix:

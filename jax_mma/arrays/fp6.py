@@ -15,6 +15,19 @@ _SIGN = 32
 
 def pack(values: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
     """Rounds to nearest even and saturates. Along the last axis, value i takes bits 6i to 6i + 5."""
+    return _regroup(_encode(values, dtype), from_bits=6, to_bits=8).astype(jnp.uint8)
+
+
+def unpack(data: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+    return _decode(_regroup(data.astype(jnp.int32), from_bits=8, to_bits=6), dtype)
+
+
+def nearest(values: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+    """The values that packing would leave."""
+    return _decode(_encode(values, dtype), dtype)
+
+
+def _encode(values: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
     info = ml_dtypes.finfo(dtype)
     values = values.astype(jnp.float32)
     magnitude = jnp.minimum(jnp.abs(values), float(info.max))
@@ -23,13 +36,11 @@ def pack(values: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
     )
     # The significand includes the implicit bit, which adds the 1 that the exponent field lacks.
     significand = jnp.round(magnitude * _power_of_two(info.nmant - exponent)).astype(jnp.int32)
-    codes = ((exponent - info.minexp) << info.nmant) + significand + _SIGN * jnp.signbit(values)
-    return _regroup(codes, from_bits=6, to_bits=8).astype(jnp.uint8)
+    return ((exponent - info.minexp) << info.nmant) + significand + _SIGN * jnp.signbit(values)
 
 
-def unpack(data: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+def _decode(codes: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
     info = ml_dtypes.finfo(dtype)
-    codes = _regroup(data.astype(jnp.int32), from_bits=8, to_bits=6)
     binade = jnp.maximum((codes % _SIGN >> info.nmant) - 1, 0)
     significand = (codes % _SIGN - (binade << info.nmant)).astype(jnp.float32)
     magnitude = significand * _power_of_two(binade + info.minexp - info.nmant)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_mma.arrays import fp6
 from jax_mma.arrays.base import (
     LeafAxes,
     Operand,
@@ -200,9 +201,9 @@ def scale_for(largest: jax.Array, dtype: np.dtype[Any], scale_dtype: np.dtype[An
 
 
 def round_to(scaled: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
-    """The nearest values in the symmetric range of `dtype`. 6-bit ones are rounded when packed."""
+    """The nearest values in the symmetric range of `dtype`. bf16 carries 6-bit ones."""
     scaled = jnp.clip(scaled, -_largest_value(dtype), _largest_value(dtype))
-    return scaled if bits_of(dtype) == 6 else convert(scaled, dtype)
+    return fp6.nearest(scaled, dtype) if bits_of(dtype) == 6 else convert(scaled, dtype)
 
 
 def _largest_value(dtype: np.dtype[Any]) -> float:

@@ -35,9 +35,9 @@ class SparseMatrix(BlockedMatrix):
     depth_per_value: ClassVar[int] = 2
 
     def todense(self) -> jax.Array:
-        kept = self._stored()
+        kept = self.stored_values()
         kept = reshape_axes(kept, -2, -1, kept.shape[-2] // 2, 2)
-        first, second = (position[..., None, :] for position in self._positions())
+        first, second = (position[..., None, :] for position in self.kept_positions())
         place = np.arange(4, dtype=np.uint16)[:, None]
         others = jnp.where(second == place, kept[..., 1:, :], jnp.zeros((), kept.dtype))
         groups = jnp.where(first == place, kept[..., :1, :], others)
@@ -45,7 +45,7 @@ class SparseMatrix(BlockedMatrix):
         return dense if self.axis == -2 else dense.mT
 
     def astype(self, dtype: DTypeLike) -> "SparseMatrix":
-        return _assemble(self._stored(), self._positions(), dtype, self.axis)
+        return assemble(self.stored_values(), self.kept_positions(), dtype, self.axis)
 
     def with_values(self, values: jax.Array) -> Self:
         """The same pattern with other values, in the shape and order of `self.values`."""
@@ -60,7 +60,17 @@ class SparseMatrix(BlockedMatrix):
         """The same pattern with the values that `dense` has there, as `dtype` if given."""
         if dense.shape != self.shape:
             raise ValueError(f"Expected a matrix of shape {self.shape}, but got {dense.shape}.")
-        return _keep(_groups(dense, self.axis), self._positions(), dtype or dense.dtype, self.axis)
+        return _keep(
+            _groups(dense, self.axis), self.kept_positions(), dtype or dense.dtype, self.axis
+        )
+
+    def kept_positions(self) -> Positions:
+        """The places, 0 to 3, that each pair of `stored_values` has in its group."""
+        shifts = np.arange(0, 16, 4, dtype=np.uint16)[:, None]
+        nibbles = ((self.indices[..., None, :] >> shifts) & 15) ^ _INDEX_FLIP
+        nibbles = reshape_axes(nibbles, -3, -1, nibbles.shape[-3] * _GROUPS_PER_WORD)
+        nibbles = nibbles[..., : self.shape[self.axis] // 4, :]
+        return nibbles & 3, nibbles >> 2
 
     def leaf_axes(self) -> list[LeafAxes]:
         [values] = super().leaf_axes()
@@ -81,13 +91,6 @@ class SparseMatrix(BlockedMatrix):
         if not hasattr(self.values, "shape"):  # a tree of shardings, say
             return f"SparseMatrix(values={self.values!r}, indices={self.indices!r})"
         return f"SparseMatrix(shape={self.shape}, dtype={self.dtype}, axis={self.axis})"
-
-    def _positions(self) -> Positions:
-        shifts = np.arange(0, 16, 4, dtype=np.uint16)[:, None]
-        nibbles = ((self.indices[..., None, :] >> shifts) & 15) ^ _INDEX_FLIP
-        nibbles = reshape_axes(nibbles, -3, -1, nibbles.shape[-3] * _GROUPS_PER_WORD)
-        nibbles = nibbles[..., : self.shape[self.axis] // 4, :]
-        return nibbles & 3, nibbles >> 2
 
 
 def prune(dense: ArrayLike, axis: int = -2, *, scores: ArrayLike | None = None) -> SparseMatrix:
@@ -191,10 +194,11 @@ def _keep(groups: jax.Array, positions: Positions, dtype: DTypeLike, axis: int) 
         return jnp.where(position == lowest, low, jnp.where(position == lowest + 1, middle, high))
 
     kept = jnp.stack([pick(positions[0], 0), pick(positions[1], 1)], axis=-2)
-    return _assemble(reshape_axes(kept, -3, -1, 2 * kept.shape[-3]), positions, dtype, axis)
+    return assemble(reshape_axes(kept, -3, -1, 2 * kept.shape[-3]), positions, dtype, axis)
 
 
-def _assemble(kept: jax.Array, positions: Positions, dtype: DTypeLike, axis: int) -> SparseMatrix:
+def assemble(kept: jax.Array, positions: Positions, dtype: DTypeLike, axis: int) -> SparseMatrix:
+    """The matrix with these `stored_values` and `kept_positions`, which are not checked."""
     fields = blocked_fields(kept, dtype, SparseMatrix.depth_per_value)
     nibbles = pad_depth((positions[0] | positions[1] << 2) ^ _INDEX_FLIP, fields["padding"] // 4)
     nibbles = reshape_axes(nibbles, -2, -1, nibbles.shape[-2] // _GROUPS_PER_WORD, _GROUPS_PER_WORD)
