@@ -7,6 +7,7 @@ from jax_mma.arrays.quantized import Quantized, quantize
 from jax_mma.arrays.sparse import SparseMatrix, compress, prune
 from jax_mma.explanation import Explanation
 from jax_mma.ops.primitive import products_saveable
+from jax_mma.runtime.device import export_checks
 
 __all__ = [
     "Explanation",
@@ -15,6 +16,7 @@ __all__ = [
     "compress",
     "dot_general",
     "explain",
+    "export_checks",
     "isa",
     "matmul",
     "products_saveable",

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
-from jax_mma.arrays.base import Operand, bits_of
+from jax_mma.arrays.base import Operand
 from jax_mma.arrays.convert import convert, saturates
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.ops import autodiff, batching, fusion, lowering, reference, types  # noqa: F401 (rules)
@@ -128,7 +128,7 @@ def equation_for(
     labels: Labels,
     terms: Mapping[str, tuple[jax.Array, str]],
     activation: Activation | None,
-    result_dtype: DType | None,
+    preferred_dtype: DType | None,
     result_spec: PartitionSpec | None,
     options: Options,
 ) -> tuple[Equation, Inputs]:
@@ -136,54 +136,46 @@ def equation_for(
     natural = types.natural_dtype(a, b)
     (a, a_terms), (b, b_terms) = _split_off_scale("a", a, labels), _split_off_scale("b", b, labels)
     terms = {**a_terms, **b_terms, **terms}
-    arrays = tuple(array for array, _ in terms.values())
 
+    dtype = natural if preferred_dtype is None else preferred_dtype
     grouped = isinstance(a, Quantized) or isinstance(b, Quantized)
-    dtype = natural if result_dtype is None else result_dtype
     sum_dtype = types.sum_dtype(a.dtype, b.dtype, dtype, options.precision, grouped=grouped)
-    # A weakly typed term, such as a Python number under jax_enable_x64, does not widen the epilogue.
-    term_dtypes = [
-        jnp.dtype(jnp.float32)
-        if jax.typeof(each).weak_type and each.dtype == jnp.float64
-        else each.dtype
-        for each in arrays
-    ]
-    epilogue_dtype = types.epilogue_dtype(sum_dtype, term_dtypes)
-    if result_dtype is None and natural == sum_dtype and not types.is_inexact(natural):
-        dtype = None  # integers become floats if the epilogue makes them so
-    elif (
-        result_dtype is None
-        and not types.is_inexact(natural)
-        and (activation or types.is_inexact(epilogue_dtype))
-    ):
-        dtype = None
-    elif result_dtype is None and jnp.issubdtype(epilogue_dtype, jnp.complexfloating):
-        dtype = epilogue_dtype
-
+    epilogue_dtype = types.epilogue_dtype(sum_dtype, [array for array, _ in terms.values()])
+    arrays = tuple(
+        array.astype(epilogue_dtype) if jax.typeof(array).weak_type else array
+        for array, _ in terms.values()
+    )
     leaves, structure = jax.tree.flatten(Inputs(a, b, arrays))
     inputs = structure.unflatten(vary_alike(leaves))
+
     # A scale can take the cotangent of the sums out of f16's range, but not out of bf16's.
-    narrow_cotangent = (
-        dtype is not None
-        and bits_of(dtype) == 16
-        and dtype == natural
-        and (
-            dtype == jnp.bfloat16 or (dtype == jnp.float16 and set(terms) <= {"bias", "c", "beta"})
-        )
+    only_adds = set(terms) <= {"bias", "c", "beta"}
+    narrow_cotangent = dtype == natural and (
+        dtype == jnp.bfloat16 or (dtype == jnp.float16 and only_adds)
     )
     plain = Spec(
-        None,
-        labels,
-        sum_dtype,
-        sum_dtype,
-        options,
-        (),
-        result_spec,
-        dtype if narrow_cotangent else None,
+        structure=None,
+        labels=labels,
+        sum_dtype=sum_dtype,
+        result_dtype=sum_dtype,
+        options=options,
+        result_spec=result_spec,
+        cotangent_dtype=dtype if narrow_cotangent else None,
     )
-    sums = jax.ShapeDtypeStruct(plain.result_shape(inputs), epilogue_dtype)
-    labels = labels._replace(terms=tuple(each for _, each in terms.values()))
-    return Equation(plain, labels, tuple(terms), activation, sums, dtype), inputs
+    # Unless the caller names a type, nothing that the epilogue adds is cut off: no fraction of an
+    # integer product, and no imaginary part of a real one.
+    may_outgrow = jnp.issubdtype(epilogue_dtype, jnp.complexfloating) or (
+        not types.is_inexact(natural) and (activation or types.is_inexact(epilogue_dtype))
+    )
+    equation = Equation(
+        plain,
+        labels._replace(terms=tuple(each for _, each in terms.values())),
+        tuple(terms),
+        activation,
+        jax.ShapeDtypeStruct(plain.result_shape(inputs), epilogue_dtype),
+        None if preferred_dtype is None and may_outgrow else dtype,
+    )
+    return equation, inputs
 
 
 def _split_off_scale(

@@ -100,9 +100,9 @@ def sum_dtype(a: DType, b: DType, result: DType, precision: Precision, *, groupe
     return np.result_type(least, *wide)
 
 
-def epilogue_dtype(sums: DType, terms: list[DType]) -> DType:
-    """Integer sums stay exact unless a float term enters."""
-    inexact = [each for each in (sums, *terms) if is_inexact(each)]
-    if not inexact:
+def epilogue_dtype(sums: DType, terms: list[jax.Array]) -> DType:
+    """Integer sums stay exact unless a float term enters. A Python number widens nothing."""
+    if not any(is_inexact(each) for each in (sums, *(term.dtype for term in terms))):
         return sums
-    return np.result_type(_FLOAT32, *(each for each in inexact if bits_of(each) > 32))
+    wide = [term for term in terms if is_inexact(term.dtype) and bits_of(term.dtype) > 32]
+    return jnp.result_type(sums if is_inexact(sums) else _FLOAT32, *wide)

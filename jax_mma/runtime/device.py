@@ -74,6 +74,15 @@ def register_cuda_call() -> None:
     jax.ffi.register_ffi_target(CUDA_CALL, _jax_mma_launcher.cuda_handlers(), platform="CUDA")
 
 
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` with which `jax.export.export` accepts jax_mma's custom calls.
+
+    It also registers those calls, so a process that only runs an exported program calls it too.
+    """
+    register_cuda_call()
+    return [jax.export.DisabledSafetyCheck.custom_call(name) for name in (CUDA_CALL, STAND_IN_CALL)]
+
+
 _stand_in = jax.make_user_context(None)
 
 

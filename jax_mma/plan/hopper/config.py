@@ -44,7 +44,7 @@ _MOST_BOX_SIDE = 256
 # fp8 sums lose the terms that are 2^13 times smaller than the largest, so they are kept this short.
 _MOST_PROMOTED_DEPTH = 128
 # For addresses, counters and a conversion's temporaries. The tests check that no config spills.
-_SPARE_REGISTERS = 36
+_SPARE_REGISTERS = 24
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,142 @@
+"""alpha, beta, c, bias and the activation."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jax_mma
+from tests.oracle import assert_exact, f64, masked, normal, small_integers
+
+F32 = {"preferred_element_type": jnp.float32}
+
+FUSED = {
+    "relu": jax.nn.relu,
+    "gelu": jax.nn.gelu,
+    "exact_gelu": partial(jax.nn.gelu, approximate=False),
+    "silu": jax.nn.silu,
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jnp.tanh,
+    "clip": lambda x: jnp.clip(x, -1, 2.5),
+    "leaky_relu": jax.nn.leaky_relu,
+    "elu": jax.nn.elu,
+    "softplus": jax.nn.softplus,
+    "hard_swish": jax.nn.hard_swish,
+    "squared_relu": lambda x: jnp.square(jax.nn.relu(x)),
+    "soft_cap": lambda x: 3 * jnp.tanh(x / 3),
+    "roots_and_logs": lambda x: (
+        lax.rsqrt(1 + x**2) + jnp.sqrt(abs(x) + 1) + jnp.log(2 + x * x) ** -2
+    ),
+    "logic": lambda x: jnp.where(
+        ~(x > 1) & (x >= -1) | ~jnp.isfinite(x), lax.erf(x), -jnp.exp2(x / 9)
+    ),
+}
+
+NOT_FUSED = {
+    "softmax": jax.nn.softmax,
+    "flip": lambda x: x[..., ::-1],
+    "sine": jnp.sin,
+    "captures_an_array": lambda x: x * np.arange(24, dtype=np.float32),
+    "halves_the_columns": jax.nn.glu,
+    "ramp": lambda x: x + lax.broadcasted_iota(x.dtype, x.shape, 1),
+}
+
+
+@pytest.mark.parametrize("name", [*FUSED, *NOT_FUSED])
+def test_activations(backend, random, name):
+    x, w = normal(random, (8, 16)), jax_mma.prune(normal(random, (16, 24)))
+    options = {"bias": normal(random, 24), "activation": (FUSED | NOT_FUSED)[name], **F32}
+    jax_mma.testing.assert_matmul_close(backend.matmul(x, w, **options), x, w, **options)
+    passes = jax_mma.explain(x, w, target="sm_90", **options).passes
+    assert bool(passes) == (name in NOT_FUSED)
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        jax.nn.relu,
+        jax.nn.gelu,
+        jax.nn.sigmoid,
+        jnp.tanh,
+        lambda x: lax.clamp(-1.0, x, 1.0) + jnp.sign(x) + jnp.round(x) + jnp.floor(x) - jnp.ceil(x),
+    ],
+)
+def test_activations_of_extreme_values_match_jax(backend, activation):
+    values = jnp.asarray(
+        [[np.nan, np.inf, -np.inf, 1e30, -1e30, 1e-20, -100, 2.5, -0.5]], "bfloat16"
+    )
+    result = backend.matmul(jnp.ones((1, 1), "bfloat16"), values, activation=activation, **F32)
+    np.testing.assert_allclose(result, activation(values.astype("float32")), rtol=1e-6, atol=1e-37)
+
+
+def test_an_activation_with_state_is_read_on_every_call(backend):
+    slope = 2.0
+
+    def activation(x):
+        return slope * x
+
+    ones = jnp.ones((1, 8), jnp.bfloat16)
+    assert backend.matmul(ones, ones.T, activation=activation)[0, 0] == 16
+    slope = 3.0
+    assert backend.matmul(ones, ones.T, activation=activation)[0, 0] == 24
+
+
+def test_an_activation_may_capture_a_tracer(backend):
+    ones = jnp.ones((1, 8), jnp.bfloat16)
+
+    def layer(slope):
+        return backend.matmul(ones, ones.T, bias=1.0, activation=lambda x: slope * x, **F32)[0, 0]
+
+    assert jax.jit(jax.value_and_grad(layer))(2.0) == (18, 9)
+
+
+@pytest.mark.parametrize("sparse_side", ["a", "b"])
+@pytest.mark.parametrize(
+    "shape", [(), (72,), (33, 1), (33, 72), (3, 1, 72), (3, 33, 1), (3, 1, 1), (3, 33, 72)]
+)
+def test_terms_broadcast_against_the_result(backend, random, sparse_side, shape):
+    a = masked(random, small_integers(random, (3, 33, 16)), -1)
+    b = masked(random, small_integers(random, (16, 72)), -2)
+    given = (jax_mma.compress(a, -1), b) if sparse_side == "a" else (a, jax_mma.compress(b))
+    c, bias = small_integers(random, shape, "float32"), small_integers(random, shape[1:], "float16")
+    result = backend.matmul(*given, c=c, bias=bias, alpha=0.5, beta=-2, **F32)
+    assert_exact(result, 0.5 * f64(a) @ f64(b) - 2 * f64(c) + f64(bias))
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_beta_of_zero_hides_nan_in_c(backend, traced):
+    ones = jnp.ones((2, 8), jnp.bfloat16)
+
+    def product(alpha, beta):
+        c = jnp.asarray([[np.nan, np.inf], [1, 2]])
+        return backend.matmul(ones, ones.T, c=c, alpha=alpha, beta=beta)
+
+    product = jax.jit(product) if traced else product
+    assert_exact(product(2.0, 0.0), [[16, 16], [16, 16]])
+    assert_exact(product(2.0, 3.0), [[np.nan, np.inf], [19, 22]])
+
+
+def test_a_transposed_c(backend, random):
+    a, b, c = (small_integers(random, shape) for shape in [(5, 8), (8, 16), (16, 5)])
+    result = jax.jit(lambda a, b, c: backend.matmul(a, b, c=c.T))(a, b, c)
+    assert_exact(result, f64(a) @ f64(b) + f64(c).T)
+
+
+def test_integer_epilogues_are_exact(backend):
+    x = jnp.full((2, 2048), 127, jnp.int8)
+    total = 127 * 127 * 2048
+    result = backend.matmul(
+        x, x.T, alpha=3.0, bias=jnp.asarray([1, -4 * total]), activation=jax.nn.relu
+    )
+    assert_exact(result, [[3 * total + 1, 0]] * 2, "int32")
+
+
+@pytest.mark.parametrize(
+    "options", [{"alpha": 0.5}, {"bias": np.float32(-1.5)}, {"activation": lambda x: x / 2}]
+)
+def test_fractions_make_an_integer_product_float(backend, options):
+    ones = jnp.ones((1, 3), jnp.int8)
+    assert_exact(backend.matmul(ones, ones.T, **options), [[1.5]], "float32")
