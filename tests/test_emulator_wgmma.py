@@ -8,6 +8,7 @@ import pytest
 
 from tests.emulator.harness import DriverError, launch, wgmma_header
 from tests.emulator.instruction import InstructionError, translate
+from tests.emulator.processors import PROCESSORS
 from tests.reference_data import nvidia_layout
 
 DTYPES = {
@@ -281,4 +282,4 @@ def test_illegal_immediates_are_reported(wgmma, message):
 )
 def test_malformed_ptx_is_rejected(old, new, message):
     with pytest.raises(InstructionError, match=message):
-        translate(Wgmma(sparse=True).header().replace(old, new))
+        translate(Wgmma(sparse=True).header().replace(old, new), PROCESSORS["sm_90"])

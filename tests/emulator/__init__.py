@@ -29,13 +29,14 @@ class Fault:
 
 @dataclass(frozen=True)
 class _HostCompiler:
+    target: str
     fault: Fault | None
 
     def __call__(self, source: KernelSource) -> bytes:
         headers = dict(source.headers)
         if self.fault:
             headers = self.fault.plant(headers)
-        return bytes(kernel_library(source.main, headers))
+        return bytes(kernel_library(source.main, headers, self.target))
 
 
 def emulate(
@@ -48,7 +49,7 @@ def emulate(
     described = target_named(target)
     if cores is not None:
         described = replace(described, cores=cores)
-    return stand_in(described, str(machine_library()), _HostCompiler(fault), prove)
+    return stand_in(described, str(machine_library()), _HostCompiler(target, fault), prove)
 
 
 def launch_count() -> int:

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from tests.emulator.instruction import translate
+from tests.emulator.processors import PROCESSORS
 
 _HERE = Path(__file__).parent
 
@@ -28,18 +29,20 @@ class BuildError(Exception):
 
 @cache
 def machine_library() -> Path:
-    """The shared library that stands in for libcuda."""
+    """The shared library that stands in for libcuda and for libamdhip64."""
     files = _read("machine/*")
     # As one translation unit it parses the standard headers once, and inlines across files.
     main = "".join(f'#include "{name}"\n' for name in files if name.endswith(".cc"))
     return _build(main, files, _MACHINE_FLAGS, libraries=["-ldl"])
 
 
-def kernel_library(main: str, headers: Mapping[str, str]) -> Path:
+def kernel_library(main: str, headers: Mapping[str, str], target: str) -> Path:
     """A kernel's shared object, from the source that a GPU's compiler would get."""
+    processor = PROCESSORS[target]
     files = {name: text for name, text in headers.items() if not name.startswith("arch/")}
     if "instruction.cuh" in files:
-        files["instruction.cuh"] = translate(files["instruction.cuh"])
+        files["instruction.cuh"] = translate(files["instruction.cuh"], processor)
+    files["machine/processor.h"] = processor.header()
     files |= _read("arch/*.cuh") | _read("machine/instructions.h")
     return _build(main, files, _KERNEL_FLAGS, libraries=[str(machine_library())])
 

@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 
 from tests.emulator.build import kernel_library, machine_library
+from tests.emulator.processors import PROCESSORS
 
 _SOURCE = """
+#include "arch/async_copy.cuh"
 #include "arch/cluster.cuh"
 #include "arch/mbarrier.cuh"
 #include "arch/numbers.cuh"
 #include "arch/packed.cuh"
 #include "arch/tma.cuh"
+#include "arch/vectors.cuh"
 #include "arch/warpgroup.cuh"
 #include "instruction.cuh"
 
@@ -31,7 +34,7 @@ struct Parameters {{
 JAX_MMA_KERNEL(jax_mma_kernel, Parameters, {bound}, 1) {{
   const auto& maps = parameters.maps;
   const auto& buffers = parameters.buffers;
-  const uint32_t thread = thread_index(), lane = lane_index(), warp = thread / 32;
+  const uint32_t thread = thread_index(), lane = lane_index(), warp = thread / kWarpThreads;
   const uint32_t rank = cluster_rank();
   const SharedAddress shared = emulator::shared_memory();  // also in less than a warp
   {body}
@@ -105,6 +108,7 @@ def launch(
     results: Sequence[np.ndarray] = (),
     maps: Sequence[TensorMap] = (),
     instruction: str = "",
+    target: str = "sm_90",
     blocks: int = 1,
     threads: int = 128,
     bound: int | None = None,
@@ -114,12 +118,7 @@ def launch(
 ) -> None:
     """Runs `body`, whose `buffers` are the operands and then the results. _SOURCE has its scope."""
     source = _SOURCE.format(body=body, bound=bound or threads)
-    image = bytes(kernel_library(source, {"instruction.cuh": instruction}))
-    module, function = c_void_p(), c_void_p()
-    call_driver("cuModuleLoadData", byref(module), image)
-    call_driver("cuModuleGetFunction", byref(function), module, b"jax_mma_kernel")
-    if opt_in_bytes is not None:
-        call_driver("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, opt_in_bytes)
+    image = bytes(kernel_library(source, {"instruction.cuh": instruction}, target))
 
     buffers = [*operands, *results]
     parameter = aligned_zeros(40, np.uint64)
@@ -129,6 +128,19 @@ def launch(
 
     extents = _c_array(c_size_t, [n for each in buffers for n in (each.ctypes.data, each.nbytes)])
     stream = _c_array(c_size_t, [ctypes.addressof(extents), len(operands), len(results)])
+    parameters = _c_array(c_void_p, [parameter.ctypes.data])
+
+    module, function = c_void_p(), c_void_p()
+    if not PROCESSORS[target].sm:
+        call_driver("hipModuleLoadData", byref(module), image)
+        call_driver("hipModuleGetFunction", byref(function), module, b"jax_mma_kernel")
+        sizes = (blocks, 1, 1, threads, 1, 1, shared_bytes)
+        call_driver("hipModuleLaunchKernel", function, *sizes, stream, parameters, None)
+        return
+    call_driver("cuModuleLoadData", byref(module), image)
+    call_driver("cuModuleGetFunction", byref(function), module, b"jax_mma_kernel")
+    if opt_in_bytes is not None:
+        call_driver("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, opt_in_bytes)
     attribute = _LaunchAttribute(id=_CLUSTER_DIMENSION, value=(cluster, 1, 1))
     config = _LaunchConfig(
         grid=(blocks, 1, 1),
@@ -138,12 +150,13 @@ def launch(
         attributes=ctypes.pointer(attribute),
         attribute_count=1,
     )
-    parameters = _c_array(c_void_p, [parameter.ctypes.data])
     call_driver("cuLaunchKernelEx", byref(config), function, parameters, None)
 
 
 def call_driver(name: str, *arguments: Any) -> None:
     if error := getattr(_driver(), name)(*arguments):
+        if name.startswith("hip"):
+            raise DriverError(_driver().hipGetErrorString(error).decode())
         description = c_char_p()
         _driver().cuGetErrorName(error, byref(description))
         raise DriverError(description.value.decode())
@@ -188,4 +201,6 @@ def _c_array(element: Any, values: Sequence[int]) -> Any:
 
 @cache
 def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL(str(machine_library()))
+    driver = ctypes.CDLL(str(machine_library()))
+    driver.hipGetErrorString.restype = c_char_p
+    return driver

@@ -1,8 +1,8 @@
-// The host's version of csrc/device/arch/base.cuh.
+// The host's version of csrc/device/arch/*/base.cuh.
 #pragma once
 
 #include "arch/builtins.cuh"
-#include "machine/instructions.h"
+#include "machine/processor.h"
 
 #define JAX_MMA_DEVICE inline
 
@@ -10,6 +10,7 @@
 #define JAX_MMA_KERNEL(name, Parameters, threads, blocks_per_sm)                              \
   static void name##_body(const Parameters& parameters);                                      \
   extern "C" [[gnu::visibility("default")]] const ::jax_mma::emulator::Kernel name{           \
+      ::jax_mma::emulator::kProcessor,                                                        \
       [](const void* parameter) { name##_body(*static_cast<const Parameters*>(parameter)); }, \
       sizeof(Parameters), threads, blocks_per_sm};                                            \
   static void name##_body(const Parameters& parameters)
@@ -22,11 +23,12 @@ using int16_t = short;
 using uint16_t = unsigned short;
 using int32_t = int;
 using uint32_t = unsigned;
+using int64_t = long long;
 using uint64_t = unsigned long long;
 
 namespace arch {
 
-constexpr uint32_t kWarpThreads = 32;
+constexpr uint32_t kWarpThreads = emulator::kProcessor.warp_threads;
 
 template <class To, class From>
 JAX_MMA_DEVICE To bit_cast(From value) {
@@ -36,6 +38,7 @@ JAX_MMA_DEVICE To bit_cast(From value) {
 using emulator::block_count;
 using emulator::block_index;
 using emulator::elect_one;
+using emulator::sync_block;
 using emulator::sync_threads;
 using emulator::sync_warp;
 using emulator::thread_index;

@@ -1,4 +1,4 @@
-// The host's version of csrc/device/arch/cluster.cuh.
+// The host's version of csrc/device/arch/nvidia/cluster.cuh.
 #pragma once
 
 #include "arch/memory.cuh"

@@ -1,4 +1,4 @@
-// The host's version of csrc/device/arch/mbarrier.cuh.
+// The host's version of csrc/device/arch/nvidia/mbarrier.cuh.
 #pragma once
 
 #include "arch/memory.cuh"

@@ -1,4 +1,4 @@
-// The host's version of csrc/device/arch/memory.cuh.
+// The host's version of csrc/device/arch/*/memory.cuh.
 #pragma once
 
 #include "arch/base.cuh"
@@ -8,7 +8,8 @@ namespace jax_mma::arch {
 using SharedAddress = uint32_t;
 
 JAX_MMA_DEVICE SharedAddress shared_memory() {
-  warp_index();  // a shuffle, as on the device, so that the whole warp must be here
+  // NVIDIA's has a shuffle, so that the whole warp must be here.
+  if (emulator::kProcessor.sm) warp_index();
   return emulator::shared_memory();
 }
 
@@ -43,9 +44,15 @@ JAX_MMA_DEVICE void store_global(T* address, T value) {
   emulator::store_global(address, &value, sizeof(T));
 }
 
+template <uint32_t kCount, bool kTranspose>
+  requires(kCount == 1 || kCount == 2 || kCount == 4)
+JAX_MMA_DEVICE void load_matrices(uint32_t* fragments, SharedAddress row) {
+  emulator::load_matrices(row, fragments, kCount, kTranspose);
+}
+
 JAX_MMA_DEVICE uint32_t load_matrix_transposed(SharedAddress row) {
   uint32_t fragment;
-  emulator::load_matrices(row, &fragment, 1, true);
+  load_matrices<1, true>(&fragment, row);
   return fragment;
 }
 

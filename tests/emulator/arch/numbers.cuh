@@ -1,4 +1,4 @@
-// The host's version of csrc/device/arch/numbers.cuh.
+// The host's version of csrc/device/arch/*/numbers.cuh.
 #pragma once
 
 #include "arch/base.cuh"
@@ -26,6 +26,11 @@ JAX_MMA_DEVICE uint32_t pack(float low, float high) {
 }
 
 JAX_MMA_DEVICE float logistic(float value) { return 1.0f / (1.0f + expf(-value)); }
+
+// Ties round away from zero.
+JAX_MMA_DEVICE uint32_t round_to_tf32(uint32_t value) {
+  return __builtin_isnan(bit_cast<float>(value)) ? 0x7FFFE000 : (value + 0x1000) & ~0x1FFFu;
+}
 
 // PTX orders -0 below +0.
 JAX_MMA_DEVICE float maximum(float a, float b) {

@@ -1,4 +1,4 @@
-// The host's version of csrc/device/arch/packed.cuh.
+// The host's version of csrc/device/arch/*/packed.cuh.
 #pragma once
 
 #include "arch/numbers.cuh"
@@ -18,6 +18,14 @@ JAX_MMA_DEVICE uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t fl
 
 template <class T>
 JAX_MMA_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (!emulator::kProcessor.sm && T::kType == emulator::Type::bf16) {
+    // AMD's works in f32 and cuts the result short.
+    const auto half = [&](uint32_t shift) {
+      const auto widened = [&](uint32_t pair) { return bit_cast<float>(pair >> shift << 16); };
+      return bit_cast<uint32_t>(fmaf(widened(a), widened(b), widened(c))) >> 16 << shift;
+    };
+    return half(0) | half(16);
+  }
   return emulator::multiply_add(T::kType, a & 0xFFFF, b & 0xFFFF, c & 0xFFFF) |
          emulator::multiply_add(T::kType, a >> 16, b >> 16, c >> 16) << 16;
 }

@@ -1,4 +1,4 @@
-// The host's version of csrc/device/arch/tma.cuh.
+// The host's version of csrc/device/arch/nvidia/tma.cuh.
 #pragma once
 
 #include "arch/memory.cuh"

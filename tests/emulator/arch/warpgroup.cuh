@@ -1,4 +1,4 @@
-// The host's version of csrc/device/arch/warpgroup.cuh.
+// The host's version of csrc/device/arch/nvidia/warpgroup.cuh.
 #pragma once
 
 #include "arch/base.cuh"

@@ -17,6 +17,7 @@ uint32_t entry_registers(const Kernel& kernel) {
 void exit_thread(Thread& thread) {
   Block& block = thread.block;
   thread.warp.meeting.leave();
+  if (thread.warp.meeting.left() == thread.warp.lanes) block.barrier.leave();
   block.cluster.barrier.leave();
   if (--block.running_threads > 0) return;
   Clock past;
@@ -60,7 +61,7 @@ void run(Launch& launch) {
   Scheduler scheduler;
   for (uint32_t rank = 0; rank < launch.cluster_blocks; ++rank) {
     for (uint32_t thread = 0; thread < launch.threads; ++thread) {
-      scheduler.add_task(rank * launch.warps() + thread / kWarpThreads);
+      scheduler.add_task(rank * launch.warps() + thread / launch.warp_threads());
     }
   }
   for (uint32_t first = 0; first < launch.blocks; first += launch.cluster_blocks) {
@@ -75,8 +76,13 @@ void run(Launch& launch) {
 
 Thread& this_thread() { return *current_cluster->threads[Scheduler::current().running_task()]; }
 
-Warp::Warp(uint32_t index, uint32_t lanes, Warpgroup& warpgroup, Agent agent)
-    : index(index), lanes(lanes), warpgroup(warpgroup), agent(agent), products{warpgroup.products} {
+Warp::Warp(uint32_t index, uint32_t width, uint32_t lanes, Warpgroup& warpgroup, Agent agent)
+    : index(index),
+      width(width),
+      lanes(lanes),
+      warpgroup(warpgroup),
+      agent(agent),
+      products{warpgroup.products} {
   tick();
 }
 
@@ -92,6 +98,12 @@ uint8_t* Thread::access(Block& owner, uint32_t address, uint32_t bytes,
   return owner.shared_memory.access(offset_of(address), bytes, access, warp.past);
 }
 
+const Processor& Thread::processor() const { return block.cluster.launch.kernel.processor; }
+
+void Thread::require_sm(uint32_t first, const char* instruction) const {
+  require(processor().sm >= first, processor().name, " has no ", instruction);
+}
+
 void Barrier::pass(Warp& warp, Meeting::Instruction instruction, uint32_t expected) {
   warp.publish(before_arrivals_);
   meeting_.attend(instruction, expected,
@@ -103,7 +115,8 @@ Block::Block(Cluster& cluster, uint32_t index)
     : cluster(cluster),
       index(index),
       rank(index % cluster.launch.cluster_blocks),
-      shared_memory(index, cluster.launch.shared_bytes, cluster.agents),
+      shared_memory(index, cluster.launch.kernel.processor.shared_start,
+                    cluster.launch.shared_bytes, cluster.agents),
       running_threads(cluster.launch.threads),
       register_waiters([this] {
         return text("for registers, of which the block has ", spare_registers, " to spare");
@@ -112,14 +125,15 @@ Block::Block(Cluster& cluster, uint32_t index)
   const auto add_agent = [&](const char* kind, size_t number) {
     return cluster.agents.add(text(kind, number, " of block ", index));
   };
+  const uint32_t width = launch.warp_threads();
   threads.reserve(launch.threads);
   for (uint32_t thread = 0; thread < launch.threads; ++thread) {
     if (thread % kWarpgroupThreads == 0) {
       warpgroups.emplace_back(entry_registers(launch.kernel),
                               add_agent("the products of warpgroup ", warpgroups.size()));
     }
-    if (thread % kWarpThreads == 0) {
-      warps.emplace_back(warps.size(), std::min(kWarpThreads, launch.threads - thread),
+    if (thread % width == 0) {
+      warps.emplace_back(warps.size(), width, std::min(width, launch.threads - thread),
                          warpgroups.back(), add_agent("warp ", warps.size()));
       warps.back().past.add(shared_memory.allocation());
     }

@@ -24,7 +24,8 @@ struct Launch {
   uint32_t blocks, threads, cluster_blocks, shared_bytes;
   GlobalMemory global_memory;
 
-  uint32_t warps() const { return (threads + kWarpThreads - 1) / kWarpThreads; }
+  uint32_t warp_threads() const { return kernel.processor.warp_threads; }
+  uint32_t warps() const { return (threads + warp_threads() - 1) / warp_threads(); }
 };
 
 // Runs the clusters one after another. Throws at the first fault.
@@ -49,7 +50,7 @@ struct Warpgroup {
 
 // Lanes share one clock, so races between the lanes of a warp show only through their effects.
 struct Warp {
-  Warp(uint32_t index, uint32_t lanes, Warpgroup& warpgroup, Agent agent);
+  Warp(uint32_t index, uint32_t width, uint32_t lanes, Warpgroup& warpgroup, Agent agent);
 
   Event now() const { return {agent, past.time(agent)}; }
   void tick() { past.add({agent, now().time + 1}); }
@@ -60,16 +61,17 @@ struct Warp {
     tick();
   }
 
-  // For an instruction that all 32 lanes must execute. One of them runs `action`.
+  // For an instruction that all lanes must execute. One of them runs `action`.
   template <class Action>
   void execute(Meeting::Instruction instruction, Action action) {
     meeting.attend(instruction, lanes, [&] {
-      require(lanes - meeting.left() == kWarpThreads, instruction.name, " needs a whole warp");
+      require(lanes - meeting.left() == width, instruction.name, " needs a whole warp");
       action();
     });
   }
 
-  const uint32_t index, lanes;
+  const uint32_t index;
+  const uint32_t width, lanes;  // that a whole warp has, and that this one was launched with
   Warpgroup& warpgroup;
   const Agent agent;
   Clock past;
@@ -85,7 +87,10 @@ struct Thread {
   // A synchronous access to the shared memory of `owner`.
   uint8_t* access(Block& owner, uint32_t address, uint32_t bytes, const Operation& operation) const;
 
-  uint32_t lane() const { return index % kWarpThreads; }
+  const Processor& processor() const;
+  void require_sm(uint32_t first, const char* instruction) const;
+
+  uint32_t lane() const { return index - warp.index * warp.width; }
 
   template <class Operands>
   const Operands& operands_as() const {
@@ -96,7 +101,7 @@ struct Thread {
   Block& block;
   Warp& warp;
   ProxyFences proxy_fences = {};
-  std::optional<CommitGroups> tma_stores = {};
+  std::optional<CommitGroups> tma_stores = {}, async_copies = {};
   const void* operands = nullptr;  // of the collective instruction at which it waits
 };
 
@@ -125,6 +130,7 @@ struct Block {
   std::deque<Warp> warps;
   std::vector<Thread> threads;
   uint32_t running_threads;
+  Barrier barrier{"warps"};                // of all that have not exited
   std::map<uint32_t, Barrier> barriers;    // by id
   std::map<uint32_t, Mbarrier> mbarriers;  // by offset
   uint32_t spare_registers = 0;            // for each thread of one warpgroup

@@ -22,6 +22,11 @@ auto find_buffer(std::span<const Buffer> buffers, const void* address, size_t by
 
 }  // namespace
 
+void require_aligned(const void* address, size_t bytes) {
+  require(reinterpret_cast<uintptr_t>(address) % bytes == 0, "global address ", address,
+          " is not aligned to ", bytes, " bytes");
+}
+
 GlobalMemory::GlobalMemory(const LaunchBuffers& launch)
     : operands_(launch.buffers, launch.operand_count),
       results_(launch.buffers + launch.operand_count, launch.result_count) {

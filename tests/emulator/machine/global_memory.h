@@ -20,6 +20,8 @@ struct LaunchBuffers {
   size_t operand_count, result_count;
 };
 
+void require_aligned(const void* address, size_t bytes);
+
 class GlobalMemory {
  public:
   explicit GlobalMemory(const LaunchBuffers& launch);

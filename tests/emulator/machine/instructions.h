@@ -7,8 +7,17 @@
 
 namespace jax_mma::emulator {
 
+// The GPU for which a kernel was built.
+struct Processor {
+  const char* name;
+  unsigned sm;  // 80 for sm_80, and 0 for AMD's
+  unsigned warp_threads;
+  unsigned shared_start, shared_bytes;  // of the dynamic shared memory that one block can have
+};
+
 // What a kernel's shared object exports under the kernel's name.
 struct Kernel {
+  Processor processor;
   void (*run)(const void* parameter);
   unsigned parameter_bytes;
   unsigned max_threads, blocks_per_sm;  // the launch bounds
@@ -23,6 +32,7 @@ unsigned warp_index();
 bool elect_one();
 void sync_warp();
 void sync_threads(unsigned id, unsigned threads);
+void sync_block();
 void sync_cluster();
 void shrink_registers(unsigned registers);
 void grow_registers(unsigned registers);
@@ -38,6 +48,11 @@ void store_global(void* address, const void* value, unsigned bytes);
 void load_matrices(unsigned row, unsigned* fragments, unsigned count, bool transpose);
 void store_matrices(unsigned row, unsigned* fragments, unsigned count, bool transpose);
 void fence_async_proxy();
+
+// async_copy.cc
+void copy_async(unsigned destination, const void* source, bool present);
+void copy_async_commit();
+void copy_async_wait(unsigned pending);
 
 // mbarrier.cc
 void mbarrier_init(unsigned barrier, unsigned arrivals);
@@ -58,11 +73,67 @@ void tma_store_commit();
 void tma_store_wait_read(unsigned pending);
 
 // numbers.cc
-enum class Type { f16, bf16, tf32, e4m3, e5m2, s8, u8 };
-float decode(Type type, unsigned bits);
-// These two round to nearest even. Overflow gives infinity in f16 and bf16, and saturates in fp8.
+// clang-format off
+enum class Type {
+  f64, f32, tf32, f16, bf16, e4m3, e5m2, e4m3fnuz, e5m2fnuz, e2m3, e3m2, e2m1, s32, s8, u8
+};
+// clang-format on
+double decode(Type type, unsigned long long bits);
+// These two round to nearest even, in f16, bf16 or fp8. Overflow saturates only in fp8.
 unsigned encode(Type type, double value);
 unsigned multiply_add(Type type, unsigned a, unsigned b, unsigned c);
+
+// mma.cc
+enum class Family { mma, mma_quad_pairs, wmma, cdna, rdna4 };
+enum class Arithmetic {
+  toward_zero,
+  narrow,  // cuts every term, and the sum, to 13 fraction bits
+  nearest,
+  nearest_flushed,  // subnormal inputs and results become zero
+};
+// A product by one warp: `blocks` independent ones of m by n by k, where k counts pruned elements.
+struct MmaForm {
+  Family family;
+  unsigned m, n, k, blocks = 1;
+  Type a_type, b_type, d_type;
+  bool sparse = false;
+  bool a_column_major = false, b_column_major = true;  // only wmma has a choice
+  Arithmetic arithmetic = Arithmetic::toward_zero;
+
+  bool operator==(const MmaForm&) const = default;
+};
+struct MmaModifiers {
+  unsigned selector = 0;        // NVIDIA's
+  unsigned cbsz = 0, abid = 0;  // AMD's
+
+  bool operator==(const MmaModifiers&) const = default;
+};
+struct Mma {
+  MmaForm form;
+  MmaModifiers modifiers = {};
+  const void *a, *b, *c;  // the lane's registers
+  void* d;
+  unsigned indices = 0;
+};
+void mma(const Mma& operands);
+// For a modifier that is legal, but of which only the value 0 is emulated.
+void require_zero(const char* modifier, int value);
+// The type that a format of the f8f6f4 instructions stands for.
+Type f8f6f4_type(unsigned format);
+
+// wmma_memory.cc
+enum class Operand { a, b, accumulator };
+struct WmmaMatrix {
+  Operand operand;
+  unsigned rows, columns;
+  Type type;
+  bool column_major;
+  unsigned address, stride;  // the stride counts elements
+
+  bool operator==(const WmmaMatrix&) const = default;
+};
+void wmma_load(const WmmaMatrix& matrix, void* fragment);
+void wmma_store(const WmmaMatrix& matrix, void* fragment);
 
 // wgmma.cc
 struct Wgmma {

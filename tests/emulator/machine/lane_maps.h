@@ -1,4 +1,5 @@
-// Which element of a matrix each thread holds in its registers (PTX ISA, "Register Fragments").
+// The patterns in which NVIDIA's mma and wgmma spread a matrix over threads and registers (PTX ISA,
+// "Register Fragments").
 #pragma once
 
 #include <cstdint>
@@ -24,9 +25,10 @@ constexpr Position accumulator_position(uint32_t thread, uint32_t value) {
   return {fragment_row(thread, value / 2 % 2), 8 * (value / 4) + 2 * (thread % 4) + value % 2};
 }
 
-// The first element in one of A's four registers. The columns of a sparse A count stored elements.
-constexpr Position a_position(Type type, uint32_t thread, uint32_t word) {
-  return {fragment_row(thread, word % 2), per_word(type) * (thread % 4 + 4 * (word / 2))};
+// The columns of a sparse A count stored elements.
+constexpr Position a_position(Type type, uint32_t thread, uint32_t element) {
+  const uint32_t run = per_register(type), word = element / run;
+  return {fragment_row(thread, word % 2), run * (thread % 4 + 4 * (word / 2)) + element % run};
 }
 
 // Whether the selector has the instruction read this thread's metadata.

@@ -15,11 +15,6 @@ struct MatrixOperands {
   uint32_t* fragments;  // one register for each matrix
 };
 
-void require_aligned(const void* address, uint32_t bytes) {
-  require(reinterpret_cast<uintptr_t>(address) % bytes == 0, "global address ", address,
-          " is not aligned to ", bytes, " bytes");
-}
-
 // Calls `move(half, element)` for each element of `count` matrices: with its half of a lane's
 // register, and its place in the shared row that some lane has named.
 template <class Move>
@@ -51,7 +46,9 @@ void move_matrices(const char* instruction, const Operation& operation, MatrixOp
 
 }  // namespace
 
-unsigned shared_memory() { return in_block(kDynamicSharedOffset, cluster_rank()); }
+unsigned shared_memory() {
+  return in_block(this_thread().processor().shared_start, cluster_rank());
+}
 
 unsigned in_block(unsigned address, unsigned rank) {
   return rank << kRankShift | offset_of(address);
@@ -84,6 +81,7 @@ void store_global(void* address, const void* value, unsigned bytes) {
 }
 
 void load_matrices(unsigned row, unsigned* fragments, unsigned count, bool transpose) {
+  this_thread().require_sm(75, "ldmatrix");
   move_matrices("ldmatrix", kLoad, {row, fragments}, count, transpose,
                 [](uint8_t* half, const uint8_t* element) {
                   std::memcpy(half, element, kMatrixElementBytes);
@@ -91,6 +89,7 @@ void load_matrices(unsigned row, unsigned* fragments, unsigned count, bool trans
 }
 
 void store_matrices(unsigned row, unsigned* fragments, unsigned count, bool transpose) {
+  this_thread().require_sm(90, "stmatrix");
   move_matrices("stmatrix", kStore, {row, fragments}, count, transpose,
                 [](const uint8_t* half, uint8_t* element) {
                   std::memcpy(element, half, kMatrixElementBytes);

@@ -1,9 +1,12 @@
-// Doubles hold every product of two inputs exactly. All inner loops run along n, and vectorise.
+// Doubles hold every product of two inputs exactly, f64 aside. Inner loops run along n, and
+// vectorise.
 #include "product.h"
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <memory>
+#include <numeric>
 
 #include "numbers.h"
 
@@ -22,9 +25,9 @@ double keep_fraction_bits(double value, int bits) {
 template <class Visit>
 void for_each_term(const Product& product, uint32_t row, Visit visit) {
   const size_t n = product.n;
-  for (uint32_t i = 0; i < product.depth; ++i) {
-    const double a = product.a[row][i];
-    const double* b = &product.b[product.k[row][i] * n];
+  for (uint32_t i = row * product.depth; i < (row + 1) * product.depth; ++i) {
+    const double a = product.a[i];
+    const double* b = &product.b[product.k[i] * n];
     for (size_t column = 0; column < n; ++column) visit(column, a * b[column]);
   }
 }
@@ -33,16 +36,7 @@ void add_wide(const Product& product, uint32_t row, double* sums) {
   for_each_term(product, row, [&](size_t column, double term) { sums[column] += term; });
 }
 
-void accumulate_integers(const Product& product, uint32_t row, uint32_t* d) {
-  double sums[Product::kMaxN];
-  std::fill_n(sums, product.n, 0);
-  add_wide(product, row, sums);
-  for (size_t column = 0, n = product.n; column < n; ++column) {
-    d[column] += static_cast<int32_t>(sums[column]);  // wraps
-  }
-}
-
-// Hopper aligns the old sum and all products to the largest of them, and cuts each one short.
+// Aligns the old sum and all products to the largest of them, and cuts each one short.
 void add_aligned(const Product& product, uint32_t row, double* sums) {
   // These bounds lie beyond every finite term, and keep zero and infinity out of the scale.
   constexpr double kTiny = 0x1p-200, kHuge = 0x1p200;
@@ -65,23 +59,42 @@ void add_aligned(const Product& product, uint32_t row, double* sums) {
   for (size_t column = 0; column < n; ++column) sums[column] /= scale[column];
 }
 
-void accumulate_floats(const Product& product, uint32_t row, uint32_t* d) {
-  const bool fp8 = is_fp8(product.type);
-  const size_t n = product.n;
-  double sums[Product::kMaxN];
-  for (size_t column = 0; column < n; ++column) sums[column] = std::bit_cast<float>(d[column]);
-  (fp8 ? add_aligned : add_wide)(product, row, sums);
-  const int bits = fp8 ? kFp8SumFractionBits : kFloatFractionBits;
-  for (size_t column = 0; column < n; ++column) {
-    d[column] = std::bit_cast<uint32_t>(static_cast<float>(keep_fraction_bits(sums[column], bits)));
+}  // namespace
+
+Product& Product::scratch() {
+  thread_local const auto product = std::make_unique<Product>();
+  return *product;
+}
+
+void Product::face_densely(uint32_t block_rows) {
+  for (uint32_t row = 0; row < m; ++row) {
+    std::iota(&k[row * depth], &k[row * depth] + depth, row / block_rows * depth);
   }
 }
 
-}  // namespace
+void Product::face_sparsely(uint32_t row, uint32_t group, uint32_t nibble) {
+  uint8_t* faced = &k[row * depth];
+  const uint32_t first = nibble % 4, second = nibble / 4;
+  if (a_type == Type::tf32) {
+    // The two indices name the 16-bit halves of one element out of two.
+    faced[group] = 2 * group + first / 2;
+  } else {
+    faced[2 * group] = 4 * group + first;
+    faced[2 * group + 1] = 4 * group + second;
+  }
+}
 
-void Product::accumulate(uint32_t* d) const {
+void Product::accumulate() {
+  const bool narrow = arithmetic == Arithmetic::narrow;
+  const bool cuts = narrow || (arithmetic == Arithmetic::toward_zero && d_type == Type::f32);
+  const int bits = narrow ? kFp8SumFractionBits : kFloatFractionBits;
   for (uint32_t row = 0; row < m; ++row) {
-    (is_integer(type) ? accumulate_integers : accumulate_floats)(*this, row, d + row * n);
+    // A copy, which the compiler knows not to overlap B.
+    double sums[kMaxN];
+    std::copy_n(&d[row * n], n, sums);
+    (narrow ? add_aligned : add_wide)(*this, row, sums);
+    std::transform(sums, sums + n, &d[row * n],
+                   [&](double sum) { return cuts ? keep_fraction_bits(sum, bits) : sum; });
   }
 }
 

@@ -11,8 +11,9 @@ constexpr uint8_t kFreshByte = 0xFF;  // NaN in every floating type
 
 }  // namespace
 
-SharedMemory::SharedMemory(uint32_t block, uint32_t bytes, Agents& agents)
+SharedMemory::SharedMemory(uint32_t block, uint32_t start, uint32_t bytes, Agents& agents)
     : block_(block),
+      start_(start),
       agents_(agents),
       allocation_{agents.add(text("the start of block ", block)), 1},
       bytes_(bytes, kFreshByte),
@@ -20,9 +21,9 @@ SharedMemory::SharedMemory(uint32_t block, uint32_t bytes, Agents& agents)
 
 uint8_t* SharedMemory::access(uint32_t offset, uint32_t bytes, const Access& access,
                               const Clock& past) {
-  if (offset < kDynamicSharedOffset || offset - kDynamicSharedOffset + bytes > bytes_.size()) {
-    fail(describe(access, offset), " is out of range: shared memory spans ",
-         Hex{kDynamicSharedOffset}, " to ", Hex{kDynamicSharedOffset + bytes_.size()});
+  if (offset < start_ || offset - start_ + bytes > bytes_.size()) {
+    fail(describe(access, offset), " is out of range: shared memory spans ", Hex{start_}, " to ",
+         Hex{start_ + bytes_.size()});
   }
   if (offset & (bytes - 1)) fail(describe(access, offset), " is not aligned to ", bytes, " bytes");
   if (freed_) fail(describe(access, offset), " comes after that block has exited");
@@ -30,7 +31,7 @@ uint8_t* SharedMemory::access(uint32_t offset, uint32_t bytes, const Access& acc
     fail(describe(access, offset), " may come before that block has started; sync_cluster first");
   }
 
-  const uint32_t index = offset - kDynamicSharedOffset;
+  const uint32_t index = offset - start_;
   const uint32_t byte_mask = ((1u << bytes) - 1) << (index % kChunkBytes);
   std::vector<Record>& records = history_[index / kChunkBytes];
   Record added{access, byte_mask};

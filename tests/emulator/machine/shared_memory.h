@@ -13,9 +13,6 @@ constexpr uint32_t kRankShift = 24;
 constexpr uint32_t rank_of(uint32_t address) { return address >> kRankShift; }
 constexpr uint32_t offset_of(uint32_t address) { return address % (1u << kRankShift); }
 
-// The system keeps the start of the window for itself.
-constexpr uint32_t kDynamicSharedOffset = 1024;
-
 // What TMA and wgmma move at a time, and what a swizzle permutes.
 constexpr uint32_t kChunkBytes = 16;
 
@@ -32,6 +29,7 @@ struct Operation {
 
 inline constexpr Operation kLoad{.name = "load"};
 inline constexpr Operation kStore{.name = "store", .writes = true};
+inline constexpr Operation kAsyncCopy{.name = "cp.async", .writes = true};
 inline constexpr Operation kMbarrierInit{.name = "mbarrier_init", .writes = true};
 inline constexpr Operation kMbarrierUse{.name = "mbarrier operation"};
 inline constexpr Operation kTmaLoad{.name = "TMA load", .writes = true, .async_proxy = true};
@@ -52,7 +50,7 @@ struct Access {
 
 class SharedMemory {
  public:
-  SharedMemory(uint32_t block, uint32_t bytes, Agents& agents);
+  SharedMemory(uint32_t block, uint32_t start, uint32_t bytes, Agents& agents);
 
   // Checks an access that follows the events in `past`, and returns the memory. `bytes` is a power
   // of two, and at most a chunk.
@@ -73,7 +71,7 @@ class SharedMemory {
                    uint32_t offset) const;
   std::string describe(const Access& access, uint32_t offset) const;
 
-  uint32_t block_;
+  uint32_t block_, start_;
   const Agents& agents_;
   Event allocation_;
   bool freed_ = false;

@@ -59,6 +59,14 @@ void sync_threads(unsigned id, unsigned threads) {
   });
 }
 
+void sync_block() {
+  Thread& thread = this_thread();
+  Warp& warp = thread.warp;
+  warp.meeting.attend({"the block's barrier"}, warp.lanes, [&] {
+    thread.block.barrier.pass(warp, {"the block's barrier"}, thread.block.warps.size());
+  });
+}
+
 void sync_cluster() {
   Thread& thread = this_thread();
   Cluster& cluster = thread.block.cluster;

@@ -1,8 +1,4 @@
 // Warpgroup products: gathering their operands, and ordering them.
-#include <cstring>
-#include <memory>
-#include <numeric>
-
 #include "cluster.h"
 #include "descriptor.h"
 #include "numbers.h"
@@ -39,17 +35,22 @@ class Issue {
   void execute() {
     check_immediates(wgmma_);
     join_warps();
-    // Too large for a fiber's stack, and never in use across a switch of fibers.
-    thread_local const auto product = std::make_unique<Product>();
-    product->type = wgmma_.a_type;
-    product->m = kWgmmaM;
-    product->n = wgmma_.n;
-    product->depth = kRowBytes / bytes_of(wgmma_.a_type);
-    read_a(*product);
-    read_metadata(*product);
+    Product& product = Product::scratch();
+    product.arithmetic = is_fp8(wgmma_.a_type) ? Arithmetic::narrow : Arithmetic::toward_zero;
+    product.a_type = wgmma_.a_type;
+    product.d_type = is_integer(wgmma_.a_type) ? Type::s32 : Type::f32;
+    product.m = kWgmmaM;
+    product.n = wgmma_.n;
+    product.depth = kRowBytes / bytes_of(wgmma_.a_type);
+    read_a(product);
+    read_metadata(product);
     read_shared(wgmma_.b_descriptor, wgmma_.b_type, !wgmma_.transpose_b,
-                {product->b, wgmma_.n, product->depth * (wgmma_.sparse ? 2 : 1), 1, wgmma_.n});
-    product->accumulate(accumulator().issue(group_.time, wgmma_.scale_d));
+                {product.b, wgmma_.n, product.depth * (wgmma_.sparse ? 2 : 1), 1, wgmma_.n});
+    uint32_t* sums = accumulator().issue(group_.time, wgmma_.scale_d);
+    const uint32_t count = kWgmmaM * wgmma_.n;
+    for (uint32_t i = 0; i < count; ++i) product.d[i] = read_element(product.d_type, sums, i);
+    product.accumulate();
+    for (uint32_t i = 0; i < count; ++i) write_element(product.d_type, sums, i, product.d[i]);
   }
 
  private:
@@ -85,14 +86,10 @@ class Issue {
     for (uint32_t line = 0; line < lines; ++line) {
       double* values = matrix.values + line * line_stride;
       for (uint32_t byte = 0; byte < line_bytes; byte += kChunkBytes) {
-        uint32_t words[kChunkBytes / sizeof(uint32_t)];
-        std::memcpy(words,
-                    block_.shared_memory.access(descriptor.offset(line, byte), kChunkBytes,
-                                                {&kWgmmaRead, group_}, common_past_),
-                    kChunkBytes);
-        for (const uint32_t word : words) {
-          decode_packed(type, word, values, stride);
-          values += per_word(type) * stride;
+        const uint8_t* chunk = block_.shared_memory.access(
+            descriptor.offset(line, byte), kChunkBytes, {&kWgmmaRead, group_}, common_past_);
+        for (uint32_t i = 0; i < kChunkBytes / bytes_of(type); ++i, values += stride) {
+          *values = read_element(type, chunk, i);
         }
       }
     }
@@ -102,43 +99,31 @@ class Issue {
     const Type type = wgmma_.a_type;
     if (wgmma_.a_in_registers) {
       for (uint32_t thread = 0; thread < kWarpgroupThreads; ++thread) {
-        for (uint32_t word = 0; word < std::size(operands(thread).a); ++word) {
-          const auto [row, column] = a_position(type, thread, word);
-          decode_packed(type, operands(thread).a[word], &product.a[row][column], 1);
+        for (uint32_t i = 0; i < sizeof(Wgmma::a) / bytes_of(type); ++i) {
+          const auto [row, column] = a_position(type, thread, i);
+          product.a[row * product.depth + column] = read_element(type, operands(thread).a, i);
         }
       }
     } else {
       read_shared(wgmma_.a_descriptor, type, !wgmma_.transpose_a,
-                  {product.a[0], kWgmmaM, product.depth, Product::kMaxDepth, 1});
+                  {product.a, kWgmmaM, product.depth, product.depth, 1});
     }
     if (wgmma_.scale_a == wgmma_.scale_b) return;
-    for (auto& row : product.a) {
-      for (double& value : row) value = -value;
-    }
+    for (double& value : product.a) value = -value;
   }
 
   void read_metadata(Product& product) const {
-    if (!wgmma_.sparse) {
-      for (auto& row : product.k) std::iota(std::begin(row), std::end(row), 0);
-      return;
-    }
+    if (!wgmma_.sparse) return product.face_densely(kWgmmaM);
     const Type type = wgmma_.a_type;
     for (uint32_t thread = 0; thread < kWarpgroupThreads; ++thread) {
       if (!supplies_metadata(type, thread, wgmma_.selector)) continue;
       const uint32_t metadata = operands(thread).metadata;
       for (uint32_t nibble = 0; nibble < 8; ++nibble) {
-        const uint32_t code = metadata >> 4 * nibble & 0xF, first = code % 4, second = code / 4;
-        require(type == Type::tf32 ? code == 0x4 || code == 0xE : first != second, "nibble ",
-                nibble, " of metadata ", Hex{metadata}, " in thread ", threads_[thread].index,
-                " is illegal");
+        const uint32_t code = metadata >> 4 * nibble & 0xF;
+        require(is_legal_nibble(type, code, /*ordered=*/false), "nibble ", nibble, " of metadata ",
+                Hex{metadata}, " in thread ", threads_[thread].index, " is illegal");
         const auto [row, group] = metadata_position(type, thread, nibble);
-        if (type == Type::tf32) {
-          // The two indices name the 16-bit halves of one element out of two.
-          product.k[row][group] = 2 * group + first / 2;
-        } else {
-          product.k[row][2 * group] = 4 * group + first;
-          product.k[row][2 * group + 1] = 4 * group + second;
-        }
+        product.face_sparsely(row, group, code);
       }
     }
   }
