@@ -14,7 +14,8 @@ execute_process(
   OUTPUT_VARIABLE JAXLIB_DIRECTORY OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 nanobind_add_module(_jax_mma_launcher NOMINSIZE
-  csrc/host/cuda_driver.cc csrc/host/launcher.cc csrc/host/module.cc csrc/host/record.cc)
+  csrc/host/cuda_driver.cc csrc/host/hip_driver.cc
+  csrc/host/launcher.cc csrc/host/module.cc csrc/host/record.cc)
 target_include_directories(_jax_mma_launcher SYSTEM PRIVATE "${JAXLIB_DIRECTORY}/include")
 target_compile_options(_jax_mma_launcher PRIVATE -Wall -Wextra)
 target_link_libraries(_jax_mma_launcher PRIVATE ${CMAKE_DL_LIBS})

@@ -36,7 +36,7 @@ class Explanation:
             raise ValueError(
                 f"There is no kernel to compile, since the product runs on XLA. {self.reason}"
             )
-        return binary_for(render(self.plan.config), self.plan.target)
+        return binary_for(render(self.plan.config, self.plan.target), self.plan.target)
 
     def __repr__(self) -> str:
         rows = [("backend", self.backend), ("target", self.target), ("reason", self.reason)]

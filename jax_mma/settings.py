@@ -9,3 +9,9 @@ def cache_directory() -> Path:
     if chosen := os.environ.get("JAX_MMA_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jax_mma"  # noqa: PTH111
+
+
+def clang() -> Path | None:
+    """The compiler for AMD kernels, in place of the one in the ziglang wheel."""
+    chosen = os.environ.get("JAX_MMA_CLANG")
+    return Path(chosen) if chosen else None

@@ -8,7 +8,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jax_mma.compiler.source import device_headers
+from jax_mma.compiler.source import headers_for
+from jax_mma.isa.target import TARGETS
 from tests.emulator import Fault, launch_count
 from tests.emulator.build import BuildError
 from tests.emulator.harness import DriverError, TensorMap, launch
@@ -277,7 +278,7 @@ def test_a_build_error_carries_the_compilers_message():
 
 def test_every_function_of_arch_has_a_host_version():
     host = Path(__file__).parent / "emulator"
-    for name, text in device_headers():
+    for name, text in headers_for(TARGETS["sm_90"]):
         if name.startswith("arch/"):
             functions = set(re.findall(r"^JAX_MMA_DEVICE \S+ (\w+)", text, re.MULTILINE))
             assert functions <= set(re.findall(r"\w+", (host / name).read_text())), name

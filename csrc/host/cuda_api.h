@@ -12,7 +12,6 @@ using Module = void*;
 using Function = void*;
 using Stream = void*;
 
-constexpr Result kSuccess = 0;
 constexpr int kFunctionMaxDynamicSharedBytes = 8;
 constexpr int kLaunchClusterDimension = 4;
 constexpr int kInterleaveNone = 0;

@@ -1,10 +1,6 @@
-#include "cuda_driver.h"
-
-#include <dlfcn.h>
-
-#include <stdexcept>
-
 #include "cuda_api.h"
+#include "driver.h"
+#include "library.h"
 
 namespace jax_mma {
 namespace {
@@ -29,44 +25,9 @@ cuda::TensorMapSwizzle tensor_map_swizzle(uint32_t swizzle_bytes) {
   throw std::invalid_argument("malformed launch record: no tensor map has that swizzle");
 }
 
-// One function of the driver, which throws when it fails.
-template <class Signature>
-class DriverFunction {
- public:
-  DriverFunction(void* library, const char* name)
-      : name_(name),
-        function_(find<Signature>(library, name)),
-        error_name_(find<cuda::cuGetErrorName>(library, "cuGetErrorName")) {}
-
-  template <class... Arguments>
-  void operator()(Arguments... arguments) const {
-    const cuda::Result result = function_(arguments...);
-    if (result == cuda::kSuccess) return;
-    const char* error = nullptr;
-    error_name_(result, &error);
-    throw std::runtime_error(std::string(name_) + " failed with " +
-                             (error ? error : "error " + std::to_string(result)));
-  }
-
- private:
-  template <class Function>
-  static Function* find(void* library, const char* name) {
-    void* symbol = dlsym(library, name);
-    if (!symbol) {
-      throw std::runtime_error(std::string("the CUDA driver lacks ") + name +
-                               "; update it to one for CUDA 12 or later");
-    }
-    return reinterpret_cast<Function*>(symbol);
-  }
-
-  const char* name_;
-  Signature* function_;
-  cuda::cuGetErrorName* error_name_;
-};
-
 class CudaDriver final : public Driver {
  public:
-  explicit CudaDriver(void* library) : library_(library) {}
+  explicit CudaDriver(const std::string& library) : library_(library) {}
 
   // XLA makes the device's context current around a call. Unlike asking the stream, this is safe
   // while a graph is being captured.
@@ -112,21 +73,28 @@ class CudaDriver final : public Driver {
   }
 
  private:
-  void* library_;  // never closed: loaded kernels live as long as the process
-  DriverFunction<cuda::cuCtxGetCurrent> get_context_{library_, "cuCtxGetCurrent"};
-  DriverFunction<cuda::cuModuleLoadData> load_module_{library_, "cuModuleLoadData"};
-  DriverFunction<cuda::cuModuleGetFunction> get_function_{library_, "cuModuleGetFunction"};
-  DriverFunction<cuda::cuFuncSetAttribute> set_attribute_{library_, "cuFuncSetAttribute"};
-  DriverFunction<cuda::cuTensorMapEncodeTiled> encode_tiled_{library_, "cuTensorMapEncodeTiled"};
-  DriverFunction<cuda::cuLaunchKernelEx> launch_kernel_{library_, "cuLaunchKernelEx"};
+  Library library_;
+  DescribeStatus describe_ =
+      [name_of = library_.find<cuda::cuGetErrorName>("cuGetErrorName")](int status) {
+        const char* name = nullptr;
+        name_of(status, &name);
+        return name;
+      };
+  CheckedFunction<cuda::cuCtxGetCurrent> get_context_{library_, "cuCtxGetCurrent", describe_};
+  CheckedFunction<cuda::cuModuleLoadData> load_module_{library_, "cuModuleLoadData", describe_};
+  CheckedFunction<cuda::cuModuleGetFunction> get_function_{library_, "cuModuleGetFunction",
+                                                           describe_};
+  CheckedFunction<cuda::cuFuncSetAttribute> set_attribute_{library_, "cuFuncSetAttribute",
+                                                           describe_};
+  CheckedFunction<cuda::cuTensorMapEncodeTiled> encode_tiled_{library_, "cuTensorMapEncodeTiled",
+                                                              describe_};
+  CheckedFunction<cuda::cuLaunchKernelEx> launch_kernel_{library_, "cuLaunchKernelEx", describe_};
 };
 
 }  // namespace
 
 std::unique_ptr<Driver> open_cuda_driver(const std::string& library) {
-  void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (!handle) throw std::runtime_error(std::string("cannot open the CUDA driver: ") + dlerror());
-  return std::make_unique<CudaDriver>(handle);
+  return std::make_unique<CudaDriver>(library);
 }
 
 }  // namespace jax_mma

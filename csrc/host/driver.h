@@ -1,6 +1,8 @@
 // What the launcher needs from a GPU's driver. Every method throws std::exception on failure.
 #pragma once
 
+#include <memory>
+#include <string>
 #include <string_view>
 
 #include "record.h"
@@ -25,5 +27,9 @@ class Driver {
   virtual void launch(Kernel kernel, const Record::Header& launch, void* parameter,
                       Stream stream) const = 0;
 };
+
+// Each opens the vendor's library, or any other with its interface.
+std::unique_ptr<Driver> open_cuda_driver(const std::string& library);
+std::unique_ptr<Driver> open_hip_driver(const std::string& library);
 
 }  // namespace jax_mma

@@ -6,7 +6,6 @@
 #include <stdexcept>
 #include <vector>
 
-#include "cuda_driver.h"
 #include "launcher.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -16,13 +15,23 @@ namespace {
 namespace ffi = xla::ffi;
 namespace nb = nanobind;
 
-// Launchers are never destroyed, because XLA's threads may outlive static destructors.
+// Each is opened on first use, and never destroyed, because XLA's threads may outlive static
+// destructors.
+using GetLauncher = Launcher&();
+
 Launcher& cuda_launcher() {
   static Launcher& launcher = *new Launcher(open_cuda_driver("libcuda.so.1"));
   return launcher;
 }
 
-std::atomic<Launcher*> stand_in_launcher = nullptr;
+Launcher& rocm_launcher() {
+  // JAX's plugin links this very name, so both get the same copy of the runtime.
+  static Launcher& launcher = *new Launcher(open_hip_driver("libamdhip64.so.7"));
+  return launcher;
+}
+
+// For a library that stands in for a vendor's driver on the CPU.
+std::atomic<Launcher*> cuda_stand_in = nullptr, rocm_stand_in = nullptr;
 
 // No exception may cross into XLA.
 template <class Action>
@@ -54,30 +63,30 @@ std::vector<Buffer> buffers_of(ffi::RemainingArgs operands, ffi::RemainingRets r
 }
 
 // Loading during execution could deadlock with a collective that another device has begun.
-ffi::Error prepare_on_cuda(std::string_view record, std::string_view binary) {
-  return guarded([&] { cuda_launcher().load(Record::decode(record), binary); });
+template <GetLauncher launcher>
+ffi::Error prepare(std::string_view record, std::string_view binary) {
+  return guarded([&] { launcher().load(Record::decode(record), binary); });
 }
 
-ffi::Error execute_on_cuda(Driver::Stream stream, ffi::RemainingArgs operands,
-                           ffi::RemainingRets results, std::string_view record,
-                           std::string_view binary) {
+template <GetLauncher launcher>
+ffi::Error execute(Driver::Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   std::string_view record, std::string_view binary) {
   return guarded([&] {
-    cuda_launcher().launch(Record::decode(record), binary, buffers_of(operands, results), stream);
+    launcher().launch(Record::decode(record), binary, buffers_of(operands, results), stream);
   });
 }
 
+template <std::atomic<Launcher*>& launcher>
 ffi::Error execute_on_stand_in(ffi::RemainingArgs operands, ffi::RemainingRets results,
                                std::string_view record, std::string_view binary) {
   return guarded([&] {
-    Launcher* launcher = stand_in_launcher;
-    if (!launcher) throw std::runtime_error("no stand-in driver is open");
     // The CPU has no stream. In its place the stand-in gets the buffers, to check accesses against.
     const std::vector<Buffer> buffers = buffers_of(operands, results);
     struct {
       const Buffer* buffers;
       size_t operand_count, result_count;
     } stream{buffers.data(), operands.size(), results.size()};
-    launcher->launch(Record::decode(record), binary, buffers, &stream);
+    launcher.load()->launch(Record::decode(record), binary, buffers, &stream);
   });
 }
 
@@ -88,39 +97,44 @@ auto with_kernel_attributes(Binding binding) {
       .template Attr<std::string_view>("binary");
 }
 
-struct OpaqueStream;
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(kPrepareOnCuda, prepare_on_cuda,
-                              with_kernel_attributes(ffi::Ffi::BindPrepare()),
-                              {ffi::Traits::kCmdBufferCompatible});
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    kExecuteOnCuda, execute_on_cuda,
-    with_kernel_attributes(
-        ffi::Ffi::Bind().Ctx<ffi::PlatformStream<OpaqueStream*>>().RemainingArgs().RemainingRets()),
-    {ffi::Traits::kCmdBufferCompatible});
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    kExecuteOnStandIn, execute_on_stand_in,
-    with_kernel_attributes(ffi::Ffi::Bind().RemainingArgs().RemainingRets()));
-
 nb::capsule capsule(XLA_FFI_Handler* handler) {
   return nb::capsule(reinterpret_cast<void*>(handler));
+}
+
+struct OpaqueStream;
+
+template <GetLauncher launcher>
+nb::dict gpu_handlers() {
+  XLA_FFI_DEFINE_HANDLER(kPrepare, prepare<launcher>,
+                         with_kernel_attributes(ffi::Ffi::BindPrepare()),
+                         {ffi::Traits::kCmdBufferCompatible});
+  XLA_FFI_DEFINE_HANDLER(kExecute, execute<launcher>,
+                         with_kernel_attributes(ffi::Ffi::Bind()
+                                                    .Ctx<ffi::PlatformStream<OpaqueStream*>>()
+                                                    .RemainingArgs()
+                                                    .RemainingRets()),
+                         {ffi::Traits::kCmdBufferCompatible});
+  nb::dict stages;
+  stages["prepare"] = capsule(kPrepare);
+  stages["execute"] = capsule(kExecute);
+  return stages;
+}
+
+template <std::atomic<Launcher*>& launcher, auto open_driver>
+nb::capsule open_stand_in(const std::string& library) {
+  XLA_FFI_DEFINE_HANDLER(kExecute, execute_on_stand_in<launcher>,
+                         with_kernel_attributes(ffi::Ffi::Bind().RemainingArgs().RemainingRets()));
+  launcher = new Launcher(open_driver(library));
+  return capsule(kExecute);
 }
 
 }  // namespace
 
 NB_MODULE(_jax_mma_launcher, module) {
-  module.def("cuda_handlers", [] {
-    nb::dict stages;
-    stages["prepare"] = capsule(kPrepareOnCuda);
-    stages["execute"] = capsule(kExecuteOnCuda);
-    return stages;
-  });
-  module.def("open_stand_in", [](const std::string& library) {
-    stand_in_launcher = new Launcher(open_cuda_driver(library));
-    return capsule(kExecuteOnStandIn);
-  });
+  module.def("cuda_handlers", gpu_handlers<cuda_launcher>);
+  module.def("rocm_handlers", gpu_handlers<rocm_launcher>);
+  module.def("open_cuda_stand_in", open_stand_in<cuda_stand_in, open_cuda_driver>);
+  module.def("open_rocm_stand_in", open_stand_in<rocm_stand_in, open_hip_driver>);
 }
 
 }  // namespace jax_mma

@@ -1,17 +1,24 @@
-"""The binary of a kernel, from memory, from disk or from the compiler."""
+"""The binary of a kernel, from memory, from disk or from the vendor's compiler."""
 
 from functools import lru_cache
+from types import ModuleType
 
-from jax_mma.compiler import cache, nvrtc
+from jax_mma.compiler import cache, clang, nvrtc
 from jax_mma.compiler.source import KernelSource
 from jax_mma.isa.target import Target
 
 
+def compiler_for(target: Target) -> ModuleType:
+    """The module with `version()`, `options(target)` and `compile(source, target)`."""
+    return clang if target.vendor == "amd" else nvrtc
+
+
 @lru_cache(maxsize=256)
 def binary_for(source: KernelSource, target: Target) -> bytes:
-    key = (source.digest, nvrtc.version(), nvrtc.options(target))
+    compiler = compiler_for(target)
+    key = (source.digest, compiler.version(), compiler.options(target))
     binary = cache.read(*key)
     if binary is None:
-        binary = nvrtc.compile_cubin(source, target).binary
+        binary = compiler.compile(source, target).binary
         cache.write(binary, *key)
     return binary

@@ -3,11 +3,10 @@
 import ctypes
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
-from jax_mma.compiler.source import KernelSource
+from jax_mma.compiler.source import Compiled, KernelSource
 from jax_mma.isa.target import Target
 
 _OLDEST_VERSION = (12, 5)
@@ -16,11 +15,6 @@ _REMEDY = (
     'Install it with `pip install "jax[cuda13]"`, or `pip install -U nvidia-cuda-nvrtc-cu12` '
     'for CUDA 12, or pass backend="xla".'
 )
-
-
-class Compiled(NamedTuple):
-    binary: bytes
-    log: str
 
 
 @cache
@@ -52,6 +46,13 @@ def options(target: Target) -> tuple[str, ...]:
             "jax_mma needs NVRTC {}.{} or later, but found {}.{}. ".format(*_OLDEST_VERSION, *found)
             + _REMEDY
         )
+    if not target.is_nvidia_from(75) and found >= (13, 0):
+        raise RuntimeError(
+            f"CUDA 13 dropped {target}. Install jax[cuda12] in its place, for NVRTC 12, or pass "
+            'backend="xla".'
+        )
+    if target.is_nvidia_from(100) and found < (12, 8):
+        raise RuntimeError(f"{target} needs NVRTC 12.8 or later. {_REMEDY}")
     return (
         # wgmma exists only in the chip-specific variant of its target.
         f"--gpu-architecture={target.name}{'a' if target.name == 'sm_90' else ''}",
@@ -65,7 +66,7 @@ def options(target: Target) -> tuple[str, ...]:
     )
 
 
-def compile_cubin(source: KernelSource, target: Target) -> Compiled:
+def compile(source: KernelSource, target: Target) -> Compiled:
     """Always machine code: a driver rejects PTX from a compiler that is newer than itself."""
     library = _library()
     flags = options(target)

@@ -3,9 +3,10 @@
 from functools import lru_cache
 
 from jax_mma.compiler.epilogue import CPP_TYPES, statements
-from jax_mma.compiler.source import KernelSource, device_headers
+from jax_mma.compiler.source import KernelSource, headers_for
 from jax_mma.compiler.wgmma import wgmma_header
 from jax_mma.isa.dtypes import NumberType
+from jax_mma.isa.target import Target
 from jax_mma.plan.config import KernelConfig
 from jax_mma.plan.expression import Expression
 from jax_mma.plan.hopper.config import HopperConfig
@@ -46,7 +47,7 @@ Members = dict[str, str | int | bool]
 
 
 @lru_cache(maxsize=1024)
-def render(config: KernelConfig) -> KernelSource:
+def render(config: KernelConfig, target: Target) -> KernelSource:
     assert isinstance(config, HopperConfig)
     product = config.product
     instruction = wgmma_header(
@@ -62,7 +63,7 @@ def render(config: KernelConfig) -> KernelSource:
         members="\n  ".join(_declaration(name, value) for name, value in members.items()),
         epilogue="\n    ".join(statements(product.epilogue)),
     )
-    return KernelSource(main, (*device_headers(), ("instruction.cuh", instruction)))
+    return KernelSource(main, (*headers_for(target), ("instruction.cuh", instruction)))
 
 
 def _declaration(name: str, value: str | int | bool) -> str:

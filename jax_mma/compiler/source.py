@@ -4,6 +4,9 @@ import hashlib
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
+from typing import NamedTuple
+
+from jax_mma.isa.target import Target
 
 
 @dataclass(frozen=True)
@@ -17,8 +20,38 @@ class KernelSource:
         return hashlib.sha256("\0".join(texts).encode()).hexdigest()
 
 
+class Compiled(NamedTuple):
+    binary: bytes
+    log: str
+
+
+def headers_for(target: Target) -> tuple[tuple[str, str], ...]:
+    """The device code with the vendor's files as arch/, and target.cuh."""
+    own = f"arch/{target.vendor}/"
+    headers = [
+        (name.replace(own, "arch/"), text)
+        for name, text in _device_files()
+        if name.startswith(own) or not name.startswith("arch/")
+    ]
+    return (*headers, ("target.cuh", _target_header(target)))
+
+
+def _target_header(target: Target) -> str:
+    features = {
+        "kHasMathLibrary": target.vendor == "nvidia",
+        "kLoadsMatrices": target.is_nvidia_from(75),
+        "kRoundsToBf16": target.is_nvidia_from(80) or target.vendor == "amd",
+        "kConvertsFp8": target.is_nvidia_from(89),
+    }
+    lines = [
+        f"constexpr unsigned kWarpThreads = {target.warp_threads};",
+        *(f"constexpr bool {name} = {str(value).lower()};" for name, value in features.items()),
+    ]
+    return "\n".join(["#pragma once", "namespace jax_mma::target {", *lines, "}", ""])
+
+
 @cache
-def device_headers() -> tuple[tuple[str, str], ...]:
+def _device_files() -> tuple[tuple[str, str], ...]:
     """csrc/device, which a wheel carries beside this file."""
     here = Path(__file__).parent
     root = here / "device" if (here / "device").is_dir() else here.parents[1] / "csrc" / "device"
@@ -33,5 +66,5 @@ def package_digest() -> str:
     """Changes whenever this package's code does, released or not."""
     modules = sorted(Path(__file__).parents[1].rglob("*.py"))
     return KernelSource(
-        "".join(path.read_text(encoding="utf-8") for path in modules), device_headers()
+        "".join(path.read_text(encoding="utf-8") for path in modules), _device_files()
     ).digest

@@ -1,7 +1,6 @@
-"""Renders the one wgmma variant that a kernel uses. An asm statement's operands cannot be a pack."""
+"""Renders the one wgmma variant that a kernel uses."""
 
-from itertools import count
-
+from jax_mma.compiler.asm import Asm
 from jax_mma.isa.instruction import Instruction
 
 _HEADER = """\
@@ -19,9 +18,7 @@ struct Instruction {{
 
   template <{options}>
   static JAX_MMA_DEVICE void multiply({parameters}) {{
-    asm volatile("{ptx};"
-                 : {outputs}
-                 : {inputs});
+    {statement}
   }}
 }};
 
@@ -32,27 +29,14 @@ struct Instruction {{
 def wgmma_header(
     row: Instruction, *, a_in_registers: bool, a_transposed: bool, b_transposed: bool
 ) -> str:
-    numbers = count()
-    inputs: list[str] = []
-
-    def bind(constraint: str, value: str) -> str:
-        inputs.append(f'"{constraint}"({value})')
-        return f"%{next(numbers)}"
-
-    def vector(operands: list[str]) -> str:
-        return "{" + ", ".join(operands) + "}"
-
+    asm = Asm()
     values = row.n // 2
-    outputs = [f'"+{"r" if row.c_type.integer else "f"}"(d[{i}])' for i in range(values)]
-    operands = [vector([f"%{next(numbers)}" for _ in outputs])]
-    if a_in_registers:
-        operands.append(vector([bind("r", f"a[{i}]") for i in range(4)]))
-    else:
-        operands.append(bind("l", "a"))
-    operands.append(bind("l", "b"))
+    operands = [asm.vector("+r" if row.c_type.integer else "+f", "d[{}]", values)]
+    operands.append(asm.vector("r", "a[{}]", 4) if a_in_registers else asm.bind("l", "a"))
+    operands.append(asm.bind("l", "b"))
     if row.sparse:
-        operands += [bind("r", "metadata"), bind("n", "kSelector")]
-    operands.append(bind("n", "uint32_t{kAccumulate}"))
+        operands += [asm.bind("r", "metadata"), asm.bind("n", "kSelector")]
+    operands.append(asm.bind("n", "uint32_t{kAccumulate}"))
     if not row.c_type.integer:
         operands += ["1", "1"]  # the signs of A and B
     if row.a_type.bits == 16:
@@ -69,7 +53,5 @@ def wgmma_header(
         sparse=str(row.sparse).lower(),
         options="bool kAccumulate" + (", uint32_t kSelector" if row.sparse else ""),
         parameters=f"{row.c_type.cpp} (&d)[{values}], {a}, uint64_t b{metadata}",
-        ptx=f"{mnemonic} {', '.join(operands)}",
-        outputs=", ".join(outputs),
-        inputs=", ".join(inputs),
+        statement=asm.statement(mnemonic, operands),
     )

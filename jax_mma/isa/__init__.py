@@ -1,12 +1,12 @@
 """The catalog of matrix instructions."""
 
-from jax_mma.isa import nvidia
+from jax_mma.isa import amd, nvidia
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import target_named
 
 __all__ = ["Instruction", "instructions"]
 
-_CATALOG = nvidia.INSTRUCTIONS
+_CATALOG = nvidia.INSTRUCTIONS + amd.INSTRUCTIONS
 
 
 def instructions(target: str | None = None) -> tuple[Instruction, ...]:

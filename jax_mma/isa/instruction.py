@@ -1,38 +1,56 @@
 """A matrix instruction as data."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from jax_mma.isa.dtypes import NumberType
 from jax_mma.isa.layout import LaneLayout
 
 
-@dataclass(frozen=True)
+def _detail(default: Any = None) -> Any:
+    return field(default=default, repr=False, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Instruction:
     """Computes `blocks` independent products C[m, n] += A[m, k] B[k, n].
 
     If it is sparse, A is 2:4 along k, and `k` counts the pruned positions too. `a_layout` then
     describes the kept values as an m by k/2 matrix, and `index_layout` the 4-bit indices as an m by
-    k/4 one. A layout is None where the operand never lies in registers.
+    k/4 one. A layout is None where the operand never lies in registers, or where, as with wmma, the
+    vendor does not say how it lies there.
     """
 
     name: str
-    family: str
+    family: str  # wgmma, mma or wmma on NVIDIA; mfma or rdna on AMD
     m: int
     n: int
     k: int
-    blocks: int
-    sparse: bool
+    blocks: int = 1
+    sparse: bool = False
     a_type: NumberType
     b_type: NumberType
     c_type: NumberType
-    sum_fraction_bits: int | None  # kept while adding; None if sums are exact
     targets: tuple[str, ...]
-    a_layout: LaneLayout | None = field(repr=False, compare=False)
-    b_layout: LaneLayout | None = field(repr=False, compare=False)
-    c_layout: LaneLayout | None = field(repr=False, compare=False)
-    index_layout: LaneLayout | None = field(repr=False, compare=False)
+
+    # One index register can hold this many instructions' indices. NVIDIA's selector then picks the
+    # lanes that are read, and AMD's abid the bits.
+    index_sets: int = _detail(1)
+    short_sums: bool = _detail(False)  # it adds with only about 13 fraction bits
+    cycles: int | None = _detail()  # where the vendor states them
+    builtin: str | None = _detail()  # AMD's, after __builtin_amdgcn_
+    a_layout: LaneLayout | None = _detail()
+    b_layout: LaneLayout | None = _detail()
+    c_layout: LaneLayout | None = _detail()
+    index_layout: LaneLayout | None = _detail()
 
     @property
     def shape_name(self) -> str:
-        """The shape as Accera spells it."""
-        return f"M{self.m}xN{self.n}xK{self.k}_B{self.blocks}"
+        """As Accera spells it, which names a multi-block MFMA by the 64x64 tile of its passes."""
+        scale = self.blocks if self.family == "mfma" else 1
+        return f"M{self.m * scale}xN{self.n * scale}xK{self.k}_B{self.blocks}"
+
+    @property
+    def stored_k(self) -> int:
+        """How many values of a row of A it takes."""
+        return self.k // 2 if self.sparse else self.k

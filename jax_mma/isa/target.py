@@ -11,6 +11,14 @@ class Target:
     cores: int  # SMs or compute units: those of the device if known, else of a typical one
     shared_bytes: int  # the most that one block may use
 
+    @property
+    def warp_threads(self) -> int:
+        return 64 if self.name.startswith("gfx9") else 32
+
+    def is_nvidia_from(self, capability: int) -> bool:
+        """Whether it is that generation, such as 80 for sm_80, or a later one."""
+        return self.vendor == "nvidia" and int(self.name.removeprefix("sm_")) >= capability
+
     def __str__(self) -> str:
         return self.name
 

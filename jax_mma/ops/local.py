@@ -73,7 +73,7 @@ def multiply_on_device(spec: Spec, device: Device, inputs: Inputs) -> jax.Array:
     plan, flat = decision.plan, decision.flat
     if plan is None or flat is None:
         return multiply_in_jax(spec, inputs)
-    binary = device.compile(render(plan.config))
+    binary = device.compile(render(plan.config, plan.target))
     prove(flat.problem, plan, device, binary)
     result = call_kernel(flat.problem, plan, device, binary, flat.inputs)
     return convert(flat.restore(result), spec.result_dtype)

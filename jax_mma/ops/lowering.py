@@ -59,24 +59,27 @@ def _automatic_devices(axis_context: Any) -> int:
 
 
 def _device(platform: str, ctx: Any, spec: Spec) -> Device:
-    stand_in = spec.options.stand_in
     if platform == "cpu":
-        return stand_in or Device(TARGETS["cpu"])
-    if platform != "cuda":
-        return Device(devices.unknown_target(platform))
-    devices.register_cuda_call()
-    if stand_in:
-        return Device(stand_in.target)
+        return spec.options.stand_in or Device(TARGETS["cpu"])
+    gpu = _known_gpu(ctx, spec)
+    if gpu is None or (gpu.target.name in TARGETS and devices.platform_of(gpu.target) != platform):
+        return Device(devices.unknown_target(f"an unnamed device of {platform}"))
+    if gpu.target.name in TARGETS:
+        devices.register_call(platform)
+    return gpu
+
+
+def _known_gpu(ctx: Any, spec: Spec) -> Device | None:
+    if spec.options.stand_in:
+        return Device(spec.options.stand_in.target)
     assigned = getattr(ctx.module_context.axis_context, "device_assignment", None)
     if assigned and assigned[0].platform == "gpu":
         return devices.device_of(assigned[0])
-    described = mesh_of(ctx.avals_in).abstract_device
-    if described and described.platform == "gpu":
-        return devices.device_of_kind(described.device_kind, described.num_cores)
-    local = devices.local_gpus()
-    return (
-        devices.device_of(local[0]) if local else Device(devices.unknown_target("an unnamed GPU"))
-    )
+    meshes = (jax.sharding.get_abstract_mesh(), mesh_of(ctx.avals_in))
+    for described in (mesh.abstract_device for mesh in meshes):
+        if described and described.platform == "gpu":
+            return devices.device_of_kind(described.device_kind, described.num_cores)
+    return next(map(devices.device_of, devices.local_gpus()), None)
 
 
 def _absorb_transposes(
@@ -129,5 +132,5 @@ def _source_of_matrix_transpose(value: Any, ndim: int) -> Any:
 
 # Not cacheable, because a cached rule is lowered as a function and cannot see its operands' origin.
 mlir.register_lowering(matmul_p, partial(_lower, "this platform"), cacheable=False)
-for _platform in ("cpu", "cuda"):
+for _platform in ("cpu", "cuda", "rocm"):
     mlir.register_lowering(matmul_p, partial(_lower, _platform), _platform, cacheable=False)

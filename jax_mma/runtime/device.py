@@ -12,17 +12,29 @@ from jax_mma.compiler.binary import binary_for
 from jax_mma.compiler.source import KernelSource
 from jax_mma.isa.target import TARGETS, Target
 
-CUDA_CALL = "jax_mma_launch"
-STAND_IN_CALL = "jax_mma_launch_on_stand_in"
+_CALL = "jax_mma_launch"
+_PLATFORMS = {"nvidia": "cuda", "amd": "rocm"}
 
 # A mesh knows its devices only by such names.
-_HOPPER_KINDS = ("H100", "H200", "H800", "H20", "GH200")
+_PRODUCTS = {
+    "sm_70": ("V100",),
+    "sm_75": ("T4",),
+    "sm_80": ("A100", "A800", "A30"),
+    "sm_86": ("A10", "A10G", "A40"),
+    "sm_89": ("L4", "L40", "L40S"),
+    "sm_90": ("H100", "H200", "H800", "H20", "GH200"),
+    "sm_100": ("B200", "GB200"),
+    "gfx908": ("MI100",),
+    "gfx90a": ("MI210", "MI250", "MI250X"),
+    "gfx942": ("MI300A", "MI300X", "MI325X"),
+    "gfx950": ("MI350X", "MI355X"),
+}
 
 
 @dataclass(frozen=True)
 class Device:
     target: Target
-    call_name: str = CUDA_CALL
+    call_name: str = _CALL
     compiler: Callable[[KernelSource], bytes] | None = None  # in place of the vendor's
     prover: Any = None  # the local jax.Device on which a kernel proves itself before its first use
 
@@ -39,7 +51,7 @@ def device_of(device: Any) -> Device:
     """From a jax.Device, real or only described."""
     if device.platform == "cpu":
         return Device(TARGETS["cpu"])
-    capability = str(getattr(device, "compute_capability", ""))
+    capability = str(getattr(device, "compute_capability", "")).partition(":")[0]
     name = capability if capability.startswith("gfx") else "sm_" + capability.replace(".", "")
     if name not in TARGETS:
         return Device(unknown_target(device.device_kind))
@@ -51,9 +63,11 @@ def device_of_kind(kind: str, cores: int | None) -> Device:
     """From what an abstract mesh knows about its GPUs."""
     if local := _local_gpu(kind):
         return device_of(local)
-    if not any(word in _HOPPER_KINDS for word in kind.replace("-", " ").split()):
-        return Device(unknown_target(kind))
-    return Device(replace(TARGETS["sm_90"], cores=cores or TARGETS["sm_90"].cores))
+    words = kind.replace("-", " ").split()
+    for name, target in TARGETS.items():
+        if any(word in words for word in (name, *_PRODUCTS.get(name, ()))):
+            return Device(replace(target, cores=cores or target.cores))
+    return Device(unknown_target(kind))
 
 
 def local_gpus() -> list[Any]:
@@ -67,11 +81,17 @@ def _local_gpu(kind: str) -> Any:
     return next((each for each in local_gpus() if each.device_kind == kind), None)
 
 
+def platform_of(target: Target) -> str:
+    return _PLATFORMS.get(target.vendor, "cpu")
+
+
 @cache
-def register_cuda_call() -> None:
+def register_call(platform: str) -> None:
+    """For "cuda" or "rocm". This loads no driver."""
     import _jax_mma_launcher
 
-    jax.ffi.register_ffi_target(CUDA_CALL, _jax_mma_launcher.cuda_handlers(), platform="CUDA")
+    handlers = getattr(_jax_mma_launcher, f"{platform}_handlers")()
+    jax.ffi.register_ffi_target(_CALL, handlers, platform=platform.upper())
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
@@ -79,8 +99,10 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
 
     It also registers those calls, so a process that only runs an exported program calls it too.
     """
-    register_cuda_call()
-    return [jax.export.DisabledSafetyCheck.custom_call(name) for name in (CUDA_CALL, STAND_IN_CALL)]
+    for platform in _PLATFORMS.values():
+        register_call(platform)
+    names = [_CALL, *map(_stand_in_call, _PLATFORMS.values())]
+    return [jax.export.DisabledSafetyCheck.custom_call(name) for name in names]
 
 
 _stand_in = jax.make_user_context(None)
@@ -107,15 +129,21 @@ def stand_in(
     """Makes products on the CPU run `target`'s kernels, through a library with the driver's API.
 
     The choice is part of jit's cache key, so `compile` must be hashable. A process can open only one
-    such library.
+    such library for each vendor.
     """
-    _register_stand_in(driver_library)
+    platform = platform_of(target)
+    _register_stand_in(platform, driver_library)
     prover = jax.local_devices(backend="cpu")[0] if prove else None
-    return _stand_in(Device(target, STAND_IN_CALL, compile, prover))
+    return _stand_in(Device(target, _stand_in_call(platform), compile, prover))
+
+
+def _stand_in_call(platform: str) -> str:
+    return f"{_CALL}_on_{platform}_stand_in"
 
 
 @cache
-def _register_stand_in(driver_library: str) -> None:
+def _register_stand_in(platform: str, driver_library: str) -> None:
     import _jax_mma_launcher
 
-    jax.ffi.register_ffi_target(STAND_IN_CALL, _jax_mma_launcher.open_stand_in(driver_library))
+    handler = getattr(_jax_mma_launcher, f"open_{platform}_stand_in")(driver_library)
+    jax.ffi.register_ffi_target(_stand_in_call(platform), handler)

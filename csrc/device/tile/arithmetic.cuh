@@ -17,6 +17,26 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
+template <class T, uint32_t kCount>
+struct Array {
+  T values[kCount];
+
+  JAX_MMA_DEVICE T& operator[](uint32_t index) { return values[index]; }
+  JAX_MMA_DEVICE const T& operator[](uint32_t index) const { return values[index]; }
+};
+
+template <uint32_t kCount>
+using Words = Array<uint32_t, kCount>;
+
+// Words kFirst to kFirst + kCount - 1, with zeros past the end.
+template <uint32_t kCount, uint32_t kFirst = 0, uint32_t kAll>
+JAX_MMA_DEVICE Words<kCount> padded(Words<kAll> words) {
+  Words<kCount> result = {};
+#pragma unroll
+  for (uint32_t i = 0; i < smaller(kCount, kAll - kFirst); ++i) result[i] = words[kFirst + i];
+  return result;
+}
+
 template <uint32_t kIndex>
 struct Index {
   static constexpr uint32_t kValue = kIndex;

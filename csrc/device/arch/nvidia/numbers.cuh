@@ -49,18 +49,25 @@ JAX_MMA_DEVICE float logistic(float value) {
   return result;
 }
 
+// The tensor cores would cut the last 13 bits off instead.
+JAX_MMA_DEVICE uint32_t round_to_tf32(uint32_t value) {
+  uint32_t rounded;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(bit_cast<float>(value)));
+  return rounded;
+}
+
 // Unlike fmaxf and fminf, and like JAX, these return NaN if either argument is NaN.
 JAX_MMA_DEVICE float maximum(float a, float b) {
+#if __CUDA_ARCH__ >= 800
   float result;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
   return result;
+#else
+  return a != a || b != b ? a + b : fmaxf(a, b);
+#endif
 }
 
-JAX_MMA_DEVICE float minimum(float a, float b) {
-  float result;
-  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
-  return result;
-}
+JAX_MMA_DEVICE float minimum(float a, float b) { return -maximum(-a, -b); }
 
 }  // namespace arch
 }  // namespace jax_mma

@@ -1,6 +1,8 @@
 // Integer types, function qualifiers, thread indices and block-level synchronisation.
 #pragma once
 
+#include "target.cuh"
+
 #define JAX_MMA_DEVICE __device__ __forceinline__
 
 // Opens the definition of a kernel that takes one struct, `parameters`. The launch bounds also fix
@@ -18,11 +20,12 @@ using int16_t = short;
 using uint16_t = unsigned short;
 using int32_t = int;
 using uint32_t = unsigned;
+using int64_t = long long;
 using uint64_t = unsigned long long;
 
 namespace arch {
 
-constexpr uint32_t kWarpThreads = 32;
+constexpr uint32_t kWarpThreads = target::kWarpThreads;
 
 template <class To, class From>
 JAX_MMA_DEVICE To bit_cast(From value) {
@@ -50,6 +53,7 @@ JAX_MMA_DEVICE bool elect_one() {
 }
 
 JAX_MMA_DEVICE void sync_warp() { __syncwarp(); }
+JAX_MMA_DEVICE void sync_block() { __syncthreads(); }
 
 // Waits until `threads` threads, in whole warps, have reached hardware barrier `id` (0 to 15).
 JAX_MMA_DEVICE void sync_threads(uint32_t id, uint32_t threads) {

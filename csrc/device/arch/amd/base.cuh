@@ -1,0 +1,60 @@
+// Integer types, function qualifiers, thread indices and block-level synchronisation. A wave is
+// called a warp here, and a workgroup a block.
+#pragma once
+
+#include "target.cuh"
+
+#define JAX_MMA_DEVICE inline __attribute__((always_inline))
+
+// Opens the definition of a kernel that takes one struct, `parameters`. The compiler fits the
+// registers to the waves that each of a compute unit's four SIMDs then holds.
+#define JAX_MMA_KERNEL(name, Parameters, threads, blocks_per_core)                           \
+  extern "C" __attribute__((                                                                 \
+      amdgpu_kernel, visibility("protected"), amdgpu_flat_work_group_size(threads, threads), \
+      amdgpu_waves_per_eu((threads / target::kWarpThreads * blocks_per_core + 3) / 4))) void \
+  name(const Parameters parameters)
+
+namespace jax_mma {
+
+using int8_t = __INT8_TYPE__;
+using uint8_t = __UINT8_TYPE__;
+using int16_t = __INT16_TYPE__;
+using uint16_t = __UINT16_TYPE__;
+using int32_t = __INT32_TYPE__;
+using uint32_t = __UINT32_TYPE__;
+using int64_t = __INT64_TYPE__;
+using uint64_t = __UINT64_TYPE__;
+
+namespace arch {
+
+constexpr uint32_t kWarpThreads = target::kWarpThreads;
+
+template <class To, class From>
+JAX_MMA_DEVICE To bit_cast(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+JAX_MMA_DEVICE uint32_t thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+JAX_MMA_DEVICE uint32_t lane_index() { return thread_index() % kWarpThreads; }
+JAX_MMA_DEVICE uint32_t block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+
+// In a scalar register, so that addresses derived from it stay there.
+JAX_MMA_DEVICE uint32_t warp_index() {
+  return __builtin_amdgcn_readfirstlane(thread_index() / kWarpThreads);
+}
+
+JAX_MMA_DEVICE void sync_warp() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+// It orders only shared memory, so that loads from global memory stay in flight across it.
+JAX_MMA_DEVICE void sync_block() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+}
+
+}  // namespace arch
+}  // namespace jax_mma
