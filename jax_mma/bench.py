@@ -21,9 +21,9 @@ from jax_mma.arrays.base import Operand, bits_of, todense
 from jax_mma.arrays.quantized import quantize
 from jax_mma.arrays.sparse import prune
 
-ROTATED_BYTES = 256 * 2**20  # five times an H100's L2
-_MOST_COPIES = 256
-_ROUNDS = 3
+_ROTATED_BYTES = 256 * 2**20  # five times an H100's L2
+_MOST_COPIES = 128
+ROUNDS = 3
 _MOST_CALLS_PER_TURN = 9
 _TURN_SECONDS = 0.1
 _RANDOM_PERIOD = 1_048_573  # a prime, so that no two rows or tiles are alike
@@ -203,12 +203,10 @@ def _best_clock() -> Clock:
         return wall_clock
 
 
-def rotation(
-    weight: Any, total_bytes: int = ROTATED_BYTES, copy: Callable[[Any], Any] = jnp.copy
-) -> Iterator[Any]:
+def rotation(weight: Any, copy: Callable[[Any], Any] = jnp.copy) -> Iterator[Any]:
     """Copies of a weight without end, each of which has left the caches before it comes again."""
     parts = weight if isinstance(weight, tuple) else (weight,)
-    count = min(-(-total_bytes // sum(part.nbytes for part in parts)), _MOST_COPIES)
+    count = min(-(-_ROTATED_BYTES // sum(part.nbytes for part in parts)), _MOST_COPIES)
     copies = [jax.tree.map(copy, weight) for _ in range(count - 1)]
     return cycle([weight, *jax.block_until_ready(copies)])
 
@@ -251,7 +249,7 @@ class Contender:
         return self.run(next(self.weights))
 
 
-def turns(names: Iterable[str], rounds: int = _ROUNDS) -> Iterator[str]:
+def turns(names: Iterable[str], rounds: int = ROUNDS) -> Iterator[str]:
     """Each round starts with another contender, so that none always meets a cool device."""
     order = list(names)
     for _ in range(rounds):
@@ -271,7 +269,7 @@ class Comparison(NamedTuple):
         return self.jnp_us / self.ours_us
 
 
-def compare(m: int, n: int, k: int, *formats: str, rounds: int = _ROUNDS) -> list[Comparison]:
+def compare(m: int, n: int, k: int, *formats: str, rounds: int = ROUNDS) -> list[Comparison]:
     """Checks and times `x[m, k] @ w[k, n]` in the named `FORMATS`, on the default device."""
     if min(m, n, k, rounds) < 1:
         raise ValueError(f"Sizes and rounds must be positive, but {m=}, {n=}, {k=} and {rounds=}.")

@@ -1,0 +1,1 @@
+"""The benchmarks and the one-command GPU run. docs/performance.md has the commands."""

@@ -1,0 +1,111 @@
+"""Prints a results file: `python -m benchmarks.report FILE`."""
+
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from benchmarks.rows import LEAST_SPEEDUP, TARGETS, Target
+
+Record = dict[str, Any]
+
+_MOST_LISTED = 10
+
+
+def table(results: Record) -> str:
+    rows = results["rows"]
+    lines = ["REHEARSAL: these times say nothing about a GPU."] if results["rehearsal"] else []
+    lines.append(
+        f"{results['device']}, commit {results['commit']}, {len(rows)} of "
+        f"{results['planned_rows']} rows. Clock: {results['clock']}."
+    )
+    if any("pick" in row for row in rows):
+        lines += map(line, rows)
+    else:
+        lines += _targets(rows)
+        lines += _section("Other paths", [line(row) for row in rows if not _has_target(row)])
+        slow = [row for row in rows if _has_target(row) and (_times_jnp(row) or 1) < LEAST_SPEEDUP]
+        slow.sort(key=_times_jnp)
+        lines += _section(f"Under {LEAST_SPEEDUP} times jnp", _first([*map(line, slow)]))
+    return "\n".join(lines + _section("Errors", _first(_errors(results))))
+
+
+def line(row: Record) -> str:
+    text = f"{row['case']:21}{row['m']:5}{row['n']:6}{row['k']:6}"
+    if not row["ours_us"]:
+        return f"{text}  FAILED"
+    text += f"{row['ours_us']:10.1f} us"
+    if "pick" in row:
+        text += f" with {row['pick']},"
+    if ratio := _times_jnp(row):
+        text += f"{ratio:6.2f}x jnp"
+    if ratio := _times_peer(row):
+        text += f"{ratio:6.2f}x {min(row['peers_us'], key=row['peers_us'].get)}"
+    return text
+
+
+def _times_jnp(row: Record) -> float | None:
+    return row["ours_us"] and row["jnp_bf16_us"] and row["jnp_bf16_us"] / row["ours_us"]
+
+
+def _times_peer(row: Record) -> float | None:
+    fastest = min(row["peers_us"].values(), default=None)
+    return row["ours_us"] and fastest and fastest / row["ours_us"]
+
+
+def _has_target(row: Record) -> bool:
+    return any(target.covers(row["case"], row["m"]) for target in TARGETS)
+
+
+def _targets(rows: list[Record]) -> list[str]:
+    lines = [
+        "",
+        "Geometric means of our speed, with the target and the number of rows behind each:",
+        f"{'case':13}{'tokens':13}{'times jnp.matmul in bf16':32}times the fastest peer",
+    ]
+    for target in TARGETS:
+        lines.append(_target(target, [row for row in rows if target.covers(row["case"], row["m"])]))
+    return lines
+
+
+def _target(target: Target, rows: list[Record]) -> str:
+    tokens = f"{target.least_tokens} to {target.most_tokens}"
+    against_jnp = _mean([*map(_times_jnp, rows)], target.times_jnp_bf16)
+    against_peer = _mean([*map(_times_peer, rows)], target.times_fastest_peer)
+    return f"{target.case:13}{tokens:13}{against_jnp:32}{against_peer}"
+
+
+def _mean(ratios: list[float | None], goal: float) -> str:
+    known = [ratio for ratio in ratios if ratio]
+    if not known:
+        return "not measured"
+    mean = geometric_mean(known)
+    verdict = "misses" if mean < goal else "meets" if len(known) == len(ratios) else "has gaps for"
+    return f"{mean:.2f} {verdict} {goal:.2f} ({len(known)} of {len(ratios)})"
+
+
+def _errors(results: Record) -> list[str]:
+    """One line for each step of each case, ours first."""
+    counts, examples = Counter[str](), {}
+    for row in [{"case": "start", "errors": results["errors"]}, *results["rows"]]:
+        for step, error in row["errors"].items():
+            key = f"{step} of {row['case']}"
+            counts[key] += 1
+            examples.setdefault(key, error.splitlines()[0][:130])
+    keys = sorted(counts, key=lambda key: not key.startswith("ours"))
+    return [f"{key} ({counts[key]}): {examples[key]}" for key in keys]
+
+
+def _first(lines: list[str]) -> list[str]:
+    more = len(lines) - _MOST_LISTED
+    return lines[:_MOST_LISTED] + ([f"and {more} more"] if more > 0 else [])
+
+
+def _section(title: str, lines: list[str]) -> list[str]:
+    return ["", f"{title}:", *lines] if lines else []
+
+
+if __name__ == "__main__":
+    print(table(json.loads(Path(sys.argv[1]).read_text())))

@@ -1,0 +1,139 @@
+"""Measures rows, in a process that run.py can kill. It announces each step before it takes it."""
+
+import os
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any
+
+import jax
+
+from benchmarks import hardware
+from benchmarks.job import BASELINE, OURS, SETUP, SLOW_STEP_SECONDS, Errors, Job
+from benchmarks.rows import Row
+from benchmarks.tuning import tuning_workload
+from benchmarks.workloads import Workload, workload_for
+from jax_mma import bench
+
+_MOST_ERROR_CHARACTERS = 600
+
+
+class Steps:
+    """A step that fails is recorded under its name, and later steps of that name are skipped."""
+
+    def __init__(self, connection: Connection, row: Row | None, errors: Errors) -> None:
+        self.connection, self.row, self.errors = connection, row, dict(errors)
+
+    def take(self, name: str, step: Callable[[], Any], seconds: float = SLOW_STEP_SECONDS) -> Any:
+        if name in self.errors:
+            return None
+        self.connection.send(("step", (self.row, name, seconds)))
+        try:
+            return step()
+        except Exception as error:
+            self.errors[name] = f"{type(error).__name__}: {error}"[:_MOST_ERROR_CHARACTERS]
+            if name in (OURS, SETUP):
+                print(traceback.format_exc()[-4000:], flush=True)
+        if not hardware.device_works():
+            self.connection.send(("device lost", self.errors[name]))
+            os._exit(1)
+        return None
+
+
+def work(job: Job, connection: Connection) -> None:
+    hardware.skip_proofs()
+    steps = Steps(connection, None, job.start_errors)
+    device = steps.take(SETUP, partial(_device, job))
+    if device is None:
+        connection.send(("device lost", steps.errors[SETUP]))
+        return
+    torch_peers = None if job.tune else steps.take("torch", _torch_peers)
+    clock_name, clock = _clock(job, steps)
+    connection.send(("started", {"device": device, "clock": clock_name, "errors": steps.errors}))
+
+    def workload(row: Row) -> Workload:
+        own = tuning_workload(row) if job.tune else workload_for(row)
+        peers = torch_peers.entrants_for(row) if torch_peers else {}
+        return replace(own, entrants=own.entrants | peers)
+
+    for row, errors in job.rows.items():
+        with _backend(job, row):
+            connection.send(("row", _measure(job, Steps(connection, row, errors), workload, clock)))
+
+
+def _device(job: Job) -> str:
+    if job.emulate:
+        import_module("tests.emulator.build").machine_library()
+        return "the emulator, on a CPU"
+    return jax.devices("gpu")[0].device_kind
+
+
+def _torch_peers() -> Any:
+    module = import_module("benchmarks.torch_peers")
+    module.start()
+    return module
+
+
+def _clock(job: Job, steps: Steps) -> tuple[str, bench.Clock]:
+    """One clock for all contenders: only one profiler can hold CUPTI."""
+    candidates = {
+        "kernel time, through JAX": lambda: bench.try_clock(bench.kernel_clock),
+        "kernel time, through PyTorch": lambda: bench.try_clock(_torch_peers().profiler_clock),
+    }
+    for name, candidate in () if job.emulate else candidates.items():
+        if clock := steps.take(name, candidate):
+            return name, clock
+    return "wall time, which includes host overhead", bench.wall_clock
+
+
+def _backend(job: Job, row: Row) -> AbstractContextManager[None]:
+    if not job.emulate:
+        return nullcontext()
+    from tests.emulator import Fault, emulate
+
+    entry = "void wait_until_full() const {"
+    hang = Fault("tile/ring.cuh", entry, entry + ' for (;;) asm volatile("");')
+    return emulate("sm_90", fault=hang if row.case == job.planted_hang else None)
+
+
+def _measure(
+    job: Job, steps: Steps, workload_of: Callable[[Row], Workload], clock: bench.Clock
+) -> dict[str, Any]:
+    start = time.monotonic()
+    workload = steps.take(SETUP, lambda: _settled(workload_of(steps.row)))
+    contenders = {}
+    for name, enter in workload.entrants.items() if workload else ():
+        contenders[name] = steps.take(name, enter)
+        # A library may load its kernels at the first call, but ours is ready.
+        seconds = job.kernel_seconds if job.tune or name == OURS else SLOW_STEP_SECONDS
+        result = steps.take(name, lambda name=name: contenders[name].result(), seconds)
+        if name != BASELINE:
+            steps.take(name, partial(bench.check, result, workload.expected, workload.tolerance))
+
+    for name in bench.turns(contenders, 1 if job.emulate else bench.ROUNDS):
+        steps.take(name, lambda name=name: contenders[name].take_turn(clock), job.kernel_seconds)
+    times = {
+        name: round(contender.microseconds, 2)
+        for name, contender in contenders.items()
+        if name not in steps.errors
+    }
+    return {
+        **steps.row._asdict(),
+        "ours_us": times.pop(OURS, None),
+        "jnp_bf16_us": times.pop(BASELINE, None),
+        "peers_us": times,
+        "errors": steps.errors,
+        **(workload.details if workload else {}),
+        "seconds": round(time.monotonic() - start, 1),
+    }
+
+
+def _settled(workload: Workload) -> Workload:
+    """So that a fault in making the operands is not blamed on the first contender."""
+    jax.block_until_ready(workload.expected)
+    return workload

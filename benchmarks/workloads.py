@@ -1,0 +1,248 @@
+"""A row's contenders, and the result that they must give."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jax_mma
+from benchmarks.job import BASELINE, OURS
+from benchmarks.rows import Row
+from jax_mma.bench import FORMATS, Contender, Format, random_array, rotation
+
+_BF16 = FORMATS["dense_bf16"]
+_BATCH = 8
+
+# A fallback to XLA must not be timed as ours.
+matmul = partial(jax_mma.matmul, backend="mma")
+
+Entrants = dict[str, Callable[[], Contender]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The baseline has dense bf16 operands of its own. All other entrants must give `expected`."""
+
+    entrants: Entrants
+    expected: Any
+    tolerance: float = _BF16.tolerance(0)
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+def format_of(case: str) -> Format | None:
+    """None unless the case is a plain product."""
+    return FORMATS.get(case.removeprefix("odd_"))
+
+
+def shapes_of(row: Row, chosen: Format) -> tuple[Any, Any]:
+    """A plain product's operands, for `explain`."""
+    shape = (row.n, row.k) if chosen.transposed else (row.k, row.n)
+    weight = jax.eval_shape(chosen.store, jax.ShapeDtypeStruct(shape, chosen.plain.weight))
+    return jax.ShapeDtypeStruct((row.m, row.k), chosen.tokens), weight
+
+
+def workload_for(row: Row) -> Workload:
+    if chosen := format_of(row.case):
+        return _product(row, chosen)
+    kind, _, rest = row.case.partition("_")
+    if rest in FORMATS:
+        return {"fused": _fused, "training": _training, "batched": _batched}[kind](
+            row, FORMATS[rest]
+        )
+    return {"transposed": _transposed, "prune": _prune, "quantize": _quantize}[kind](row)
+
+
+@lru_cache(maxsize=8)
+def tokens_for(dtype: str, m: int, k: int) -> jax.Array:
+    return replace(_BF16, tokens=dtype).random_tokens(m, k)
+
+
+@lru_cache(maxsize=8)
+def weights_for(chosen: Format, n: int, k: int) -> Iterator[Any]:
+    return rotation(chosen.random_weight(n, k))
+
+
+def ours(row: Row, chosen: Format) -> Contender:
+    return Contender.compiled(
+        partial(matmul, **chosen.options),
+        tokens_for(chosen.tokens, row.m, row.k),
+        weights_for(chosen, row.n, row.k),
+    )
+
+
+def _jnp_matmul(plain: Format, row: Row) -> Contender:
+    tokens = tokens_for(plain.tokens, row.m, row.k)
+    run = partial(_jitted_matmul(plain), tokens)
+    return Contender(lambda w: run(w).block_until_ready(), weights_for(plain, row.n, row.k))
+
+
+@lru_cache
+def _jitted_matmul(plain: Format) -> Callable[..., jax.Array]:
+    """The baseline and the expected result share it, so that XLA tunes each shape once."""
+    return jax.jit(partial(jnp.matmul, precision=plain.precision))
+
+
+def _product(row: Row, chosen: Format) -> Workload:
+    tokens = tokens_for(chosen.tokens, row.m, row.k)
+    weight = next(weights_for(chosen, row.n, row.k))
+    entrants = {OURS: partial(ours, row, chosen), BASELINE: partial(_jnp_matmul, _BF16, row)}
+    # XLA has no 2:4 format. A 2:4 int4 weight has no peer at all, so dense int4 stands in.
+    if not chosen.sparse or chosen.weight == "int4":
+        entrants["xla"] = partial(_xla, row, chosen)
+    explanation = jax_mma.explain(tokens, weight, **chosen.options)
+    return Workload(
+        entrants,
+        _jitted_matmul(chosen.plain)(tokens.astype(chosen.plain.tokens), chosen.expand(weight)),
+        chosen.tolerance(row.k),
+        {"tile": explanation.plan and explanation.plan.summary, "passes": explanation.passes},
+    )
+
+
+def _xla(row: Row, chosen: Format) -> Contender:
+    if chosen == chosen.plain:
+        return _jnp_matmul(chosen, row)
+
+    def two_narrow_operands(tokens: jax.Array, weight: jax.Array) -> jax.Array:
+        # XLA's fp8 sums are fast unless the highest precision is asked for.
+        accurate = chosen.precision is None and chosen.weight != "int8"
+        precision = "highest" if accurate else "default"
+        return jnp.matmul(
+            tokens, weight.T, precision=precision, preferred_element_type=chosen.result
+        )
+
+    def weight_only(tokens: jax.Array, weight: jax_mma.Quantized) -> jax.Array:
+        # All in bf16. `todense` would give f32, and XLA twice the bytes to move.
+        values = weight.values if isinstance(weight.values, jax.Array) else weight.values.todense()
+        groups = values.astype(tokens.dtype).reshape(*weight.scale.shape, -1)
+        scaled = groups * weight.scale.astype(tokens.dtype)[..., None]
+        return tokens @ scaled.reshape(weight.shape).T
+
+    weights = weights_for(chosen, row.n, row.k)
+    if chosen.sparse:
+        weights = rotation(with_zeros(next(weights)))
+    function = two_narrow_operands if chosen.tokens == chosen.weight else weight_only
+    return Contender.compiled(function, tokens_for(chosen.tokens, row.m, row.k), weights)
+
+
+@jax.jit
+def with_zeros(weight: Any) -> Any:
+    """A 2:4 weight as a dense one of the same type, with the same scales."""
+    if isinstance(weight, jax_mma.Quantized):
+        return jax_mma.Quantized(weight.values.todense(), weight.scale)
+    return weight.todense()
+
+
+def _beside_jnp(
+    in_ours: Callable[..., Any],
+    in_jnp: Callable[..., Any],
+    fixed: Any,
+    weight: Any,
+    dense: jax.Array,
+) -> Workload:
+    """`dense` is `weight` with zeros where that is pruned."""
+    in_jnp = jax.jit(in_jnp)
+    # Zeros draw less power, and so would make the baseline faster than on real weights.
+    full = random_array(dense.shape, dense.dtype, dense.shape[-2] ** -0.5, seed=2)
+    entrants = {
+        OURS: lambda: Contender.compiled(in_ours, fixed, rotation(weight)),
+        BASELINE: lambda: Contender.compiled(in_jnp, fixed, rotation(full)),
+    }
+    return Workload(entrants, in_jnp(fixed, dense))
+
+
+def _layer_inputs(row: Row) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Tokens, a bias, and an array like the result."""
+    bias = random_array((row.n,), jnp.bfloat16, 1, seed=3)
+    like_result = random_array((row.m, row.n), jnp.bfloat16, 1, seed=4)
+    return tokens_for("bfloat16", row.m, row.k), bias, like_result
+
+
+def _fused(row: Row, chosen: Format) -> Workload:
+    def in_ours(inputs: Any, weight: Any) -> jax.Array:
+        x, bias, residual = inputs
+        return matmul(x, weight, bias=bias, c=residual, activation=jax.nn.gelu, **chosen.options)
+
+    def in_jnp(inputs: Any, weight: jax.Array) -> jax.Array:
+        x, bias, residual = inputs
+        return jax.nn.gelu((x @ weight).astype(jnp.float32) + residual + bias).astype(x.dtype)
+
+    weight = chosen.random_weight(row.n, row.k)
+    return _beside_jnp(in_ours, in_jnp, _layer_inputs(row), weight, chosen.expand(weight))
+
+
+def _training(row: Row, chosen: Format) -> Workload:
+    """A layer's result and its three gradients. A 2:4 weight is pruned anew in every step."""
+
+    def step(layer: Callable[..., jax.Array], inputs: Any, weight: jax.Array) -> Any:
+        x, bias, cotangent = inputs
+        result, backward = jax.vjp(layer, x, weight, bias)
+        return result, backward(cotangent)
+
+    def in_ours(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
+        stored = jax_mma.prune(weight) if chosen.sparse else weight
+        return matmul(x, stored, bias=bias, activation=jax.nn.gelu)
+
+    def in_jnp(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
+        return jax.nn.gelu((x @ weight).astype(jnp.float32) + bias).astype(x.dtype)
+
+    weight = _BF16.random_weight(row.n, row.k)
+    dense = _pruned_in_jnp(weight) if chosen.sparse else weight
+    workload = _beside_jnp(
+        partial(step, in_ours), partial(step, in_jnp), _layer_inputs(row), weight, dense
+    )
+    result, (x_gradient, weight_gradient, bias_gradient) = workload.expected
+    if chosen.sparse:
+        weight_gradient = jnp.where(dense != 0, weight_gradient, 0)
+    return replace(workload, expected=(result, (x_gradient, weight_gradient, bias_gradient)))
+
+
+def _batched(row: Row, chosen: Format) -> Workload:
+    tokens = random_array((_BATCH, row.m, row.k), jnp.bfloat16, 1, seed=1)
+    dense = random_array((_BATCH, row.k, row.n), jnp.bfloat16, row.k**-0.5, seed=2)
+    weight = jax_mma.prune(dense) if chosen.sparse else dense
+    dense = with_zeros(weight) if chosen.sparse else dense
+    workload = _beside_jnp(matmul, jnp.matmul, tokens, weight, dense)
+    return replace(workload, details={"batch": _BATCH})
+
+
+def _transposed(row: Row) -> Workload:
+    tokens, weight = tokens_for("bfloat16", row.m, row.k), _BF16.random_weight(row.n, row.k)
+    if row.case == "transposed_a":
+        return _beside_jnp(
+            partial(matmul, transpose_a=True), lambda x, w: x.T @ w, tokens.T, weight, weight
+        )
+    return _beside_jnp(
+        partial(matmul, transpose_b=True), lambda x, w: x @ w.T, tokens, weight.T, weight.T
+    )
+
+
+def _preparation(row: Row, prepare: Callable[..., Any], expect: Callable[..., Any]) -> Workload:
+    """Its baseline is one pass that reads and writes the bf16 weight."""
+    weights = weights_for(_BF16, row.n, row.k)
+
+    def in_ours() -> Contender:
+        contender = Contender.compiled(lambda _, weight: prepare(weight), None, weights)
+        return replace(contender, to_jax=jax.jit(lambda result: result.todense()))
+
+    baseline = partial(Contender.compiled, lambda _, weight: -weight, None, weights)
+    return Workload({OURS: in_ours, BASELINE: baseline}, expect(next(weights)))
+
+
+def _prune(row: Row) -> Workload:
+    return replace(_preparation(row, jax_mma.prune, _pruned_in_jnp), tolerance=0)
+
+
+def _quantize(row: Row) -> Workload:
+    return _preparation(row, partial(jax_mma.quantize, dtype=jnp.int8), lambda weight: weight)
+
+
+@jax.jit
+def _pruned_in_jnp(weight: jax.Array) -> jax.Array:
+    groups = weight.reshape(-1, 4, weight.shape[1])
+    own, other = jnp.abs(groups)[:, :, None], jnp.abs(groups)[:, None]
+    wins_tie = jnp.tri(4, k=-1, dtype=bool)[..., None]
+    rank = jnp.sum((other > own) | ((other == own) & wins_tie), axis=2)
+    return jnp.where(rank < 2, groups, 0).reshape(weight.shape)
