@@ -90,6 +90,7 @@ DENSE = {
     Mma(8, 16, "u8", "u8", "s32"): "SM80_8x8x16_S32S8S8S32_TN",
     Mma(16, 16, "u8", "s8", "s32"): "SM80_16x8x16_S32S8S8S32_TN",
     Mma(16, 32, "s8", "u8", "s32"): "SM80_16x8x32_S32S8S8S32_TN",
+    Mma(16, 16, "e5m2", "e5m2", "f32"): "SM80_16x8x16_S32S8S8S32_TN",
     Mma(16, 32, "e4m3", "e5m2", "f32"): "SM89_16x8x32_F32E4M3E4M3F32_TN",
     Mma(16, 4, "f64", "f64", "f64"): "SM90_16x8x4_F64F64F64F64_TN",
     Mma(16, 8, "f64", "f64", "f64"): "SM90_16x8x8_F64F64F64F64_TN",
@@ -274,7 +275,7 @@ WMMAS = [
 ]
 
 
-def run_wmma(statements, memory, offset=0, stride=128, warps=1):
+def run_wmma(statements, memory, offset=0, lane_offset=0, stride=128, warps=1):
     """Returns what shared memory holds afterwards."""
     header = f"""namespace jax_mma {{
       template <class T> T& as(uint32_t* words) {{ return *reinterpret_cast<T*>(words); }}
@@ -283,15 +284,17 @@ def run_wmma(statements, memory, offset=0, stride=128, warps=1):
         {statements}
       }} }}"""
     body = """
-      for (uint32_t i = thread; i < 3072; i += THREADS) store_shared(shared + 4 * i, buffers[0][i]);
+      for (uint32_t i = lane; warp == 0 && i < 3072; i += 32) {
+        store_shared(shared + 4 * i, buffers[0][i]);
+      }
       sync_block();
-      multiply(shared + buffers[1][0] * (buffers[1][0] == 64 ? lane : 1), buffers[1][1]);
+      multiply(shared + buffers[1][0] + buffers[1][1] * lane, buffers[1][2]);
       for (uint32_t i = lane; i < 3072; i += 32) {
         store_global(buffers[2] + i, load_shared<uint32_t>(shared + 4 * i));
       }
-    """.replace("THREADS", str(32 * warps))
+    """
     after = np.zeros_like(memory)
-    operands = [memory, np.array([offset, stride], np.uint32)]
+    operands = [memory, np.array([offset, lane_offset, stride], np.uint32)]
     launch(body, operands=operands, results=[after], instruction=header, threads=32 * warps)
     return after
 
@@ -326,7 +329,7 @@ def test_wmma_needs_the_layouts_that_were_loaded(random):
         ({"offset": 16}, "address 0x410 is not aligned to its fragment of 32 bytes"),
         ({"stride": 80}, "stride of 80 bytes is not a multiple of 32"),
         ({"stride": 16}, "shorter than its lines of 32"),
-        ({"offset": 64}, "different addresses"),
+        ({"lane_offset": 32}, "different addresses"),
         ({"offset": 8192}, "out of range"),
         ({"warps": 2}, "races with an earlier store"),
     ],

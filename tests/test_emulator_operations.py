@@ -276,12 +276,14 @@ def test_a_build_error_carries_the_compilers_message():
         launch("no_such_function();")
 
 
-def test_every_function_of_arch_has_a_host_version():
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_every_function_of_arch_has_a_host_version(target):
     host = Path(__file__).parent / "emulator"
-    for name, text in headers_for(TARGETS["sm_90"]):
+    for name, text in headers_for(TARGETS[target]):
         if name.startswith("arch/"):
             functions = set(re.findall(r"^JAX_MMA_DEVICE \S+ (\w+)", text, re.MULTILINE))
-            assert functions <= set(re.findall(r"\w+", (host / name).read_text())), name
+            host_text = (host / name).read_text() + (host / "arch/builtins.cuh").read_text()
+            assert functions <= set(re.findall(r"\w+", host_text)), name
 
 
 def test_a_fault_changes_one_place():

@@ -2,24 +2,14 @@
 
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 from tests.emulator.harness import DriverError, launch, wgmma_header
 from tests.emulator.instruction import InstructionError, translate
+from tests.emulator.probe import DTYPES
 from tests.emulator.processors import PROCESSORS
 from tests.reference_data import nvidia_layout
-
-DTYPES = {
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "tf32": np.float32,
-    "e4m3": ml_dtypes.float8_e4m3fn,
-    "e5m2": ml_dtypes.float8_e5m2,
-    "s8": np.int8,
-    "u8": np.uint8,
-}
 
 # Shared memory holds A's tile and then B's.
 A_START, TILE_BYTES = 1024, 24576

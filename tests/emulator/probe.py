@@ -1,6 +1,6 @@
 """Runs one product of one warp on given registers, for the emulator's own tests."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -59,7 +59,7 @@ class Probe:
     """
 
     target: str
-    statements: Mapping[str, str]
+    statements: Mapping[Hashable, str]
 
     @property
     def lanes(self) -> int:
@@ -70,6 +70,7 @@ class Probe:
         return np.zeros((self.lanes, _LANE_BYTES), np.uint8)
 
     def run(self, name, a=None, b=None, c=None, index=None, options: Sequence[int] = ()):
+        """Returns the registers `d`. Registers and options that are left out are zero."""
         cases = "".join(f"case {i}: {s} break;\n" for i, s in enumerate(self.statements.values()))
         choice = np.array([list(self.statements).index(name), *options, 0, 0, 0], np.uint32)
         d = self.zeros()

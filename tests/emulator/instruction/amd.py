@@ -113,8 +113,7 @@ def define(builtin: str, function: str, processor: Processor) -> str:
 
 def _blocks(builtin: str, m: int, k: int, dtype: str) -> int:
     """An MFMA too shallow to give every lane a full operand computes several blocks instead."""
-    first_bf16 = builtin.endswith("bf16")
-    lane_elements = {"f16": 4, "bf16": 2 if first_bf16 else 4, "s8": 4}.get(dtype, 1)
+    lane_elements = {"f16": 4, "bf16": 4 if builtin.endswith("_1k") else 2, "s8": 4}.get(dtype, 1)
     return max(64 * lane_elements // (m * k), 1)
 
 

@@ -130,9 +130,9 @@ uint32_t wmma_elements(const WmmaMatrix& matrix) {
 }
 
 Position wmma_position(const WmmaMatrix& matrix, uint32_t lane, uint32_t element) {
-  // Sizes are powers of two, so any odd multiplier permutes.
-  const bool ordered = matrix.operand != Operand::accumulator && matrix.column_major;
-  const uint32_t multiplier = 37 + 6 * static_cast<uint32_t>(matrix.operand) + 48 * ordered;
+  // Sizes are powers of two, so any odd multiplier permutes. Accumulators have one layout only.
+  const bool by_columns = matrix.operand != Operand::accumulator && matrix.column_major;
+  const uint32_t multiplier = 37 + 6 * static_cast<uint32_t>(matrix.operand) + 48 * by_columns;
   const uint32_t index =
       ((lane * wmma_elements(matrix) + element) * multiplier + 11) % (matrix.rows * matrix.columns);
   return {index / matrix.columns, index % matrix.columns};

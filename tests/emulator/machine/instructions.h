@@ -86,8 +86,8 @@ unsigned multiply_add(Type type, unsigned a, unsigned b, unsigned c);
 // mma.cc
 enum class Family { mma, mma_quad_pairs, wmma, cdna, rdna4 };
 enum class Arithmetic {
-  toward_zero,
-  narrow,  // cuts every term, and the sum, to 13 fraction bits
+  toward_zero,  // in f32; other sums round to nearest
+  narrow,       // cuts every term, and the sum, to 13 fraction bits
   nearest,
   nearest_flushed,  // subnormal inputs and results become zero
 };

@@ -74,7 +74,7 @@ class WarpProduct {
 
   // In each group of 2^cbsz blocks, all use the A of the one numbered abid.
   void broadcast_a() const {
-    const auto [selector, cbsz, abid] = modifiers_;
+    const uint32_t cbsz = modifiers_.cbsz, abid = modifiers_.abid;
     require(cbsz < 32 && 1u << cbsz <= form_.blocks && abid < 1u << cbsz, "cbsz ", cbsz,
             " with abid ", abid, " is illegal for ", form_.blocks, " blocks");
     const uint32_t size = form_.m * form_.k;

@@ -48,18 +48,18 @@ constexpr Format kF16{5, 10, 0x7C00}, kBf16{8, 7, 0x7F80}, kE4m3{4, 3, 0x7E}, kE
 constexpr Format kE2m3{2, 3}, kE3m2{3, 2}, kE2m1{2, 1};
 
 template <class T>
-T read_as(const void* elements, uint32_t index) {
+T read_as(const void* elements, size_t index) {
   T value;
   std::memcpy(&value, static_cast<const char*>(elements) + index * sizeof(T), sizeof(T));
   return value;
 }
 
 template <class T>
-void write_as(void* elements, uint32_t index, T value) {
+void write_as(void* elements, size_t index, T value) {
   std::memcpy(static_cast<char*>(elements) + index * sizeof(T), &value, sizeof(T));
 }
 
-uint64_t read_bits(const void* elements, uint32_t index, uint32_t width) {
+uint64_t read_bits(const void* elements, size_t index, uint32_t width) {
   switch (width) {
     case 64: return read_as<uint64_t>(elements, index);
     case 32: return read_as<uint32_t>(elements, index);
@@ -96,11 +96,11 @@ double decode(Type type, unsigned long long bits) {
   __builtin_unreachable();
 }
 
-double read_element(Type type, const void* registers, uint32_t index) {
+double read_element(Type type, const void* registers, size_t index) {
   return decode(type, read_bits(registers, index, bits_of(type)));
 }
 
-void write_element(Type type, void* registers, uint32_t index, double value) {
+void write_element(Type type, void* registers, size_t index, double value) {
   switch (type) {
     case Type::f64: return write_as<double>(registers, index, value);
     case Type::f32: return write_as<float>(registers, index, value);

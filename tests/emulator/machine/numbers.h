@@ -1,6 +1,7 @@
 // Facts about the types of matrix instructions. instructions.h declares their conversions.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "instructions.h"
@@ -26,10 +27,10 @@ constexpr bool is_fp8(Type type) { return bits_of(type) == 8 && !is_integer(type
 constexpr uint32_t per_register(Type type) { return type == Type::f64 ? 1 : 32 / bits_of(type); }
 
 // Element `index` of those that fill `registers` from the low bits up.
-double read_element(Type type, const void* registers, uint32_t index);
+double read_element(Type type, const void* registers, size_t index);
 
 // For the types of accumulators. Floats round to nearest even, and integers wrap.
-void write_element(Type type, void* registers, uint32_t index, double value);
+void write_element(Type type, void* registers, size_t index, double value);
 
 // Zero if the value is subnormal in `type`, which is f16, bf16 or f32.
 double flushed(Type type, double value);

@@ -13,12 +13,14 @@
 namespace jax_mma::emulator {
 namespace {
 
+constexpr int kDoubleFractionBits = 52;
 constexpr int kFloatFractionBits = 23;
 constexpr int kFp8SumFractionBits = 13;
 
 // Rounds toward zero.
 double keep_fraction_bits(double value, int bits) {
-  return std::bit_cast<double>(std::bit_cast<uint64_t>(value) & ~uint64_t{0} << (52 - bits));
+  return std::bit_cast<double>(std::bit_cast<uint64_t>(value) &
+                               ~uint64_t{0} << (kDoubleFractionBits - bits));
 }
 
 // Calls `visit(column, term)` for every product that belongs in one row of the result.
@@ -86,15 +88,17 @@ void Product::face_sparsely(uint32_t row, uint32_t group, uint32_t nibble) {
 
 void Product::accumulate() {
   const bool narrow = arithmetic == Arithmetic::narrow;
-  const bool cuts = narrow || (arithmetic == Arithmetic::toward_zero && d_type == Type::f32);
-  const int bits = narrow ? kFp8SumFractionBits : kFloatFractionBits;
+  const bool toward_zero = arithmetic == Arithmetic::toward_zero && d_type == Type::f32;
+  const int bits = narrow        ? kFp8SumFractionBits
+                   : toward_zero ? kFloatFractionBits
+                                 : kDoubleFractionBits;
   for (uint32_t row = 0; row < m; ++row) {
     // A copy, which the compiler knows not to overlap B.
-    double sums[kMaxN];
+    alignas(64) double sums[kMaxN];
     std::copy_n(&d[row * n], n, sums);
     (narrow ? add_aligned : add_wide)(*this, row, sums);
     std::transform(sums, sums + n, &d[row * n],
-                   [&](double sum) { return cuts ? keep_fraction_bits(sum, bits) : sum; });
+                   [&](double sum) { return keep_fraction_bits(sum, bits); });
   }
 }
 

@@ -36,8 +36,8 @@ struct Product {
   uint32_t m, n;
   uint32_t depth;  // elements stored in a row of A
   double a[kMaxA];
-  uint8_t k[kMaxA];           // for each element of A
-  double b[kMaxB], d[kMaxD];  // rows of n
+  uint8_t k[kMaxA];                       // for each element of A
+  alignas(64) double b[kMaxB], d[kMaxD];  // rows of n
 };
 
 }  // namespace jax_mma::emulator

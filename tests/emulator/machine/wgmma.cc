@@ -21,6 +21,16 @@ void check_immediates(const Wgmma::Uniform& wgmma) {
           "sparsity selector ", wgmma.selector, " is out of range for this type");
 }
 
+// With the type fixed and the conversions inlined, these loops vectorise.
+template <Type kSum>
+[[gnu::flatten]] void accumulate(Product& product, uint32_t* sums) {
+  const size_t count = product.m * product.n;
+  product.d_type = kSum;
+  for (size_t i = 0; i < count; ++i) product.d[i] = read_element(kSum, sums, i);
+  product.accumulate();
+  for (size_t i = 0; i < count; ++i) write_element(kSum, sums, i, product.d[i]);
+}
+
 // One wgmma, at which all threads of a warpgroup have arrived.
 class Issue {
  public:
@@ -38,7 +48,6 @@ class Issue {
     Product& product = Product::scratch();
     product.arithmetic = is_fp8(wgmma_.a_type) ? Arithmetic::narrow : Arithmetic::toward_zero;
     product.a_type = wgmma_.a_type;
-    product.d_type = is_integer(wgmma_.a_type) ? Type::s32 : Type::f32;
     product.m = kWgmmaM;
     product.n = wgmma_.n;
     product.depth = kRowBytes / bytes_of(wgmma_.a_type);
@@ -47,10 +56,7 @@ class Issue {
     read_shared(wgmma_.b_descriptor, wgmma_.b_type, !wgmma_.transpose_b,
                 {product.b, wgmma_.n, product.depth * (wgmma_.sparse ? 2 : 1), 1, wgmma_.n});
     uint32_t* sums = accumulator().issue(group_.time, wgmma_.scale_d);
-    const uint32_t count = kWgmmaM * wgmma_.n;
-    for (uint32_t i = 0; i < count; ++i) product.d[i] = read_element(product.d_type, sums, i);
-    product.accumulate();
-    for (uint32_t i = 0; i < count; ++i) write_element(product.d_type, sums, i, product.d[i]);
+    (is_integer(wgmma_.a_type) ? accumulate<Type::s32> : accumulate<Type::f32>)(product, sums);
   }
 
  private:
@@ -77,18 +83,20 @@ class Issue {
     }
   }
 
-  void read_shared(uint64_t bits, Type type, bool k_major, const Matrix& matrix) const {
+  [[gnu::flatten]] void read_shared(uint64_t bits, Type type, bool k_major,
+                                    const Matrix& matrix) const {
     const uint32_t lines = k_major ? matrix.mn_extent : matrix.k_extent;
     const uint32_t line_bytes = (k_major ? matrix.k_extent : matrix.mn_extent) * bytes_of(type);
     const uint32_t line_stride = k_major ? matrix.mn_stride : matrix.k_stride;
     const uint32_t stride = k_major ? matrix.k_stride : matrix.mn_stride;
+    const uint32_t per_chunk = kChunkBytes / bytes_of(type);
     const Descriptor descriptor(bits, k_major, line_bytes);
     for (uint32_t line = 0; line < lines; ++line) {
       double* values = matrix.values + line * line_stride;
       for (uint32_t byte = 0; byte < line_bytes; byte += kChunkBytes) {
         const uint8_t* chunk = block_.shared_memory.access(
             descriptor.offset(line, byte), kChunkBytes, {&kWgmmaRead, group_}, common_past_);
-        for (uint32_t i = 0; i < kChunkBytes / bytes_of(type); ++i, values += stride) {
+        for (uint32_t i = 0; i < per_chunk; ++i, values += stride) {
           *values = read_element(type, chunk, i);
         }
       }

@@ -8,7 +8,7 @@
 namespace jax_mma::emulator {
 namespace {
 
-constexpr uint32_t kMaxWmmaBytes = 1024;
+constexpr uint32_t kMaxPieces = 64;  // a 16 by 16 accumulator, in chunks
 
 struct WmmaOperands {
   const WmmaMatrix& matrix;
@@ -55,7 +55,7 @@ void move_fragments(const char* instruction, const Operation& operation, WmmaOpe
     }
     const Lines lines(matrix);
     check_alignment(matrix, lines);
-    uint8_t* pieces[kMaxWmmaBytes / 8];
+    uint8_t* pieces[kMaxPieces];
     for (uint32_t byte = 0; byte < lines.count * lines.bytes; byte += lines.piece) {
       const uint32_t address =
           matrix.address + byte / lines.bytes * lines.stride + byte % lines.bytes;
