@@ -5,6 +5,7 @@ from jax_mma.api import dot_general, explain, matmul
 from jax_mma.arrays.placement import shardings
 from jax_mma.arrays.quantized import Quantized, quantize
 from jax_mma.arrays.sparse import SparseMatrix, compress, prune
+from jax_mma.checkpoint import load, save
 from jax_mma.explanation import Explanation
 from jax_mma.ops.primitive import products_saveable
 from jax_mma.runtime.device import export_checks
@@ -18,10 +19,12 @@ __all__ = [
     "explain",
     "export_checks",
     "isa",
+    "load",
     "matmul",
     "products_saveable",
     "prune",
     "quantize",
+    "save",
     "shardings",
     "testing",
 ]

@@ -1,4 +1,4 @@
-"""Vendors' tables, from the folder that JAX_MMA_REFERENCE_DATA names. Tests skip without it."""
+"""Vendors' files, from the folder that JAX_MMA_REFERENCE_DATA names. Tests skip without it."""
 
 import csv
 import gzip
@@ -82,11 +82,15 @@ def _amd_tables() -> dict[str, AmdLayout]:
     return dict(tables)
 
 
-def _rows(name: str) -> Iterator[dict[str, str]]:
+def reference_path(*parts: str) -> Path:
     root = os.environ.get("JAX_MMA_REFERENCE_DATA")
     if not root:
-        pytest.skip("JAX_MMA_REFERENCE_DATA does not name the folder with the vendors' tables")
-    path = Path(root, "layouts", name)
+        pytest.skip("JAX_MMA_REFERENCE_DATA does not name the folder with the vendors' files")
+    return Path(root, *parts)
+
+
+def _rows(name: str) -> Iterator[dict[str, str]]:
+    path = reference_path("layouts", name)
     with (gzip.open if path.suffix == ".gz" else open)(path, "rt", newline="") as file:
         yield from csv.DictReader(file)
 
