@@ -1,6 +1,6 @@
 """Dense, 2:4-sparse and quantized matrix products for JAX, on our own GPU kernels."""
 
-from jax_mma import isa, testing
+from jax_mma import isa, pruning, testing
 from jax_mma.api import dot_general, explain, matmul
 from jax_mma.arrays.placement import shardings
 from jax_mma.arrays.quantized import Quantized, quantize
@@ -23,6 +23,7 @@ __all__ = [
     "matmul",
     "products_saveable",
     "prune",
+    "pruning",
     "quantize",
     "save",
     "shardings",

@@ -1,0 +1,188 @@
+"""Wanda (Sun et al., 2023) and SparseGPT (Frantar and Alistarh, 2023), for one weight."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_mma.arrays.base import StructuredMatrix, bits_of, matrix_axis
+from jax_mma.arrays.quantized import Quantized, quantize, round_to, scale_for
+from jax_mma.arrays.sparse import SparseMatrix, prune
+from jax_mma.pruning.statistics import Statistics, matmul_in_f32
+
+# Channels are settled four at a time inside a block, and the rest is updated once for each block.
+_LARGEST_BLOCK = 64
+_FLOAT32 = np.finfo(np.float32)
+
+
+class _Settled(NamedTuple):
+    """Rows of a [K, N] weight that will not change any more."""
+
+    values: jax.Array  # divided by their scale
+    kept: jax.Array
+    errors: jax.Array  # what each lost, over its pivot; the later rows are updated from these
+
+
+def wanda(weight: ArrayLike, statistics: Statistics, axis: int = -2) -> SparseMatrix:
+    """Ranks each element by its magnitude times the norm of its input channel. None changes."""
+    weight, axis = _checked(weight, statistics, axis)
+    return _wanda(weight, statistics.gram, axis)
+
+
+def sparsegpt(
+    weight: ArrayLike,
+    statistics: Statistics,
+    axis: int = -2,
+    *,
+    dtype: DTypeLike | None = None,
+    group_size: int | None = None,
+    damping: float = 0.01,
+) -> SparseMatrix | Quantized:
+    """Prunes the input channels in order, and lets the later ones make up for what was lost.
+
+    Args:
+      weight: A matrix or a stack of them.
+      statistics: Of the weight's inputs: one set, or one for each matrix of the stack.
+      axis: The contracted one: -2 for `w` in `x @ w`, or -1 for an [out, in] weight.
+      dtype, group_size: If given, quantizes as `jax_mma.quantize` does, but in the same pass, so
+        that rounding errors are made up for too. `group_size` is a multiple of 4.
+      damping: This share of the Gram matrix's mean diagonal is added to its diagonal. More trusts
+        the statistics less, and moves the result towards pruning by magnitude.
+    """
+    weight, axis = _checked(weight, statistics, axis)
+    if dtype is not None:
+        dtype = np.dtype(dtype)
+        # For its checks of the type and the group size.
+        jax.eval_shape(partial(quantize, dtype=dtype, axis=axis, group_size=group_size), weight)
+    if group_size is not None and (dtype is None or group_size % 4):
+        raise ValueError(
+            f"group_size={group_size} with dtype={dtype}: a group size must be a multiple of 4, "
+            "and needs a type to quantize to, such as jnp.int4."
+        )
+    if not damping > 0:
+        raise ValueError(
+            f"damping={damping} must be positive. The default of 0.01 suits most layers."
+        )
+    return _sparsegpt(weight, statistics.gram, damping, axis, dtype, group_size)
+
+
+def _checked(weight: ArrayLike, statistics: Statistics, axis: int) -> tuple[jax.Array, int]:
+    if isinstance(weight, StructuredMatrix):
+        raise TypeError(f"The weight is a {type(weight).__name__} already. Pass its `.todense()`.")
+    if not isinstance(statistics, Statistics):
+        raise TypeError(
+            f"Expected Statistics, not {type(statistics).__name__}. Pass `Statistics.of(inputs)`."
+        )
+    weight = jnp.asarray(weight)
+    if not jnp.issubdtype(weight.dtype, jnp.floating) or bits_of(weight.dtype) < 16:
+        raise TypeError(
+            f"The weight is {weight.dtype}, but pruning needs floats of 16 bits or more. Multiply "
+            "it by its scale first."
+        )
+    statistics.check_fit(weight.shape, axis)
+    jax.eval_shape(partial(prune, axis=axis), weight)  # for its check of the shape
+    return weight, matrix_axis(axis, weight.shape)
+
+
+@partial(jax.jit, static_argnums=2)
+def _wanda(weight: jax.Array, gram: jax.Array, axis: int) -> SparseMatrix:
+    # With the floor, channels that were never active are still ranked by magnitude.
+    norms = jnp.sqrt(jnp.maximum(jnp.diagonal(gram, 0, -2, -1), _FLOAT32.smallest_normal))
+    scores = jnp.abs(weight.astype(jnp.float32)) * jnp.expand_dims(norms, -3 - axis)
+    return prune(weight, axis, scores=scores)
+
+
+@partial(jax.jit, static_argnums=(3, 4, 5))
+def _sparsegpt(
+    weight: jax.Array,
+    gram: jax.Array,
+    damping: float,
+    axis: int,
+    dtype: np.dtype[Any] | None,
+    group_size: int | None,
+) -> SparseMatrix | Quantized:
+    factor = jnp.vectorize(partial(_inverse_factor, damping=damping), signature="(k,k)->(k,k)")
+    settle = jnp.vectorize(
+        partial(_settle_matrix, dtype=dtype, group_size=group_size),
+        signature="(k,n),(k,k)->(k,n),(k,n),(groups,n)",
+    )
+    values, kept, scale = settle(jnp.moveaxis(weight, axis, -2).astype(jnp.float32), factor(gram))
+    sparse = prune(values, scores=kept).astype(weight.dtype if dtype is None else dtype)
+    result = sparse if dtype is None else Quantized(sparse, scale)
+    return result if axis == -2 else result.mT
+
+
+def _inverse_factor(gram: jax.Array, damping: float) -> jax.Array:
+    """The upper triangular U whose Uᵀ U is the inverse of the damped Gram matrix.
+
+    Row i of U, over U[i, i], is the least-squares way for the channels after i to stand in for it.
+    """
+    identity = jnp.eye(len(gram), dtype=gram.dtype)
+    # With next to no damping, a channel that was never active never displaces one that was.
+    shares = jnp.diag(jnp.where(jnp.diagonal(gram) > 0, 1, 2**-40))
+    gram = gram / jnp.maximum(jnp.mean(jnp.diagonal(gram)), _FLOAT32.smallest_normal)
+
+    def attempt(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        # Factoring in reverse order gives U's inverse, which saves inverting the Gram matrix.
+        _, ridge = state
+        return jnp.flip(jnp.linalg.cholesky(jnp.flip(gram + ridge * shares))), 10 * ridge
+
+    # With few tokens, rounding can leave the matrix indefinite, and then it needs more damping.
+    root, _ = lax.while_loop(
+        lambda state: jnp.isnan(state[0]).any() & jnp.isfinite(gram).all(),
+        attempt,
+        attempt((identity, jnp.maximum(jnp.float32(damping), _FLOAT32.eps))),
+    )
+    return solve_triangular(root, identity)
+
+
+def _settle_matrix(
+    weight: jax.Array, factor: jax.Array, dtype: np.dtype[Any] | None, group_size: int | None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The values, the pattern and the scales of a [K, N] weight."""
+    depth = len(weight)
+    size = group_size or max(size for size in range(4, _LARGEST_BLOCK + 1, 4) if depth % size == 0)
+
+    def scale_of(rows: jax.Array) -> jax.Array:
+        largest = jnp.abs(rows).max(0)
+        return (
+            jnp.ones_like(largest) if dtype is None else scale_for(largest, dtype, _FLOAT32.dtype)
+        )
+
+    channel_scale = scale_of(weight)
+
+    def step(weight: jax.Array, start: jax.Array) -> tuple[jax.Array, Any]:
+        block, factor_rows = (lax.dynamic_slice_in_dim(x, start, size) for x in (weight, factor))
+        scale = scale_of(block) if group_size else channel_scale
+        block_factor = lax.dynamic_slice_in_dim(factor_rows, start, size, axis=1)
+        settled = _settle_block(block / scale, block_factor, dtype)
+        return weight - matmul_in_f32(factor_rows.T, settled.errors * scale), (settled, scale)
+
+    settled, scales = lax.scan(step, weight, jnp.arange(0, depth, size))[1]
+    values, kept, _ = (each.reshape(weight.shape) for each in settled)
+    return values, kept, scales if group_size else channel_scale[None]
+
+
+def _settle_block(block: jax.Array, factor: jax.Array, dtype: np.dtype[Any] | None) -> _Settled:
+    def step(block: jax.Array, start: jax.Array) -> tuple[jax.Array, _Settled]:
+        group, factor_rows = (lax.dynamic_slice_in_dim(x, start, 4) for x in (block, factor))
+        group_factor = lax.dynamic_slice_in_dim(factor_rows, start, 4, axis=1)
+        pivots = jnp.diagonal(group_factor)[:, None]
+        # The square of a score is what dropping that element alone adds to the squared error.
+        kept = prune(jnp.ones(group.shape, bool), scores=jnp.abs(group) / pivots).todense()
+        values, errors = [], []
+        for row in range(4):
+            rounded = group[row] if dtype is None else round_to(group[row], dtype)
+            values.append(jnp.where(kept[row], rounded.astype(jnp.float32), 0))
+            errors.append((group[row] - values[row]) / pivots[row])
+            group -= group_factor[row, :, None] * errors[row]
+        settled = _Settled(jnp.stack(values), kept, jnp.stack(errors))
+        return block - matmul_in_f32(factor_rows.T, settled.errors), settled
+
+    _, groups = lax.scan(step, block, jnp.arange(0, len(block), 4))
+    return _Settled(*(each.reshape(block.shape) for each in groups))

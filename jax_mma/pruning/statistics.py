@@ -1,0 +1,110 @@
+"""What pruning needs to know about a layer's inputs, in a size that does not grow with the data."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from tqdm.auto import tqdm
+
+from jax_mma.arrays.base import Operand, matrix_axis, todense
+
+Batch = TypeVar("Batch")
+
+# SparseGPT inverts the Gram matrix, which would magnify the rounding errors of tf32.
+matmul_in_f32 = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Statistics:
+    """Sums over the tokens that a layer has seen. `a + b` covers the tokens of both.
+
+    For a stack of layers, `jax.vmap(Statistics.of)` or the outputs of a scan give a stack of these.
+    """
+
+    gram: jax.Array  # float32 [..., K, K], the sum of each token's outer product with itself
+    tokens: jax.Array
+
+    @staticmethod
+    def of(inputs: ArrayLike) -> "Statistics":
+        """From the `x` of `x @ w`, as [..., K]. Rows of zeros add nothing, so zero any padding."""
+        return _statistics_of(jnp.asarray(inputs))
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        if self.gram.shape != other.gram.shape:
+            raise ValueError(
+                f"Cannot add statistics of shapes {self.gram.shape} and {other.gram.shape}. Both "
+                "must come from the same layer's inputs, with the channels on the last axis."
+            )
+        return Statistics(self.gram + other.gram, self.tokens + other.tokens)
+
+    def check_fit(self, shape: tuple[int, ...], axis: int) -> None:
+        """Refuses a weight that these inputs cannot be multiplied with."""
+        stack, channels = self.gram.shape[:-2], self.gram.shape[-1]
+        if len(shape) < 2 or shape[matrix_axis(axis, shape)] != channels:
+            raise ValueError(
+                f"The statistics have {channels} channels, which is not axis {axis} of a matrix of "
+                f"shape {shape}. Pass this layer's inputs, with axis=-2 for `w` in `x @ w` or "
+                "axis=-1 for an [out, in] weight."
+            )
+        if stack not in ((), shape[:-2]):
+            raise ValueError(
+                f"The statistics are stacked as {stack}, but the weight has shape {shape}. Give "
+                "one set for each matrix, or one for all."
+            )
+
+
+@jax.jit
+def _statistics_of(inputs: jax.Array) -> Statistics:
+    if inputs.ndim == 0:
+        raise ValueError("A layer's inputs have the shape [..., channels], but this is a scalar.")
+    rows = inputs.reshape(prod(inputs.shape[:-1]), inputs.shape[-1]).astype(jnp.float32)
+    return Statistics(matmul_in_f32(rows.T, rows), jnp.int32(len(rows)))
+
+
+def calibrate(
+    layer_inputs: Callable[[Batch], Mapping[str, ArrayLike | Statistics]],
+    batches: Iterable[Batch],
+    *,
+    progress: bool = True,
+) -> dict[str, Statistics]:
+    """Sums each layer's statistics over `batches`, holding one batch's inputs at a time.
+
+    `layer_inputs(batch)` runs the model. It returns, by the path of each weight to prune, what that
+    weight was multiplied with, or the `Statistics` of that.
+    """
+    totals: dict[str, Statistics] = {}
+    for batch in tqdm(batches, "Calibrating", unit="batch", disable=not progress, leave=False):
+        for path, inputs in layer_inputs(batch).items():
+            new = inputs if isinstance(inputs, Statistics) else Statistics.of(inputs)
+            totals[path] = totals[path] + new if path in totals else new
+        # Otherwise dispatch runs ahead of the device, and the inputs of many batches pile up.
+        jax.block_until_ready(totals)
+    if not totals:
+        raise ValueError(
+            "Calibration saw no inputs: `batches` is empty or used up, or `layer_inputs` returns "
+            "an empty dict."
+        )
+    return totals
+
+
+@partial(jax.jit, static_argnames="axis")
+def output_error(
+    weight: Operand, pruned: Operand, statistics: Statistics, axis: int = -2
+) -> jax.Array:
+    """`|x @ weight - x @ pruned| / |x @ weight|` in the Frobenius norm, over the tokens seen."""
+    statistics.check_fit(weight.shape, axis)
+
+    def squared_output(matrix: jax.Array) -> jax.Array:
+        matrix = jnp.moveaxis(matrix, axis, -2)
+        return jnp.maximum(jnp.sum(matrix * matmul_in_f32(statistics.gram, matrix)), 0)
+
+    dense = todense(weight).astype(jnp.float32)
+    lost = squared_output(dense - todense(pruned).astype(jnp.float32))
+    return jnp.sqrt(jnp.where(lost == 0, 0, lost / squared_output(dense)))
