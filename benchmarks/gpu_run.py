@@ -99,7 +99,7 @@ class Run:
         if stage in _SANITIZERS:
             # From the log, since a sanitizer that runs out of time gives no verdict.
             record["findings"] = list(dict.fromkeys(_SANITIZER_FINDING.findall(output)))
-        if stage == "card" or (status != "passed" and not record.get("tests")):
+        if stage == "card" or (status != "passed" and not self._results(stage).exists()):
             record["output"] = output.strip()[-_LOG_TAIL_CHARACTERS:]
         return record
 
@@ -130,7 +130,9 @@ class Run:
         return _sanitizer_command(stage) + command if stage in _SANITIZERS else command
 
     def _environment(self, stage: str) -> dict[str, str]:
-        paths = [str(_ROOT), str(_INSTALLED), os.environ.get("PYTHONPATH")]
+        # An earlier run's build may be stale, and must not hide an installed launcher.
+        built = [str(_INSTALLED)] * ("build" in self.arguments.stages)
+        paths = [str(_ROOT), *built, os.environ.get("PYTHONPATH")]
         environment = {
             "JAX_MMA_CACHE_DIR": str(_ROOT / "build" / "kernels"),  # shared by all stages
             **os.environ,

@@ -68,8 +68,8 @@ def work(job: Job, connection: Connection) -> None:
 
 def _device(job: Job) -> str:
     if job.emulate:
-        import_module("tests.emulator.build").machine_library()
-        return "the emulator, on a CPU"
+        with import_module("tests.emulator").emulate("sm_90"):  # which builds it
+            return "the emulator, on a CPU"
     return jax.devices("gpu")[0].device_kind
 
 

@@ -137,7 +137,7 @@ def test_a_hang_or_a_fault_loses_only_its_test(tmp_path):
 @pytest.mark.sweep
 def test_every_stage_and_every_case(tmp_path):
     chosen = ["card", "lane_maps", "first_use", "conformance", "benchmarks"]
-    options = ["-k", "sparse and (lane_maps or transformations)", "--seconds=3000"]
+    options = ["-k", "lane_maps or scan", "--seconds=3000"]
     done, stages = rehearse(tmp_path, "--stages", *chosen, *options)
     assert done.returncode == 0, done.stdout
     assert list(stages) == chosen
