@@ -1,6 +1,6 @@
 """What jax_mma costs on the host: compiling, lowering and eager calls. It needs NVRTC, but no GPU.
 
-Each figure is the least among several new processes: CPU time, or for eager calls wall time.
+Each figure is the least CPU time among several new processes, which other load changes little.
 """
 
 import os
@@ -103,11 +103,18 @@ _EAGER_CALLS: dict[str, Callable[..., jax.Array]] = {
 
 def call_eagerly() -> list[float]:
     """Microseconds, on operands so small that the call is all there is."""
+    # Waking another thread would take longer than the call, by an amount that varies.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     x = jnp.ones((8, 8))
     operands = x, jax_mma.prune(x), jnp.ones(8)
 
     def microseconds(call: Callable[..., jax.Array]) -> float:
-        times = timeit.repeat(lambda: call(*operands).block_until_ready(), number=20, repeat=30)
+        times = timeit.repeat(
+            lambda: call(*operands).block_until_ready(),
+            timer=time.process_time,
+            number=20,
+            repeat=30,
+        )
         return 1e6 * min(times) / 20
 
     return [microseconds(call) for call in _EAGER_CALLS.values()]

@@ -15,11 +15,13 @@ import pytest
 from benchmarks import gpu_run, report, rows, run
 from benchmarks.job import Job
 from jax_mma import bench
+from tests.emulator.build import machine_library
 
 ROOT = Path(__file__).parents[1]
 
 
 def rehearse(folder, *options):
+    machine_library()  # its first build could outlast a step's limit
     command = [sys.executable, "-m", "benchmarks.gpu_run", folder, "--emulate", *options]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     return done, json.loads((folder / "summary.json").read_text())["stages"]
