@@ -27,8 +27,8 @@ def _compile(row: Row, every_tile: bool) -> None:
     import jax_mma
     from benchmarks.workloads import format_of, shapes_of
     from jax_mma.ops.arguments import pinned_tiling
-    from jax_mma.plan.config import Tiling
     from jax_mma.plan.hopper.config import TILES
+    from jax_mma.plan.tiling import Tiling
 
     if chosen := format_of(row.case):
         operands = shapes_of(row, chosen)

@@ -73,7 +73,7 @@ def matmul(
         instruction,
     )
     multiply = _compiled_matmul if activation is None or _belongs_to_jax(activation) else _matmul
-    return multiply(_accepted(a), _accepted(b), terms_of(bias, c, alpha, beta), static)
+    return multiply(*_accepted(a, b, static), terms_of(bias, c, alpha, beta), static)
 
 
 def _matmul(a: Any, b: Any, terms: dict[str, Any], static: Static) -> jax.Array:
@@ -90,9 +90,13 @@ def _belongs_to_jax(function: Callable[..., Any]) -> bool:
     return any(getattr(module, name, None) is function for module in (jax.nn, jnp, lax))
 
 
-def _accepted(operand: Any) -> Any:
+def _accepted(a: Any, b: Any, static: Static) -> tuple[Any, Any]:
     """jit takes neither lists nor, in JAX 0.10, 6-bit NumPy arrays."""
-    return operand if isinstance(operand, jax.Array | StructuredMatrix) else as_operand(operand)
+    if not isinstance(a, jax.Array):
+        a = as_operand(a, -2 if static.transpose_a else -1)
+    if not isinstance(b, jax.Array):
+        b = as_operand(b, -1 if static.transpose_b else -2)
+    return a, b
 
 
 StructuredMatrix.product = matmul
@@ -117,7 +121,7 @@ def dot_general(
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
     )
-    return _dot_general(_accepted(lhs), _accepted(rhs), numbers, static)
+    return _dot_general(*_accepted(lhs, rhs, static), numbers, static)
 
 
 @partial(jax.jit, static_argnums=(2, 3), inline=True)
@@ -164,13 +168,14 @@ def explain(
         raise TypeError(
             f"explain takes the options of matmul, and {unknown[0]!r} is not one of them."
         )
+    static = Static(**options)
     device = current_device()
     if target is not None and target != device.target.name:
         device = Device(target_named(target))
     explanations = []
 
     def trace(a: Any, b: Any, terms: dict[str, Any]) -> None:
-        equation, inputs = matmul_equation(a, b, terms, Static(**options))
+        equation, inputs = matmul_equation(a, b, terms, static)
         spec, unfused_because = equation.fusion
         decision = decide(
             spec, inputs if spec.epilogue else Inputs(inputs.a, inputs.b), device.target
@@ -183,7 +188,7 @@ def explain(
             ]
         explanations.append(Explanation(device, decision.reason, decision.plan, tuple(passes)))
 
-    arguments = (_accepted(a), _accepted(b), terms_of(bias, c, alpha, beta))
+    arguments = (*_accepted(a, b, static), terms_of(bias, c, alpha, beta))
     jax.eval_shape(trace, *jax.tree.map(_unsharded, arguments))
     return explanations[0]
 

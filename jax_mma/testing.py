@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
+from jax_mma import isa
 from jax_mma.api import matmul
 from jax_mma.arrays.base import bits_of, todense
 from jax_mma.arrays.quantized import Quantized, as_operand
@@ -24,6 +25,7 @@ _OPERAND_BITS = {
     Precision.DEFAULT: 11,
     Precision.FAST_FP8: 11,
     Precision.F16: 11,
+    Precision.F16_SUMS: 11,
     Precision.TF32: 11,
     Precision.BF16_X3: 16,
 }
@@ -118,6 +120,12 @@ def _sum_error(
         for dtype in (a, b):
             if is_inexact(dtype) and ml_dtypes.finfo(dtype).nmant >= kept:
                 error += 2.0 ** (1 - kept)
+    pinned = [row for row in isa.instructions() if row.name == options.get("instruction")]
+    if precision is Precision.F16_SUMS or (pinned and pinned[0].c_type.bits == 16):
+        # Rounded after each instruction, and the shallowest adds four products.
+        error += (depth / 4 + 1) * 2.0 ** (
+            1 - (pinned[0].c_type.significant_bits if pinned else 11)
+        )
     if all(dtype in (jnp.float8_e4m3fn, jnp.float8_e5m2) for dtype in (a, b)):
         summed = {Precision.DEFAULT: min(depth, _FP8_PROMOTION_DEPTH), Precision.FAST_FP8: depth}
         error += summed.get(precision, 0) * _FP8_SUM_UNIT

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import jax_mma
-from jax_mma.runtime.device import local_gpus
+from jax_mma.runtime.device import current_device, local_gpus
 from tests.emulator import emulate
 
 
@@ -46,6 +46,19 @@ def _gpu():
     if not local_gpus():
         pytest.skip("there is no GPU")
     yield Backend("gpu", "gpu", runs_kernels=True)
+
+
+@contextmanager
+def running_on(place, target):
+    """The emulator or the GPU, for a test of one target's kernels."""
+    if place == "emulator":
+        with _cpu(), emulate(target, cores=8):
+            yield Backend(place, "cpu", runs_kernels=True)
+        return
+    with _gpu() as backend, jax.default_device(local_gpus()[0]):
+        if current_device().target.name != target:
+            pytest.skip(f"the GPU is not {target}")
+        yield backend
 
 
 BACKENDS = {"cpu": _cpu, "emulator": _emulator, "gpu": _gpu}

@@ -6,7 +6,7 @@ import pytest
 
 import jax_mma
 from jax_mma.ops.arguments import pinned_tiling
-from jax_mma.plan.config import Tiling
+from jax_mma.plan.tiling import Tiling
 from tests.oracle import INDEX_PAIRS, dtype_named, f64
 
 ROWS, DEPTH = 128, 256

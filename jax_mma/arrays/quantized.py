@@ -100,13 +100,13 @@ class Quantized(StructuredMatrix):
         return f"Quantized(values={self.values!r}, scale={self.scale!r})"
 
 
-def as_operand(value: Any) -> Any:
-    """An array, a structured matrix, or the shape and type of an array."""
+def as_operand(value: Any, axis: int = -2) -> Any:
+    """An array, a structured matrix, or an array's shape and type. 6-bit ones are packed along `axis`."""
     if isinstance(value, StructuredMatrix | jax.ShapeDtypeStruct):
         return value
     if hasattr(value, "dtype") and bits_of(value.dtype) == 6:
         widened = jnp.asarray(value.astype(jnp.bfloat16))
-        return pack(widened, value.dtype, -2) if value.ndim >= 2 else widened
+        return pack(widened, value.dtype, axis) if value.ndim >= 2 else widened
     return jnp.asarray(value)
 
 

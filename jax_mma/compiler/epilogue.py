@@ -2,7 +2,7 @@
 
 from jax_mma.plan.expression import Expression, Step, ValueType
 
-CPP_TYPES = {"float32": "float", "int32": "int32_t", "bool": "bool"}
+CPP_TYPES = {"float32": "float", "float64": "double", "int32": "int32_t", "bool": "bool"}
 
 _ANY_TYPE = {
     "eq": "{0} == {1}",
@@ -13,16 +13,22 @@ _ANY_TYPE = {
     "ge": "{0} >= {1}",
 }
 
+_ANY_FLOAT = {
+    **_ANY_TYPE,
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "neg": "-{0}",
+    "is_finite": "is_finite({0})",
+    "select_n": "{0} ? {2} : {1}",
+}
+
 # By the type of the last argument. Trigonometry and pow are absent because their slow paths need a
 # stack. Integers wrap, as in JAX, which C++ promises only for unsigned ones.
 _TEMPLATES: dict[ValueType, dict[str, str]] = {
     "float32": {
-        **_ANY_TYPE,
-        "add": "{0} + {1}",
-        "sub": "{0} - {1}",
-        "mul": "{0} * {1}",
-        "div": "{0} / {1}",
-        "neg": "-{0}",
+        **_ANY_FLOAT,
         "abs": "fabsf({0})",
         "sign": "{0} > 0 ? 1.0f : {0} < 0 ? -1.0f : {0}",
         "max": "arch::maximum({0}, {1})",
@@ -36,15 +42,18 @@ _TEMPLATES: dict[ValueType, dict[str, str]] = {
         "rsqrt": "rsqrtf({0})",
         "exp": "expf({0})",
         "exp2": "exp2f({0})",
-        "expm1": "expm1f({0})",
+        "expm1": "math::expm1({0})",
         "log": "logf({0})",
-        "log1p": "log1pf({0})",
+        "log1p": "math::log1p({0})",
         "logistic": "arch::logistic({0})",
-        "tanh": "tanhf({0})",
-        "erf": "erff({0})",
-        "erfc": "erfcf({0})",
-        "is_finite": "is_finite({0})",
-        "select_n": "{0} ? {2} : {1}",
+        "tanh": "math::tanh({0})",
+        "erf": "math::erf({0})",
+        "erfc": "math::erfc({0})",
+    },
+    "float64": {
+        **_ANY_FLOAT,
+        "max": "{0} > {1} || {0} != {0} ? {0} : {1}",
+        "min": "{0} < {1} || {0} != {0} ? {0} : {1}",
     },
     "int32": {
         **_ANY_TYPE,
@@ -100,7 +109,8 @@ def _value(step: Step, expression: Expression) -> str:
         case "constant" if step.type == "bool":
             return "true" if step.number else "false"
         case "constant":
-            return f"arch::bit_cast<{CPP_TYPES[step.type]}>({step.number:#x}u)"
+            bits = "uint64_t" if step.type == "float64" else "uint32_t"
+            return f"arch::bit_cast<{CPP_TYPES[step.type]}>({bits}{{{step.number:#x}u}})"
         case "integer_pow":
             power = " * ".join(names * abs(step.number))
             return power if step.number > 0 else f"1.0f / ({power})"

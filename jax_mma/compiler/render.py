@@ -4,27 +4,24 @@ from functools import lru_cache
 
 from jax_mma.compiler.epilogue import CPP_TYPES, statements
 from jax_mma.compiler.source import KernelSource, headers_for
+from jax_mma.compiler.warp_instruction import warp_instruction_header
 from jax_mma.compiler.wgmma import wgmma_header
-from jax_mma.isa.dtypes import NumberType
+from jax_mma.isa.layout import Digit, LaneLayout
 from jax_mma.isa.target import Target
+from jax_mma.isa.tile import run_length, warp_tile
 from jax_mma.plan.config import KernelConfig
-from jax_mma.plan.expression import Expression
 from jax_mma.plan.hopper.config import HopperConfig
 from jax_mma.plan.problem import Layout
+from jax_mma.plan.roles import Output
+from jax_mma.plan.tiled.config import SharedTile, Source, TiledConfig
 
 _MAIN = """\
 #include "instruction.cuh"
-#include "{header}"
+{includes}
 
 namespace jax_mma {{
 
-struct Config {{
-  {members}
-
-  static JAX_MMA_DEVICE EpilogueResult epilogue(EpilogueValue sum, const EpilogueValue* terms) {{
-    {epilogue}
-  }}
-}};
+{config}
 
 using Kernel = {kernel}<Config>;
 
@@ -35,88 +32,200 @@ JAX_MMA_KERNEL(jax_mma_kernel, Kernel::Parameters, Config::kThreads, Config::kBl
 }}  // namespace jax_mma
 """
 
-_TILES = {
+_HOPPER_TILES = {
     Layout.DEPTH_MAJOR: "DepthMajorTile",
     Layout.TRANSPOSED: "TransposedTile",
     Layout.SPARSE: "BlockedTile",
     Layout.PACKED: "BlockedTile",
 }
 
-# A string names a type; the rest are constants.
-Members = dict[str, str | int | bool]
+# A string names a type, a dict is a nested struct, and a list holds the lines of a function.
+Members = dict[str, "str | int | bool | Layout | list[str] | Members"]
 
 
 @lru_cache(maxsize=1024)
 def render(config: KernelConfig, target: Target) -> KernelSource:
-    assert isinstance(config, HopperConfig)
-    product = config.product
-    instruction = wgmma_header(
-        config.instruction,
-        a_in_registers=product.weight_in_registers,
-        a_transposed=product.weight_layout is Layout.TRANSPOSED,
-        b_transposed=product.token_layout is Layout.TRANSPOSED,
+    if isinstance(config, HopperConfig):
+        product = config.product
+        instruction = wgmma_header(
+            config.instruction,
+            a_in_registers=product.weight_in_registers,
+            a_transposed=product.weight_layout is Layout.TRANSPOSED,
+            b_transposed=product.token_layout is Layout.TRANSPOSED,
+        )
+        return instantiate("HopperKernel", ["hopper"], _hopper_members(config), instruction, target)
+    assert isinstance(config, TiledConfig)
+    pipeline = "async" if config.product.copies_asynchronously else "register"
+    members = _tiled_members(config) | {"Pipeline": f"{pipeline.title()}Pipeline<Config>"}
+    instruction = warp_instruction_header(config.instruction)
+    return instantiate(
+        "TiledKernel", ["tiled", f"tiled_{pipeline}_pipeline"], members, instruction, target
     )
-    members = _hopper_members(config) | _epilogue_members(product.epilogue, product.terms)
+
+
+def instantiate(
+    kernel: str, files: list[str], members: Members, instruction: str, target: Target
+) -> KernelSource:
+    """The source of `kernel<Config>`, from these files of kernels/ and the text of instruction.cuh."""
     main = _MAIN.format(
-        header="kernels/hopper.cuh",
-        kernel="HopperKernel",
-        members="\n  ".join(_declaration(name, value) for name, value in members.items()),
-        epilogue="\n    ".join(statements(product.epilogue)),
+        includes="\n".join(f'#include "kernels/{name}.cuh"' for name in files),
+        config="\n".join(
+            _declaration("Config", {"Instruction": "jax_mma::Instruction", **members})
+        ),
+        kernel=kernel,
     )
     return KernelSource(main, (*headers_for(target), ("instruction.cuh", instruction)))
 
 
-def _declaration(name: str, value: str | int | bool) -> str:
-    if isinstance(value, str):
-        return f"using {name} = {value};"
-    cpp_type = "bool" if isinstance(value, bool) else "uint32_t"
-    return f"static constexpr {cpp_type} {name} = {str(value).lower()};"
+def _declaration(name: str, value: "str | int | bool | Layout | list[str] | Members") -> list[str]:
+    match value:
+        case dict():
+            lines = [line for member in value.items() for line in _declaration(*member)]
+            return [f"struct {name} {{", *(f"  {line}" for line in lines), "};"]
+        case list():
+            return [f"static JAX_MMA_DEVICE {name} {{", *(f"  {line}" for line in value), "}"]
+        case str():
+            return [f"using {name} = {value};"]
+        case Layout():
+            return [
+                f"static constexpr Layout {name} = Layout::k{value.name.title().replace('_', '')};"
+            ]
+    return [
+        f"static constexpr {'bool' if isinstance(value, bool) else 'uint32_t'} {name} = {_literal(value)};"
+    ]
 
 
-def _epilogue_members(
-    epilogue: Expression, terms: tuple[tuple[NumberType, bool, bool], ...]
-) -> Members:
-    rendered = (
-        f"Term<{element.cpp}, {str(by_row).lower()}, {str(by_token).lower()}>"
-        for element, by_row, by_token in terms
+def _literal(value: int) -> str:
+    return str(value).lower()
+
+
+def _output_members(output: Output) -> Members:
+    terms = (
+        f"Term<{element.cpp}, {_literal(by_row)}, {_literal(by_token)}>"
+        for element, by_row, by_token in output.terms
     )
     return {
-        "Terms": f"TermList<{', '.join(rendered)}>",
-        "EpilogueValue": CPP_TYPES[epilogue[0].type],
-        "EpilogueResult": CPP_TYPES[epilogue[-1].type],
+        "kBatchAxes": output.batch_axes,
+        "kOutputRowsContiguous": output.rows_contiguous,
+        "OutputElement": output.type.cpp,
+        "Terms": f"TermList<{', '.join(terms)}>",
+        "EpilogueValue": CPP_TYPES[output.epilogue[0].type],
+        "EpilogueResult": CPP_TYPES[output.epilogue[-1].type],
+        "EpilogueResult epilogue(EpilogueValue sum, const EpilogueValue* terms)": statements(
+            output.epilogue
+        ),
     }
 
 
-def _hopper_members(config: HopperConfig) -> Members:
-    product, arithmetic = config.product, config.product.arithmetic
-    weight_tile, token_tile = _TILES[product.weight_layout], _TILES[product.token_layout]
+def _common_members(config: HopperConfig | TiledConfig) -> Members:
+    product = config.product
     return {
         "kRows": config.rows,
         "kTokens": config.tokens,
         "kDepth": config.depth,
         "kRoundDepth": config.round_depth,
         "kStages": config.stages,
-        "kOutputBuffers": config.output_buffers,
         "kSharedBytes": config.shared_bytes,
+        "kThreads": config.threads,
+        "kPromotes": product.arithmetic.promoted_type is not None,
+        "kFinestGrade": product.arithmetic.finest_grade,
+        "kGroupDepth": product.group_depth,
+        "ScaleElement": product.scale_type.cpp,
+        "Sum": (product.arithmetic.promoted_type or config.instruction.c_type).cpp,
+        **_output_members(product.output),
+    }
+
+
+def _hopper_members(config: HopperConfig) -> Members:
+    product, arithmetic = config.product, config.product.arithmetic
+    weight_tile, token_tile = (
+        _HOPPER_TILES[product.weight_layout],
+        _HOPPER_TILES[product.token_layout],
+    )
+    return {
+        **_common_members(config),
+        "kOutputBuffers": config.output_buffers,
         "kCanSplit": config.can_split,
         "kConsumers": config.consumers,
-        "kThreads": config.threads,
         "kBlocksPerCore": config.blocks_per_core,
         "kProducerRegisters": config.producer_registers,
         "kConsumerRegisters": config.consumer_registers,
         "kWeightInRegisters": product.weight_in_registers,
-        "kPromotes": product.promotes,
-        "kGroupDepth": product.group_depth,
         "kWeightParts": arithmetic.weight_parts,
         "kTokenParts": arithmetic.token_parts,
-        "kFinestGrade": arithmetic.finest_grade,
-        "kBatchAxes": product.batch_axes,
-        "kOutputRowsContiguous": product.result_rows_contiguous,
-        "Instruction": "jax_mma::Instruction",
-        "WeightElement": product.weight_type.cpp,
-        "WeightTile": f"{weight_tile}<WeightElement, kRows, {config.stored_weight_depth}>",
+        "WeightTile": f"{weight_tile}<{product.weight_type.cpp}, kRows, {config.stored_weight_depth}>",
         "TokenTile": f"{token_tile}<{arithmetic.token_type.cpp}, kTokens, kDepth>",
-        "ScaleElement": product.scale_type.cpp,
-        "Sum": config.sum_type.cpp,
-        "OutputElement": product.result_type.cpp,
+    }
+
+
+def _tiled_members(config: TiledConfig) -> Members:
+    product = config.product
+    return {
+        **_common_members(config),
+        "kRowWarps": config.row_warps,
+        "kTokenWarps": config.token_warps,
+        "kBlocksPerCore": 1,
+        "kProducts": product.arithmetic.products,
+        "kChiplets": product.target.chiplets,
+        "Weight": _operand_members(config, product.weight, config.weight_tile, product.expands),
+        "Tokens": _operand_members(config, product.tokens, config.token_tile, False),
+        "Fragments": _fragment_members(config),
+    }
+
+
+def _operand_members(
+    config: TiledConfig, source: Source, tile: SharedTile, expands: bool
+) -> Members:
+    arguments = ", ".join(map(_literal, (tile.extent, tile.depth, tile.transposed, tile.padding)))
+    unit_extent, unit_depth = config.unit(source, tile.extent)
+    return {
+        "kUnitExtent": unit_extent,
+        "kUnitDepth": unit_depth,
+        "Stored": source.stored.cpp,
+        "Element": source.element.cpp,
+        "Tile": f"PaddedTile<Element, {arguments}>",
+        "kLayout": source.layout,
+        "kExtent": tile.extent,
+        "kParts": source.parts,
+        "kExpands": expands,
+    }
+
+
+def _fragment_members(config: TiledConfig) -> Members:
+    row = config.instruction
+    m, n = config.product.fragment_shape
+    members: Members = {
+        "kM": m,
+        "kN": n,
+        "kK": row.k * config.repeats,
+        "kRepeats": config.repeats,
+        "kPasses": row.blocks if row.family == "mfma" else 1,
+    }
+    if row.family == "wmma":
+        return members
+    tile = warp_tile(row, config.repeats)
+    layouts = {"A": tile.a, "B": tile.b, "C": tile.c, "Index": tile.index}
+    return members | {name: _layout_members(layout) for name, layout in layouts.items() if layout}
+
+
+def _layout_members(layout: LaneLayout) -> Members:
+    def terms(number: str, digits: tuple[Digit, ...], direction: str) -> list[str]:
+        found, unit = [], 1
+        for digit in digits:
+            if digit.size > 1 and (stride := getattr(digit, direction)):
+                found.append(f"{number} / {unit} % {digit.size} * {stride}")
+            unit *= digit.size
+        return found
+
+    def function(direction: str) -> list[str]:
+        both = terms("thread", layout.thread_digits, direction) + terms(
+            "value", layout.value_digits, direction
+        )
+        return [f"return {' + '.join(both) or 0};"]
+
+    return {
+        "kValues": layout.values,
+        "kRun": run_length(layout),
+        "uint32_t row(uint32_t thread, uint32_t value)": function("rows"),
+        "uint32_t column(uint32_t thread, uint32_t value)": function("columns"),
     }

@@ -38,16 +38,16 @@ def headers_for(target: Target) -> tuple[tuple[str, str], ...]:
 
 def _target_header(target: Target) -> str:
     features = {
-        "kHasMathLibrary": target.vendor == "nvidia",
         "kLoadsMatrices": target.is_nvidia_from(75),
         "kRoundsToBf16": target.is_nvidia_from(80) or target.vendor == "amd",
         "kConvertsFp8": target.is_nvidia_from(89),
     }
+    library = f"#define JAX_MMA_HAS_MATH_LIBRARY {int(target.vendor == 'nvidia')}"
     lines = [
         f"constexpr unsigned kWarpThreads = {target.warp_threads};",
         *(f"constexpr bool {name} = {str(value).lower()};" for name, value in features.items()),
     ]
-    return "\n".join(["#pragma once", "namespace jax_mma::target {", *lines, "}", ""])
+    return "\n".join(["#pragma once", library, "namespace jax_mma::target {", *lines, "}", ""])
 
 
 @cache

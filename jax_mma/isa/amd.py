@@ -66,7 +66,8 @@ def _mfma(
         f"{stem}{f'_{blocks}b' * (blocks > 1)}_{types}" if targets != _UP_TO_CDNA2 else builtin
     )
     layout = _input_layout(m, k, k * m * blocks // 64, blocks=blocks)
-    half_rate = a in (F32, F64) or targets == _UP_TO_CDNA2 or blocks > 1  # on its newest target
+    # As on gfx942, or on the only generation that has it.
+    half_rate = a in (F32, F64) or targets == _UP_TO_CDNA2 or blocks > 1
     return Instruction(
         name=f"v_{mnemonic}" + _type_suffix(a, b) * (a in _OCP + _FNUZ),
         family="mfma",

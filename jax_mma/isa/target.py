@@ -12,6 +12,11 @@ class Target:
     shared_bytes: int  # the most that one block may use
 
     @property
+    def chiplets(self) -> int:
+        """Those with an L2 of their own, which take a grid's blocks in turn."""
+        return 8 if self.name in ("gfx942", "gfx950") else 1
+
+    @property
     def warp_threads(self) -> int:
         return 64 if self.name.startswith("gfx9") else 32
 

@@ -69,7 +69,8 @@ def _placed(layout: LaneLayout, *places: Digit) -> LaneLayout:
     """Replaces the digit that counts blocks with digits that say where each block lies."""
 
     def replaced(digits: tuple[Digit, ...]) -> tuple[Digit, ...]:
-        return tuple(new for digit in digits for new in (places if digit.blocks else (digit,)))
+        counting = (digit for digit in digits if digit.size > 1)
+        return tuple(new for digit in counting for new in (places if digit.blocks else (digit,)))
 
     return LaneLayout(replaced(layout.thread_digits), replaced(layout.value_digits))
 

@@ -16,7 +16,7 @@ from jax_mma.ops.reference import Activation
 from jax_mma.ops.spec import Inputs, Labels, Options
 from jax_mma.ops.split import mesh_of
 from jax_mma.ops.types import precision_of
-from jax_mma.plan.config import Tiling
+from jax_mma.plan.tiling import Tiling
 from jax_mma.runtime.device import current_stand_in
 
 _BACKENDS = ("auto", "mma", "xla")

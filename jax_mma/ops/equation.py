@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jax_mma.ops.reference import Activation
 from jax_mma.ops.spec import Inputs, Labels, Options, Spec
 from jax_mma.ops.split import explicit_result_sharding
 from jax_mma.ops.types import DType
+from jax_mma.plan.expression import ValueType
 
 
 @dataclass(frozen=True)
@@ -57,13 +58,16 @@ class Equation:
         if not self.term_names and not self.activation:
             dtype = self.plain.sum_dtype if self.result_dtype is None else self.result_dtype
             return replace(self.plain, result_dtype=dtype), None
+        if self.sums.dtype not in (
+            self.plain.sum_dtype,
+            jnp.float32,
+        ) or self.sums.dtype.name not in get_args(ValueType):
+            return self.plain, f"it calculates in {self.sums.dtype}"
         try:
             return self._fused(self.activation, self.result_dtype), None
         except fusion.NotFusable as error:
             reason = str(error)
-        if self.term_names and self.sums.dtype in (jnp.float32, jnp.int32):
-            return self._fused(None, None), reason
-        return self.plain, reason
+        return self._fused(None, None) if self.term_names else self.plain, reason
 
     def _fused(self, activation: Activation | None, dtype: DType | None) -> Spec:
         def epilogue(sums: jax.Array, *terms: jax.Array) -> jax.Array:

@@ -17,8 +17,8 @@ from jax_mma.isa import dtypes
 from jax_mma.isa.dtypes import NumberType
 from jax_mma.ops.spec import Inputs, Spec, align
 from jax_mma.plan import problem as planned
-from jax_mma.plan.expression import Step
-from jax_mma.plan.problem import GroupScales, Layout, Precision, Problem, Term, Unsupported
+from jax_mma.plan.expression import identity
+from jax_mma.plan.problem import GroupScales, Layout, Problem, Term, Unsupported
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ def flatten(spec: Spec, inputs: Inputs) -> Flat:
     """Raises Unsupported for types that no kernel has."""
     labels = spec.labels
     sizes = labels.sizes(inputs)
-    _check_types(spec, inputs)
     passes: list[str] = []
+    inputs = _with_kernel_types(spec, inputs, passes)
 
     def size(group: str) -> int:
         return prod(sizes[label] for label in group)
@@ -83,11 +83,11 @@ def flatten(spec: Spec, inputs: Inputs) -> Flat:
         _stack(side, size(own), size(side.free), size(labels.contracted), side_strides, passes)
         for side, own, side_strides in zip((first, second), each_batch, strides, strict=False)
     )
-    epilogue = spec.epilogue or (
-        Step("input", "int32" if spec.sum_dtype == jnp.int32 else "float32"),
-    )
+    epilogue = spec.epilogue or identity(spec.sum_dtype.name)
     result_type = dtypes.BY_NAME.get(spec.result_dtype.name)
-    if result_type not in dtypes.RESULT_TYPES:
+    if result_type not in dtypes.RESULT_TYPES or (result_type == dtypes.F64) != (
+        epilogue[-1].type == "float64"
+    ):
         passes.append(f"the result is converted from {epilogue[-1].type} to {spec.result_dtype}")
         result_type = dtypes.BY_NAME[epilogue[-1].type]
 
@@ -118,13 +118,23 @@ def flatten(spec: Spec, inputs: Inputs) -> Flat:
     )
 
 
-def _check_types(spec: Spec, inputs: Inputs) -> None:
-    for operand in (inputs.a, inputs.b):
+def _with_kernel_types(spec: Spec, inputs: Inputs, passes: list[str]) -> Inputs:
+    if spec.sum_dtype not in (jnp.float32, jnp.float64, jnp.int32):
+        raise Unsupported(
+            f"no kernel sums in {spec.sum_dtype}; they sum in float32, float64 or int32"
+        )
+    operands = [inputs.a, inputs.b]
+    for side, operand in enumerate(operands):
         if dtypes.BY_NAME.get(operand.dtype.name) not in dtypes.OPERAND_TYPES:
             known = ", ".join(map(str, dtypes.OPERAND_TYPES))
             raise Unsupported(f"no kernel multiplies {operand.dtype}; they take {known}")
-    if spec.sum_dtype not in (jnp.float32, jnp.int32) or spec.options.precision is Precision.F64:
-        raise Unsupported(f"no kernel sums in {spec.sum_dtype}; they sum in float32 or int32")
+        if spec.sum_dtype == jnp.float64 and (
+            operand.dtype != jnp.float64 or isinstance(operand, Quantized)
+        ):
+            passes.append(f"{'ab'[side]} is converted to float64")
+            source = operand if isinstance(operand, SparseMatrix) else todense(operand)
+            operands[side] = source.astype(jnp.float64)
+    return Inputs(operands[0], operands[1], inputs.terms)
 
 
 def _number_type(array: Operand) -> NumberType:

@@ -1,7 +1,7 @@
 """Turns a traced elementwise function into an Expression, and an Expression back into JAX."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,8 @@ def fuse(function: Callable[..., Any], result: Any, inputs: int) -> Expression:
     last = builder.step_of(output)
     if traced.out_avals[0].shape != result.shape or builder.steps[last].type == "bool":
         raise NotFusable("it changes the shape or returns booleans")
+    if len({step.type == "float64" for step in builder.steps if step.type != "bool"}) > 1:
+        raise NotFusable("it mixes float64 with narrower types")
     if len(builder.steps) > _MOST_STEPS:
         raise NotFusable(f"it has more than {_MOST_STEPS} operations")
     return tuple(builder.steps[: last + 1])
@@ -56,8 +58,7 @@ def evaluate(expression: Expression, inputs: Sequence[jax.Array]) -> jax.Array:
                 value = inputs[step.number].astype(step.type)
                 value = jnp.broadcast_arrays(value, inputs[0])[0]
             case "constant":
-                bits = np.uint32(step.number)
-                constant = bits != 0 if step.type == "bool" else bits.view(step.type)
+                constant = np.array(step.number, _bits_dtype(step.type)).view(step.type)
                 value = jnp.full_like(inputs[0], constant, step.type)
             case "integer_pow":
                 value = lax.integer_pow(arguments[0], step.number)
@@ -74,9 +75,13 @@ def evaluate(expression: Expression, inputs: Sequence[jax.Array]) -> jax.Array:
 
 
 def _value_type(dtype: Any) -> ValueType:
-    if dtype.name not in ("float32", "int32", "bool"):
+    if dtype.name not in get_args(ValueType):
         raise NotFusable(f"it calculates in {dtype}")
     return cast(ValueType, dtype.name)
+
+
+def _bits_dtype(value_type: ValueType) -> str:
+    return f"u{np.dtype(value_type).itemsize}"
 
 
 class _Builder:
@@ -93,7 +98,7 @@ class _Builder:
         if isinstance(value, int):
             return value
         value_type = _value_type(value.dtype)
-        bits = value if value_type == "bool" else value.view(np.uint32)
+        bits = value.view(_bits_dtype(value_type))
         return self.add(Step("constant", value_type, number=int(bits)))
 
     def inline(self, closed: Any, arguments: Sequence[_Value]) -> list[_Value]:

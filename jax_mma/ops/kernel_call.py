@@ -1,5 +1,7 @@
 """Emits the custom call of a plan, after any pass that brings an operand into the kernel's form."""
 
+from functools import reduce
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -10,37 +12,38 @@ from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.sparse import SparseMatrix
 from jax_mma.ops.spec import Inputs
 from jax_mma.plan.config import Form, Plan
-from jax_mma.plan.problem import Layout, Problem
+from jax_mma.plan.problem import Layout
 from jax_mma.runtime import record
 from jax_mma.runtime.device import Device
 
 
-def call_kernel(
-    problem: Problem, plan: Plan, device: Device, binary: bytes, inputs: Inputs
-) -> jax.Array:
-    """The product of flattened inputs, as [batch, a, b]."""
+def call_kernel(plan: Plan, device: Device, binary: bytes, inputs: Inputs) -> jax.Array:
+    """`plan.problem` of flattened inputs, as [batch, a, b]."""
+    problem = plan.problem
     sides = [(inputs.a, problem.a.layout), (inputs.b, problem.b.layout)]
     weight, tokens = sides if plan.tiling.weight_is_a else sides[::-1]
-    buffers = _weight_buffers(*weight, plan.weight_form)
-    buffers["tokens"] = _in_dense_form(*tokens, plan.token_form)
-    buffers |= {f"term{index}": term for index, term in enumerate(inputs.terms)}
+    buffers = _buffers("weight", *weight, plan.weight_form) | _buffers(
+        "tokens", *tokens, plan.token_form
+    )
+    buffers |= {f"term{index}": inputs.terms[index] for index in range(len(problem.terms))}
 
-    shape = (problem.batch_size, problem.a.extent, problem.b.extent)
+    shape = (plan.partial_results, problem.batch_size, problem.a.extent, problem.b.extent)
     call = jax.ffi.ffi_call(device.call_name, jax.ShapeDtypeStruct(shape, problem.result_type.name))
     launch_record = record.encode(plan.launch, binary, [*buffers, "result"])
-    return call(*buffers.values(), record=launch_record, binary=binary)
+    results = call(*buffers.values(), record=launch_record, binary=binary)
+    # One by one, because XLA may reorder a reduction.
+    return reduce(jnp.add, jnp.unstack(results))
 
 
-def _weight_buffers(weight: Operand, layout: Layout, form: Form) -> dict[str, jax.Array]:
-    if isinstance(weight, Quantized):
-        return _weight_buffers(weight.values, layout, form) | {"scales": weight.scale}
-    if not isinstance(weight, BlockedMatrix):
-        return {"weight": _in_dense_form(weight, layout, form)}
-    buffers = {
-        "weight": _padded(weight.values, 2, form.extent) if weight.packed_type else weight.values
-    }
-    if isinstance(weight, SparseMatrix):
-        buffers["indices"] = _padded(weight.indices, 2, form.extent)
+def _buffers(name: str, operand: Operand, layout: Layout, form: Form) -> dict[str, jax.Array]:
+    if isinstance(operand, Quantized):
+        return _buffers(name, operand.values, layout, form) | {"scales": operand.scale}
+    if not form.layout.blocked:
+        return {name: _in_dense_form(operand, layout, form)}
+    assert isinstance(operand, BlockedMatrix)
+    buffers = {name: _padded(operand.values, 2, form.value_extent(operand.values.shape[2]))}
+    if isinstance(operand, SparseMatrix):
+        buffers["indices"] = _padded(operand.indices, 2, form.extent)
     return buffers
 
 

@@ -61,6 +61,10 @@ def decide(spec: Spec, inputs: Inputs, target: Target) -> Decision:
         for name, operand, form in zip(flat.names, (problem.a, problem.b), forms, strict=True)
         if (changes := form.changes(operand, problem.depth))
     ]
+    if plan.partial_results > 1:
+        passes.append(
+            f"{plan.partial_results} partial sums are added up, and then get the epilogue"
+        )
     return Decision(
         f"{target} has {plan.config.instruction.name} for these types.", plan, flat, passes
     )
@@ -74,9 +78,11 @@ def multiply_on_device(spec: Spec, device: Device, inputs: Inputs) -> jax.Array:
     if plan is None or flat is None:
         return multiply_in_jax(spec, inputs)
     binary = device.compile(render(plan.config, plan.target))
-    prove(flat.problem, plan, device, binary)
-    result = call_kernel(flat.problem, plan, device, binary, flat.inputs)
-    return convert(flat.restore(result), spec.result_dtype)
+    prove(plan, device, binary)
+    result = flat.restore(call_kernel(plan, device, binary, flat.inputs))
+    if plan.partial_results > 1:
+        return finish(spec, result, inputs.terms)
+    return convert(result, spec.result_dtype)
 
 
 def multiply_in_jax(spec: Spec, inputs: Inputs, sharding: NamedSharding | None = None) -> jax.Array:

@@ -40,7 +40,7 @@ _PASSED = b"passed"
 Array = np.ndarray[Any, Any]
 
 
-def prove(problem: Problem, plan: Plan, device: Device, binary: bytes) -> None:
+def prove(plan: Plan, device: Device, binary: bytes) -> None:
     """Raises RuntimeError if the kernel is wrong. A pass is remembered on disk."""
     if device.prover is None or has_run_on_hardware(plan):
         return
@@ -49,9 +49,7 @@ def prove(problem: Problem, plan: Plan, device: Device, binary: bytes) -> None:
         return
     # A new thread has none of the caller's traces, meshes or JAX settings.
     with ThreadPoolExecutor(1) as thread:
-        wrong, total = thread.submit(
-            _count_wrong, _small(problem, plan), plan, device, binary
-        ).result()
+        wrong, total = thread.submit(_count_wrong, _small(plan), plan, device, binary).result()
     if wrong:
         raise RuntimeError(
             f"jax_mma's {plan.config.instruction.name} kernel ({plan.summary}) got {wrong} of {total} "
@@ -61,9 +59,9 @@ def prove(problem: Problem, plan: Plan, device: Device, binary: bytes) -> None:
     cache.write(_PASSED, *key)
 
 
-def _small(problem: Problem, plan: Plan) -> Problem:
+def _small(plan: Plan) -> Problem:
     """The same kind of problem: one cluster's patch, and a ragged edge along the weight's rows."""
-    tiling = plan.tiling
+    problem, tiling = plan.problem, plan.tiling
     rows, tokens = tiling.rows * tiling.cluster_rows + 32, tiling.tokens * tiling.cluster_tokens
     a_extent, b_extent = (rows, tokens) if tiling.weight_is_a else (tokens, rows)
     unbatched = (0,) * len(problem.batch)
@@ -80,7 +78,7 @@ def _small(problem: Problem, plan: Plan) -> Problem:
 
 def _count_wrong(problem: Problem, plan: Plan, device: Device, binary: bytes) -> tuple[int, int]:
     # With one core, a block goes through several tiles.
-    small_plan = select(problem, replace(plan.target, cores=1), None, plan.tiling)
+    small_plan = select(problem, replace(plan.target, cores=1), plan.pin, plan.tiling)
     assert small_plan.config == plan.config
 
     random = np.random.default_rng(0)
@@ -106,9 +104,10 @@ def _count_wrong(problem: Problem, plan: Plan, device: Device, binary: bytes) ->
         expected = convert(
             fusion.evaluate(problem.epilogue, [sums, *terms]), problem.result_type.name
         )
-        return call_kernel(problem, small_plan, device, binary, inputs)[0], expected
+        return call_kernel(small_plan, device, binary, inputs)[0], expected
 
-    results = actual_and_expected(*jax.device_put((a, b, terms, sums), device.prover))
+    with jax.enable_x64(problem.sum_type == dtypes.F64):
+        results = actual_and_expected(*jax.device_put((a, b, terms, sums), device.prover))
     actual, expected = (np.asarray(each).astype(np.float64) for each in results)
     # Sums are exact. Only an activation's last bits may differ, and tip the final rounding.
     inexact = any(step.operation not in ("input", "add", "mul") for step in problem.epilogue)

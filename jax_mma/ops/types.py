@@ -22,7 +22,7 @@ _PRESETS = {
     "ANY_F8_ANY_F8_ANY": Precision.DEFAULT,
     "ANY_F8_ANY_F8_F32_FAST_ACCUM": Precision.FAST_FP8,
     "ANY_F8_ANY_F8_ANY_FAST_ACCUM": Precision.FAST_FP8,
-    "F16_F16_F16": Precision.F16,
+    "F16_F16_F16": Precision.F16_SUMS,
     "F16_F16_F32": Precision.F16,
     "BF16_BF16_BF16": Precision.BF16,
     "BF16_BF16_F32": Precision.BF16,

@@ -2,13 +2,14 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from jax_mma.isa.dtypes import NumberType
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
 from jax_mma.plan.launch import Launch
-from jax_mma.plan.problem import Layout, Operand
+from jax_mma.plan.problem import Layout, Operand, Problem, round_up
+from jax_mma.plan.tiling import Tiling
 
 
 class KernelConfig(Hashable, Protocol):
@@ -16,21 +17,6 @@ class KernelConfig(Hashable, Protocol):
 
     @property
     def instruction(self) -> Instruction: ...
-
-
-class Tiling(NamedTuple):
-    """How a problem is divided among blocks. The weight lies along a tile's rows."""
-
-    weight_is_a: bool
-    rows: int
-    tokens: int
-    cluster_rows: int = 1
-    cluster_tokens: int = 1
-    splits: int = 1
-
-    @property
-    def cluster_blocks(self) -> int:
-        return self.cluster_rows * self.cluster_tokens * self.splits
 
 
 @dataclass(frozen=True)
@@ -42,9 +28,30 @@ class Form:
 
     type: NumberType
     layout: Layout
-    extent: int  # padded; of a sparse operand only the indices are, unless its values have 6 bits
+    extent: int  # padded
     depth: int  # padded
     parts: int = 1
+
+    @classmethod
+    def aligned(
+        cls, element: NumberType, layout: Layout, extent: int, depth: int, parts: int = 1
+    ) -> "Form":
+        """Kernels load 16 bytes at a time, so every line must be a multiple of that."""
+        if layout.blocked:
+            extent = round_up(extent, 8 if layout is Layout.SPARSE else 4)  # of 2 and of 12 bytes
+        elif layout is Layout.TRANSPOSED:
+            extent = round_up(extent, 128 // element.bits)
+        else:
+            depth = round_up(depth, 128 // element.bits)
+        return cls(element, layout, extent, depth, parts)
+
+    @property
+    def pads_only_indices(self) -> bool:
+        """A sparse operand's blocks of values are aligned anyway, unless they have 6 bits."""
+        return self.layout is Layout.SPARSE and self.type.bits != 6
+
+    def value_extent(self, unpadded: int) -> int:
+        return unpadded if self.pads_only_indices else self.extent
 
     def changes(self, operand: Operand, depth: int) -> list[str]:
         changes = []
@@ -55,8 +62,7 @@ class Form:
         if self.layout is not operand.layout:
             changes.append("unpacked" if operand.layout.blocked else "transposed")
         if self.extent != operand.extent:
-            only_indices = self.layout is Layout.SPARSE and self.type.bits != 6
-            copied = "its indices padded" if only_indices else "padded"
+            copied = "its indices padded" if self.pads_only_indices else "padded"
             changes.append(f"{copied} from {operand.extent} to {self.extent} along the free axis")
         if self.depth != depth:
             changes.append(f"padded from {depth} to {self.depth} along the contracted axis")
@@ -67,6 +73,7 @@ class Form:
 class Plan:
     """Its launch names the buffers "weight", "indices", "scales", "tokens", "term0"... and "result"."""
 
+    problem: Problem  # what the kernel computes
     target: Target
     config: KernelConfig
     tiling: Tiling
@@ -75,3 +82,6 @@ class Plan:
     launch: Launch
     summary: str
     xla_is_faster_because: str | None = None
+    # If more than one, `problem` has no epilogue, and XLA adds up that many results and applies it.
+    partial_results: int = 1
+    pin: str | None = None  # the instruction that the caller named

@@ -4,11 +4,11 @@ from jax_mma.plan.config import Plan
 
 # The devices on which the conformance suite has passed, by instruction family and target. Every
 # kernel is also compiled for its target and run on the emulator.
-RUN_ON: dict[tuple[str, str], tuple[str, ...]] = {("wgmma", "sm_90"): ()}
+RUN_ON: dict[tuple[str, str], tuple[str, ...]] = {}
 
 
 def _devices(plan: Plan) -> tuple[str, ...]:
-    return RUN_ON[plan.config.instruction.family, plan.target.name]
+    return RUN_ON.get((plan.config.instruction.family, plan.target.name), ())
 
 
 def has_run_on_hardware(plan: Plan) -> bool:

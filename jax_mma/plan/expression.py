@@ -1,8 +1,8 @@
 """An elementwise function as data, so that it can be hashed, rendered as C++ and replayed in JAX."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
-ValueType = Literal["float32", "int32", "bool"]
+ValueType = Literal["float32", "float64", "int32", "bool"]
 
 
 class Step(NamedTuple):
@@ -20,3 +20,7 @@ class Step(NamedTuple):
 
 # The first step is the sum, and the last the result.
 Expression = tuple[Step, ...]
+
+
+def identity(type_name: str) -> Expression:
+    return (Step("input", cast(ValueType, type_name)),)

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jax_mma.plan.problem import Problem
+from jax_mma.plan.problem import Layout, Operand, Problem, ceil_div
+from jax_mma.plan.roles import Roles
+from jax_mma.plan.tiling import Sizes, Tiling
 
 
 class Pointer(NamedTuple):
@@ -36,16 +38,50 @@ class Launch:
     arguments: list[Argument]
 
 
-def batch_map(problem: Problem, batch_strides: tuple[int, ...]) -> list[Argument]:
-    """The members of a BatchMap."""
+def shared_arguments(roles: Roles) -> list[Argument]:
+    """What every kernel's parameter has in a row: scales, terms and the operands' BatchMaps."""
+    problem = roles.problem
+    terms: list[Argument] = [
+        [Pointer(f"term{index}"), _batch_map(problem, term.batch_strides)]
+        for index, term in enumerate(problem.terms)
+    ]
+    return [
+        _scale_array(roles.weight, problem.depth),
+        terms
+        or [
+            Pointer(None),
+            _batch_map(problem, (0,) * len(problem.batch)),
+        ],  # C++ has no empty arrays
+        _batch_map(problem, roles.weight.batch_strides),
+        _batch_map(problem, roles.tokens.batch_strides),
+    ]
+
+
+def schedule(sizes: Sizes, tiling: Tiling, stage_depth: int, band: int) -> list[Argument]:
+    """The members of Schedule."""
+    row_patches, token_patches = sizes.patch_grid(tiling)
+    return [
+        sizes.rows,
+        sizes.tokens,
+        ceil_div(sizes.depth, stage_depth),
+        tiling.cluster_rows,
+        tiling.cluster_tokens,
+        tiling.splits,
+        row_patches,
+        token_patches,
+        sizes.patches(tiling),
+        min(token_patches, band),
+    ]
+
+
+def _batch_map(problem: Problem, batch_strides: tuple[int, ...]) -> list[Argument]:
     axes = zip(reversed(problem.batch), reversed(batch_strides), strict=True)
     return [number for axis in axes for number in axis]
 
 
-def term_arrays(problem: Problem) -> list[Argument]:
-    """The members of Epilogue::Arrays, which has one slot even for no terms."""
-    arrays: list[Argument] = [
-        [Pointer(f"term{index}"), batch_map(problem, term.batch_strides)]
-        for index, term in enumerate(problem.terms)
-    ]
-    return arrays or [[Pointer(None), batch_map(problem, (0,) * len(problem.batch))]]
+def _scale_array(weight: Operand, depth: int) -> list[Argument]:
+    if weight.scales is None:
+        return [Pointer(None), 0, 0, 0]
+    groups = depth // weight.scales.group_depth
+    strides = (1, groups) if weight.scales.layout is Layout.DEPTH_MAJOR else (weight.extent, 1)
+    return [Pointer("scales"), groups, *strides]

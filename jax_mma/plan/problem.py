@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from enum import Enum
 from math import prod
 
-from jax_mma.isa.dtypes import NumberType
+from jax_mma.isa.dtypes import F32, F64, S32, NumberType
 from jax_mma.plan.expression import Expression
+
+INDEX_WORD_DEPTH = 16
 
 
 class Unsupported(Exception):
@@ -26,15 +28,20 @@ class Layout(Enum):
 class Precision(Enum):
     """The least accurate arithmetic that the caller accepts."""
 
-    DEFAULT = "tf32 for f32 operands, and fp8 sums promoted to f32"
+    DEFAULT = "the default precision"  # tf32 for f32 operands, and fp8 sums promoted to f32
     FAST_FP8 = "fp8 sums left in the tensor core"
     BF16 = "operands rounded to bf16"
     F16 = "operands rounded to f16"
+    F16_SUMS = "operands and sums rounded to f16"
     TF32 = "operands rounded to tf32"
     BF16_X3 = "three products of two bf16 parts"
     F32 = "f32 operands and sums"
     BF16_X9 = "nine products of three bf16 parts"
     F64 = "f64 operands and sums"
+
+    @property
+    def allows_f16(self) -> bool:
+        return self in (Precision.F16, Precision.F16_SUMS)
 
     @property
     def allows_tf32(self) -> bool:
@@ -81,6 +88,13 @@ class Problem:
     @property
     def batch_size(self) -> int:
         return prod(self.batch)
+
+    @property
+    def sum_type(self) -> NumberType:
+        if self.a.type == F64:
+            return F64
+        exact = all(each.type.integer and not each.scales for each in (self.a, self.b))
+        return S32 if exact else F32
 
     def matrices(self, batch_strides: tuple[int, ...]) -> int:
         """How many matrices an operand or term with these strides holds."""

@@ -134,23 +134,20 @@ class HopperStage {
       WeightRegisters weight;
       fetch(weight, slice, kDepth);
       Accumulator partial;
-      const auto promote = [&](bool only_finite) {
+      const auto add_partial = [&](bool only_if_finite) {
 #pragma unroll
         for (uint32_t i = 0; i < kSliceValues; ++i) {
           const float scale =
               Config::kGroupDepth ? widen<float>(scales[slice][accumulator_half(i)]) : 1;
-          const float value = widen<float>(partial[i]);
-          if (!only_finite || is_finite(value)) sums[slice][i] = fmaf(value, scale, sums[slice][i]);
+          promote(sums[slice][i], partial[i], scale, only_if_finite);
         }
       };
       if constexpr (kFinestGrade > 0) {
-        // An infinity times a lesser part, of any sign or zero, is noise. The leading parts alone
-        // decide whether the result is infinite or NaN.
         multiply_grades<kDepth, 1, kFinestGrade>(partial, weight, slice);
-        promote(true);
+        add_partial(true);
       }
       multiply_grades<kDepth, 0, 0>(partial, weight, slice);
-      promote(false);
+      add_partial(false);
     }
   }
 
@@ -243,14 +240,10 @@ class HopperStage {
       const auto pairs = Weight::template read<2>(stage_, row, depth);
 #pragma unroll
       for (uint32_t half = 0; half < 2; ++half) {
-        if constexpr (kBitsOf<typename Config::WeightElement> <= 8) {
-          registers[0][half] = widen_pair<A>(pairs.half[half]);
-        } else {
-          Pair<float> rest = as_floats(pairs.half[half]);
+        const auto parts = convert_pair<A, Config::kWeightParts>(pairs.half[half]);
 #pragma unroll
-          for (uint32_t part = 0; part < Config::kWeightParts; ++part) {
-            registers[part][half] = take_part<A>(rest);
-          }
+        for (uint32_t part = 0; part < Config::kWeightParts; ++part) {
+          registers[part][half] = parts[part].halves;
         }
       }
     }

@@ -2,20 +2,36 @@
 #pragma once
 
 #include "arch/base.cuh"
+#include "target.cuh"
 
 namespace jax_mma {
 
 JAX_MMA_DEVICE constexpr uint32_t smaller(uint32_t a, uint32_t b) { return a < b ? a : b; }
 JAX_MMA_DEVICE constexpr uint32_t larger(uint32_t a, uint32_t b) { return a > b ? a : b; }
 
+JAX_MMA_DEVICE constexpr uint32_t ceil_div(uint32_t value, uint32_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
 JAX_MMA_DEVICE constexpr uint32_t round_up(uint32_t value, uint32_t multiple) {
-  return (value + multiple - 1) / multiple * multiple;
+  return ceil_div(value, multiple) * multiple;
 }
 
 template <class A, class B>
 constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
+
+template <bool kFirst, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+template <bool kFirst, class First, class Second>
+using Either = typename Choice<kFirst, First, Second>::Type;
 
 template <class T, uint32_t kCount>
 struct Array {

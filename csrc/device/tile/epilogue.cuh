@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arch/memory.cuh"
-#include "tile/numbers.cuh"
+#include "tile/math.cuh"
 #include "tile/schedule.cuh"
 
 namespace jax_mma {

@@ -44,39 +44,92 @@ constexpr uint32_t kBitsOf<SmallFloat<kExponent, kMantissa, kSpecials>> = 1 + kE
 JAX_MMA_DEVICE bool is_finite(float value) {
   return fabsf(value) < arch::bit_cast<float>(0x7F800000);
 }
+JAX_MMA_DEVICE bool is_finite(double value) { return value - value == 0; }
 
-// A stored value as float or int32_t, the types in which a kernel calculates.
+template <class T>
+constexpr bool kIsHalf = kSame<T, bf16> || kSame<T, f16>;
+
+template <class T>
+constexpr bool kIsInteger = kSame<T, int32_t> || kSame<T, int16_t> || kSame<T, int8_t> ||
+                            kSame<T, uint8_t> || kSame<T, int4_t>;
+
+// A stored value as float, double or int32_t, the types in which a kernel calculates.
 template <class To, class From>
 JAX_MMA_DEVICE To widen(From value) {
-  if constexpr (kSame<From, int32_t>) {
-    return static_cast<To>(value);
+  if constexpr (kIsHalf<From>) {
+    return arch::to_float(value);
   } else if constexpr (kSame<From, e8m0>) {
     constexpr uint32_t kFirstMantissaBit = 1 << 22;  // makes code 0 2^-127, and code 255 NaN
     const bool at_either_end = value.bits == 0 || value.bits == 255;
     return arch::bit_cast<float>(uint32_t{value.bits} << 23 |
                                  (at_either_end ? kFirstMantissaBit : 0));
   } else {
-    static_assert(kSame<To, float>);
-    return arch::to_float(value);
+    return static_cast<To>(value);
   }
 }
 
-// A float or int32_t as a result type. It rounds to nearest even; integers and fp8 saturate.
+JAX_MMA_DEVICE bf16 round_to_bf16_in_software(float value) {
+  const uint32_t bits = arch::bit_cast<uint32_t>(value);
+  // Just under half a unit, and the last kept bit, carry exactly when the rounding goes up.
+  const uint32_t rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return {static_cast<uint16_t>(value != value ? 0x7FFF : rounded)};
+}
+
+template <class To>
+JAX_MMA_DEVICE To round_to_fp8_in_software(float value) {
+  constexpr bool kFnuz = To::kSpecials == Specials::kNanIsNegativeZero;
+  constexpr uint32_t kLargestCode = kFnuz ? 0x7F : To::kSpecials == Specials::kIeee ? 0x7B : 0x7E;
+  constexpr uint32_t kLeastExponent = 127 + 1 - To::kBias;  // with float's bias
+  if (value != value) return To{kFnuz ? 0x80 : 0x7F};
+
+  const float magnitude = arch::minimum(fabsf(value), 65536);
+  const uint32_t exponent = larger(arch::bit_cast<uint32_t>(magnitude) >> 23, kLeastExponent);
+  const float units_per_one = arch::bit_cast<float>((2 * 127 + To::kMantissaBits - exponent) << 23);
+  // The significand includes the implicit bit, which adds the 1 that the exponent field lacks.
+  const uint32_t significand = arch::float_to_int32(magnitude * units_per_one);
+  const uint32_t code =
+      smaller(((exponent - kLeastExponent) << To::kMantissaBits) + significand, kLargestCode);
+  const uint32_t sign = kFnuz && code == 0 ? 0 : arch::bit_cast<uint32_t>(value) >> 31;
+  return To{static_cast<uint8_t>(sign << 7 | code)};
+}
+
+// A calculated value as a result type. It rounds to nearest even; integers and fp8 saturate.
 template <class To, class From>
 JAX_MMA_DEVICE To narrow(From value) {
-  if constexpr (kSame<To, float>) {
-    return static_cast<float>(value);
-  } else if constexpr (kSame<To, bf16> || kSame<To, f16>) {
-    return To{static_cast<uint16_t>(arch::pack<To>(static_cast<float>(value), 0))};
-  } else if constexpr (kSame<To, e4m3>) {
-    return To{arch::float_to_e4m3(static_cast<float>(value))};
-  } else if constexpr (kSame<To, e5m2>) {
-    return To{arch::float_to_e5m2(static_cast<float>(value))};
-  } else if constexpr (kSame<From, float>) {
-    return narrow<To>(arch::float_to_int32(value));
-  } else {
+  if constexpr (kSame<To, float> || kSame<To, double>) {
+    return static_cast<To>(value);
+  } else if constexpr (kIsInteger<To> && kIsInteger<From>) {
     constexpr int32_t kMost = static_cast<int32_t>((1u << (kBitsOf<To> - 1)) - 1);
     return static_cast<To>(value > kMost ? kMost : value < -kMost - 1 ? -kMost - 1 : value);
+  } else if constexpr (!kSame<From, float>) {
+    return narrow<To>(static_cast<float>(value));
+  } else if constexpr (kIsInteger<To>) {
+    return narrow<To>(arch::float_to_int32(value));
+  } else if constexpr (kSame<To, bf16> && !target::kRoundsToBf16) {
+    return round_to_bf16_in_software(value);
+  } else if constexpr (kIsHalf<To>) {
+    return To{static_cast<uint16_t>(arch::pack<To>(value, 0))};
+  } else if constexpr (kSame<To, e4m3> && target::kConvertsFp8) {
+    return To{arch::float_to_e4m3(value)};
+  } else if constexpr (kSame<To, e5m2> && target::kConvertsFp8) {
+    return To{arch::float_to_e5m2(value)};
+  } else {
+    return round_to_fp8_in_software<To>(value);
+  }
+}
+
+// Adds a matrix instruction's short sum to a long one, by ordinary arithmetic.
+//
+// The products of lesser bf16 parts are added `only_if_finite`: an infinity times such a part, of
+// any sign or zero, is noise, and the leading parts alone decide whether the result is infinite or
+// NaN.
+template <class Sum, class Partial>
+JAX_MMA_DEVICE void promote(Sum& sum, Partial partial, float scale, bool only_if_finite) {
+  if constexpr (kIsInteger<Sum>) {
+    sum = static_cast<Sum>(static_cast<uint32_t>(sum) + widen<int32_t>(partial));  // it may wrap
+  } else {
+    const float value = widen<float>(partial);
+    if (!only_if_finite || is_finite(value)) sum = fmaf(value, scale, sum);
   }
 }
 

@@ -123,8 +123,8 @@ struct TransposedTile {
 template <class Element, uint32_t kExtent, uint32_t kDepth>
 struct BlockedTile {
   static constexpr uint32_t kBits = kBitsOf<Element>;
-  static constexpr uint32_t kBlockValues = kBits == 4 ? 32 : kBits <= 8 ? 16 : 8;
-  static constexpr uint32_t kBlockBytes = kBlockValues * kBits / 8;
+  static constexpr uint32_t kBlockValues = Block<Element>::kValues;
+  static constexpr uint32_t kBlockBytes = Block<Element>::kBytes;
   static constexpr uint32_t kLines = kDepth / kBlockValues;
   static constexpr uint32_t kPanelExtent = smaller(kExtent, kBlockBytes > 16 ? 64 : 128);
   static constexpr uint32_t kLineBytes = kPanelExtent * kBlockBytes;
@@ -165,9 +165,9 @@ struct BlockedTile {
  private:
   static JAX_MMA_DEVICE Pair<Element> pair_in_block(arch::SharedAddress block, uint32_t value) {
     if constexpr (kBits == 4) {
-      // Values are dealt so that one word holds a lane's pairs for four 16-bit registers: value
-      // 8i + 2t + j is nibble 4j + i of word t.
-      return {arch::load_shared<uint32_t>(block + value % 8 * 2) >> value / 8 * 4};
+      const uint32_t word =
+          arch::load_shared<uint32_t>(block + 4 * Block<Element>::dealt_word(value));
+      return {word >> Block<Element>::dealt_shift(value)};
     } else if constexpr (kBits == 6) {
       const uint32_t bit = value * kBits;
       const uint32_t both = (arch::load_shared<uint8_t>(block + bit / 8) |
@@ -184,16 +184,15 @@ struct BlockedTile {
 // pruned ones included. The tensor map counts pairs of words, to fit a line into one box side.
 template <uint32_t kExtent, uint32_t kDepth>
 struct IndexTile {
-  static constexpr uint32_t kWordDepth = 16;
-  static constexpr uint32_t kRegisterDepth = 4 * kWordDepth;
+  static constexpr uint32_t kRegisterDepth = 4 * kIndexWordDepth;
   // Sixteen rows that nobody reads put the four lines of one register into different banks.
   static constexpr uint32_t kLineBytes = (kExtent + 16) * sizeof(uint16_t);
-  static constexpr uint32_t kBytes = kDepth / kWordDepth * kLineBytes;
+  static constexpr uint32_t kBytes = kDepth / kIndexWordDepth * kLineBytes;
 
   static JAX_MMA_DEVICE void load(arch::SharedAddress tile, const arch::TensorMap& map,
                                   arch::CachePolicy policy, TileOrigin origin,
                                   arch::SharedAddress barrier) {
-    arch::tma_load(tile, map, {origin.position / 2, origin.depth / kWordDepth, origin.matrix},
+    arch::tma_load(tile, map, {origin.position / 2, origin.depth / kIndexWordDepth, origin.matrix},
                    barrier, policy);
   }
 
@@ -211,8 +210,7 @@ struct IndexTile {
     const uint32_t half = kEightBit ? piece / 2 % 2 : piece % 2;
     const uint32_t line = depth / kRegisterDepth * 4 + word;
     const uint32_t row = slice + slice_row<1>(half) / 8 * 8;
-    // Indices are stored XOR 4, which turns TMA's zero fill into a legal pattern.
-    return arch::load_matrix_transposed(tile + line * kLineBytes + row * 2) ^ 0x44444444;
+    return arch::load_matrix_transposed(tile + line * kLineBytes + row * 2) ^ kIndexFlip;
   }
 };
 

@@ -76,7 +76,7 @@ class OutputWriter {
   template <class Value>
   static JAX_MMA_DEVICE void stage(arch::SharedAddress buffer,
                                    const Value (&values)[kChunkValues]) {
-    if constexpr (kRowRun == 1 && (kSame<Element, bf16> || kSame<Element, f16>)) {
+    if constexpr (kRowRun == 1 && kIsHalf<Element>) {
       // Each lane names one 16-byte line of the upper or the lower 8x8 matrix.
       const uint32_t line = arch::lane_index() % 8;
       const uint32_t first_row = slice_row<1>(arch::lane_index() / 8 % 2) / 8 * 8;

@@ -17,11 +17,16 @@ struct Pair<float> {
   float first, second;
 };
 
+template <>
+struct Pair<double> {
+  double first, second;
+};
+
 JAX_MMA_DEVICE constexpr uint32_t in_both_halves(uint32_t bits) { return bits * 0x00010001u; }
 
 template <class T>
 struct HalfFormat {
-  static_assert(kSame<T, bf16> || kSame<T, f16>);
+  static_assert(kIsHalf<T>);
   static constexpr uint32_t kMantissaBits = kSame<T, bf16> ? 7 : 10;
   static constexpr uint32_t kBias = kSame<T, bf16> ? 127 : 15;
   static constexpr uint32_t kSigns = in_both_halves(0x8000);
@@ -90,6 +95,8 @@ JAX_MMA_DEVICE uint32_t widen_by_rebiasing(Pair<From> pair) {
     // The sum carries into bit 7 unless the magnitude is zero.
     const uint32_t nans = pair.halves & ~(magnitudes + in_both_halves(0x7F)) & in_both_halves(0x80);
     fields |= (nans >> 7) * 0x7FFF;
+  } else if constexpr (From::kSpecials == Specials::kNanIsAllOnes) {
+    fields |= ((magnitudes + in_both_halves(1)) >> 7 & in_both_halves(1)) * 0x7FFF;
   }
   return arch::multiply_add_pairs<To>(fields, Format::power_of_two(Format::kBias - From::kBias),
                                       Format::kSigns);
@@ -98,19 +105,31 @@ JAX_MMA_DEVICE uint32_t widen_by_rebiasing(Pair<From> pair) {
 // Two values of 8 bits or fewer as bf16 or f16.
 template <class To, class From>
 JAX_MMA_DEVICE uint32_t widen_pair(Pair<From> pair) {
-  if constexpr (kSame<From, int8_t> || kSame<From, uint8_t> || kSame<From, int4_t>) {
+  if constexpr (kIsInteger<From>) {
     return widen_integers<To>(pair);
-  } else if constexpr (kSame<From, e4m3>) {
+  } else if constexpr (kSame<From, e4m3> && target::kConvertsFp8) {
     const auto bytes = static_cast<uint16_t>(arch::permute_bytes(pair.halves, 0, 0x20));
     return repack<To>(Pair<f16>{arch::e4m3_pair_to_f16(bytes)});
   } else if constexpr (kSame<From, e5m2>) {
     return repack<To>(Pair<f16>{arch::permute_bytes(pair.halves, 0, 0x2404)});  // f16's upper byte
-  } else if constexpr (kSame<From, e5m2_fnuz>) {
-    // Its largest exponent is finite, which in f16's field it would not be.
-    return repack<To>(Pair<bf16>{widen_by_rebiasing<bf16>(pair)});
+  } else if constexpr (kSame<From, e5m2_fnuz> && kSame<To, f16>) {
+    // Its largest exponent is finite, which in f16's field it would not be. So this goes through
+    // f32.
+    const auto widened = [](uint32_t code) {
+      const float magnitude = arch::bit_cast<float>((code & 0x7F) << 21) * 0x1p111f;
+      return (code & 0xFF) == 0x80 ? arch::to_float(f16{0x7FFF})
+             : code & 0x80         ? -magnitude
+                                   : magnitude;
+    };
+    return arch::pack<To>(widened(pair.halves), widened(pair.halves >> 16));
   } else {
     return widen_by_rebiasing<To>(pair);
   }
+}
+
+// (nibble ^ 8) - 8 in each byte, offset by 128 so that no byte borrows from the next.
+JAX_MMA_DEVICE uint32_t extend_nibbles(uint32_t bytes) {
+  return (arch::mask_and_flip(bytes, 0x0F0F0F0F, 0x08080808) + 0x78787878) ^ 0x80808080;
 }
 
 // Four successive values for an 8-bit instruction.
@@ -121,8 +140,7 @@ JAX_MMA_DEVICE uint32_t widen_quad(Pair<From> first, Pair<From> second) {
     return bytes;
   } else {
     static_assert(kSame<From, int4_t> && kSame<To, int8_t>);
-    // (nibble ^ 8) - 8 in each byte, offset by 128 so that no byte borrows from the next.
-    return (arch::mask_and_flip(bytes, 0x0F0F0F0F, 0x08080808) + 0x78787878) ^ 0x80808080;
+    return extend_nibbles(bytes);
   }
 }
 
@@ -140,5 +158,44 @@ JAX_MMA_DEVICE uint32_t take_part(Pair<float>& rest) {
   rest = {rest.first - taken.first, rest.second - taken.second};
   return part.halves;
 }
+
+// A pair as the sum of kParts pairs of the type that an instruction takes.
+template <class To, uint32_t kParts, class From>
+JAX_MMA_DEVICE Array<Pair<To>, kParts> convert_pair(Pair<From> pair) {
+  if constexpr (kSame<To, From>) {
+    return {pair};
+  } else if constexpr (kSame<To, int8_t>) {
+    return {Pair<To>{extend_nibbles(pair.halves)}};
+  } else if constexpr (kBitsOf<From> <= 8 && kSame<To, float>) {
+    return {as_floats(Pair<bf16>{widen_pair<bf16>(pair)})};
+  } else if constexpr (kBitsOf<From> <= 8) {
+    return {Pair<To>{widen_pair<To>(pair)}};
+  } else if constexpr (kSame<To, float>) {
+    return {as_floats(pair)};
+  } else {
+    Pair<float> rest = as_floats(pair);
+    Array<Pair<To>, kParts> parts;
+#pragma unroll
+    for (uint32_t part = 0; part < kParts; ++part) parts[part] = {take_part<To>(rest)};
+    return parts;
+  }
+}
+
+// Where a block of a sparse or 6-bit operand keeps its values.
+template <class Element>
+struct Block {
+  static constexpr uint32_t kBits = kBitsOf<Element>;
+  static constexpr uint32_t kValues = kBits == 4 ? 32 : kBits <= 8 ? 16 : 8;
+  static constexpr uint32_t kBytes = kValues * kBits / 8;
+
+  // 4-bit values are dealt so that one word holds a lane's pairs for four registers of a 16-bit
+  // instruction: value 8i + 2t + j is nibble 4j + i of word t.
+  static JAX_MMA_DEVICE constexpr uint32_t dealt_word(uint32_t value) { return value % 8 / 2; }
+  static JAX_MMA_DEVICE constexpr uint32_t dealt_shift(uint32_t value) { return value / 8 * 4; }
+};
+
+// Indices are stored XOR 4, which turns zero fill into a legal pattern.
+constexpr uint32_t kIndexFlip = 0x44444444;
+constexpr uint32_t kIndexWordDepth = 16;
 
 }  // namespace jax_mma

@@ -3,37 +3,37 @@
 from math import sqrt
 
 from jax_mma.isa.dtypes import NumberType
-from jax_mma.plan.config import Form, Tiling
+from jax_mma.plan.config import Form
 from jax_mma.plan.hopper.config import (
     INDEX_PADDING_ROWS,
-    INDEX_WORD_DEPTH,
     SLICE_ROWS,
     SWIZZLE_BYTES,
     HopperConfig,
 )
-from jax_mma.plan.hopper.cost import Sizes, resident_clusters
-from jax_mma.plan.launch import Argument, Launch, Pointer, TensorMap, batch_map, term_arrays
-from jax_mma.plan.problem import Layout, Operand, Problem, block_values, ceil_div
+from jax_mma.plan.hopper.cost import resident_clusters
+from jax_mma.plan.launch import Argument, Launch, Pointer, TensorMap, schedule, shared_arguments
+from jax_mma.plan.problem import INDEX_WORD_DEPTH, Layout, block_values, ceil_div
+from jax_mma.plan.roles import Roles
+from jax_mma.plan.tiling import Sizes, Tiling
 
-TMA_ALIGNMENT = 16
+_TMA_ALIGNMENT = 16
 
 
 def launch_for(
-    problem: Problem,
+    roles: Roles,
     config: HopperConfig,
     tiling: Tiling,
-    sizes: Sizes,
     weight_form: Form,
     token_form: Form,
     cores: int,
 ) -> Launch:
-    weight, tokens = (problem.a, problem.b) if tiling.weight_is_a else (problem.b, problem.a)
-    row_patches, token_patches = sizes.patch_grid(tiling)
+    sizes = roles.sizes
     patches = sizes.patches(tiling)
     # Partial sums overwrite the ring, so a cluster that splits cannot go on to another patch.
     resident = resident_clusters(config, tiling, cores)
     clusters = patches if tiling.splits > 1 else min(patches, resident)
 
+    weight_is_read_once = sizes.patch_grid(tiling)[1] == 1 and sizes.weight_matrices == sizes.batch
     result_map = _result_map(config, sizes)
     arguments: list[Argument] = [
         _shared_by(tiling.cluster_tokens, _weight_map(config, weight_form, sizes)),
@@ -44,23 +44,9 @@ def launch_for(
         ),
         result_map,
         [Pointer("result"), int(result_map.buffer is not None)],
-        _scale_array(weight, problem.depth),
-        term_arrays(problem),
-        batch_map(problem, weight.batch_strides),
-        batch_map(problem, tokens.batch_strides),
-        [
-            sizes.rows,
-            sizes.tokens,
-            ceil_div(sizes.depth, config.depth),
-            tiling.cluster_rows,
-            tiling.cluster_tokens,
-            tiling.splits,
-            row_patches,
-            token_patches,
-            patches,
-            min(token_patches, _band(config, tiling, resident)),
-        ],
-        int(token_patches == 1 and sizes.weight_matrices == sizes.batch),  # the weight is read once
+        *shared_arguments(roles),
+        schedule(sizes, tiling, config.depth, _band(config, tiling, resident)),
+        int(weight_is_read_once),
     ]
     blocks = clusters * tiling.cluster_blocks
     return Launch(blocks, config.threads, tiling.cluster_blocks, config.shared_bytes, arguments)
@@ -98,7 +84,7 @@ def _swizzled_map(
         matrices,
         box_columns=line_bytes // element_bytes,
         box_lines=tile_lines,
-        swizzle_bytes=line_bytes if line_bytes > TMA_ALIGNMENT else 0,
+        swizzle_bytes=line_bytes if line_bytes > _TMA_ALIGNMENT else 0,
     )
 
 
@@ -122,12 +108,11 @@ def _weight_map(config: HopperConfig, form: Form, sizes: Sizes) -> TensorMap:
         return _dense_map("weight", form, sizes.weight_matrices, config.rows, config.depth)
     word_bytes = 8
     block_bytes = block_values(form.type.bits) * form.type.bits // 8
-    rows = sizes.rows if block_bytes % TMA_ALIGNMENT == 0 else form.extent
     panel_rows = min(config.rows, 64 if block_bytes > 16 else 128)
     return TensorMap(
         "weight",
         word_bytes,
-        columns=rows * block_bytes // word_bytes,
+        columns=form.value_extent(sizes.rows) * block_bytes // word_bytes,
         lines=_blocks(form)[0],
         matrices=sizes.weight_matrices,
         box_columns=panel_rows * block_bytes // word_bytes,
@@ -152,18 +137,10 @@ def _index_map(config: HopperConfig, form: Form, sizes: Sizes) -> TensorMap:
 
 def _result_map(config: HopperConfig, sizes: Sizes) -> TensorMap:
     """An unused map where TMA cannot store the result, and the kernel's threads do."""
-    element = config.product.result_type
+    element = config.product.output.type
     shape, chunk = (sizes.rows, sizes.tokens), (SLICE_ROWS, config.chunk_tokens)
-    if not config.product.result_rows_contiguous:
+    if not config.product.output.rows_contiguous:
         shape, chunk = shape[::-1], chunk[::-1]
-    if any(columns * element.bits % (8 * TMA_ALIGNMENT) for columns in (shape[0], chunk[0])):
+    if any(columns * element.bits % (8 * _TMA_ALIGNMENT) for columns in (shape[0], chunk[0])):
         return TensorMap(None)
     return _swizzled_map("result", element, (*shape, sizes.batch), chunk)
-
-
-def _scale_array(weight: Operand, depth: int) -> list[Argument]:
-    if weight.scales is None:
-        return [Pointer(None), 0, 0, 0]
-    groups = depth // weight.scales.group_depth
-    strides = (1, groups) if weight.scales.layout is Layout.DEPTH_MAJOR else (weight.extent, 1)
-    return [Pointer("scales"), groups, *strides]

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import gcd
 
-from jax_mma.isa.dtypes import F32, NumberType
+from jax_mma.isa.dtypes import NumberType
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.nvidia import WGMMA
-from jax_mma.plan.arithmetic import Arithmetic
-from jax_mma.plan.expression import Expression
-from jax_mma.plan.problem import Layout, ceil_div, round_up
+from jax_mma.plan.arithmetic import MOST_PROMOTED_DEPTH, Arithmetic
+from jax_mma.plan.problem import INDEX_WORD_DEPTH, Layout, ceil_div, round_up
+from jax_mma.plan.roles import Output
 
 # Weight rows by tokens. Nothing else in a config depends on the sizes, so this list bounds the
 # binaries that all token counts on one weight can need.
@@ -29,7 +29,6 @@ TILES = (
 
 SLICE_ROWS = 64
 SWIZZLE_BYTES = 128
-INDEX_WORD_DEPTH = 16
 INDEX_PADDING_ROWS = 16
 
 _WARPGROUP_THREADS = 128
@@ -41,8 +40,6 @@ _STAGE_BARRIER_BYTES = 16
 _MOST_STAGES = 12
 _MOST_OUTPUT_BUFFERS = 4
 _MOST_BOX_SIDE = 256
-# fp8 sums lose the terms that are 2^13 times smaller than the largest, so they are kept this short.
-_MOST_PROMOTED_DEPTH = 128
 # For addresses, counters and a conversion's temporaries. The tests check that no config spills.
 _SPARE_REGISTERS = 24
 
@@ -57,11 +54,7 @@ class Product:
     arithmetic: Arithmetic
     scale_type: NumberType
     group_depth: int  # 0 without group scales
-    result_type: NumberType
-    result_rows_contiguous: bool
-    batch_axes: int
-    terms: tuple[tuple[NumberType, bool, bool], ...]  # whether each varies by row and by token
-    epilogue: Expression
+    output: Output
 
     @property
     def sparse(self) -> bool:
@@ -69,7 +62,7 @@ class Product:
 
     @property
     def promotes(self) -> bool:
-        return self.arithmetic.promotes or self.group_depth > 0
+        return self.arithmetic.promoted_type is not None
 
     @property
     def weight_in_registers(self) -> bool:
@@ -92,10 +85,6 @@ class HopperConfig:
     @cached_property
     def instruction(self) -> Instruction:
         return self.product.instruction(self.tokens)
-
-    @property
-    def sum_type(self) -> NumberType:
-        return F32 if self.product.promotes else self.instruction.c_type
 
     @property
     def consumers(self) -> int:
@@ -123,7 +112,7 @@ class HopperConfig:
         weight = ceil_div(self.round_depth, 64) if product.sparse else 0
         if product.weight_in_registers:
             weight += 4 * product.arithmetic.weight_parts * self.round_depth // self.instruction.k
-        for_each_row = sum(not by_token for _, _, by_token in product.terms)
+        for_each_row = sum(not by_token for _, _, by_token in product.output.terms)
         if product.group_depth:
             for_each_row += 2 + 2 * self.depth // self.round_depth  # a pointer, two steps of scales
         weight_slices = 1 if product.promotes else slices
@@ -154,7 +143,7 @@ class HopperConfig:
 
     @property
     def chunk_tokens(self) -> int:
-        return min(self.tokens, 16 if self.product.result_type.bits == 32 else 32)
+        return min(self.tokens, 16 if self.product.output.type.bits == 32 else 32)
 
     @cached_property
     def stages(self) -> int:
@@ -185,7 +174,7 @@ class HopperConfig:
 
     @property
     def _bytes_per_output_buffer(self) -> int:
-        chunk = SLICE_ROWS * self.chunk_tokens * self.product.result_type.bits // 8
+        chunk = SLICE_ROWS * self.chunk_tokens * self.product.output.type.bits // 8
         return self.consumers * round_up(chunk, _TILE_ALIGNMENT)
 
 
@@ -221,7 +210,7 @@ def _with_rounds_that_fit(config: HopperConfig) -> Iterator[HopperConfig]:
     product = config.product
     round_depth = config.depth
     if product.promotes:
-        round_depth = gcd(round_depth, _MOST_PROMOTED_DEPTH, product.group_depth)
+        round_depth = gcd(round_depth, MOST_PROMOTED_DEPTH, product.group_depth)
     # One instruction between waits would leave the tensor cores idle, unless a group forces that.
     least_round_depth = min(round_depth, 2 * config.instruction.k)
     if product.arithmetic.products > 1:

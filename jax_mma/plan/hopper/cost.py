@@ -3,11 +3,9 @@
 The constants are published figures for the H100 SXM and estimates. None was fitted to this kernel.
 """
 
-from typing import NamedTuple
-
-from jax_mma.plan.config import Tiling
 from jax_mma.plan.hopper.config import SLICE_ROWS, HopperConfig
 from jax_mma.plan.problem import ceil_div
+from jax_mma.plan.tiling import Sizes, Tiling
 
 # In bytes a cycle for each core.
 _MEMORY_RATE = 13
@@ -22,26 +20,6 @@ _CLUSTER_BARRIER = 250
 _SHORTEST_INSTRUCTION = 16
 _CONVERSION_CYCLES = 32  # to convert the weight of one instruction
 _RESULTS_PER_CYCLE = 12
-
-
-class Sizes(NamedTuple):
-    batch: int
-    rows: int
-    tokens: int
-    depth: int
-    weight_matrices: int
-    token_matrices: int
-
-    def patch_grid(self, tiling: Tiling) -> tuple[int, int]:
-        """How many clusters' patches of tiles cover a matrix, along its rows and its tokens."""
-        return (
-            ceil_div(self.rows, tiling.rows * tiling.cluster_rows),
-            ceil_div(self.tokens, tiling.tokens * tiling.cluster_tokens),
-        )
-
-    def patches(self, tiling: Tiling) -> int:
-        row_patches, token_patches = self.patch_grid(tiling)
-        return self.batch * row_patches * token_patches
 
 
 def resident_clusters(config: HopperConfig, tiling: Tiling, cores: int) -> int:

@@ -39,6 +39,11 @@ JAX_MMA_DEVICE T load_global(const T* address) {
 }
 
 template <class T>
+JAX_MMA_DEVICE T load_global(const uint8_t* base, uint32_t common_offset, uint32_t own_offset) {
+  return load_global(reinterpret_cast<const T*>(base + common_offset + own_offset));
+}
+
+template <class T>
   requires kIsOneAccess<T>
 JAX_MMA_DEVICE void store_global(T* address, T value) {
   emulator::store_global(address, &value, sizeof(T));

@@ -52,9 +52,31 @@ JAX_MMA_DEVICE T load_global(const T* address) {
   return bit_cast<T>(*(const detail::InGlobal<T>*)address);
 }
 
+// The same from `base + common_offset + own_offset`, of which only the last differs between lanes.
+// A buffer load adds those up itself, so addresses cost no vector instructions. T has 2 bytes or
+// more.
+template <class T>
+JAX_MMA_DEVICE T load_global(const uint8_t* base, uint32_t common_offset, uint32_t own_offset) {
+  constexpr uint32_t kRawBufferFlags = kWarpThreads == 64 ? 0x00020000 : 0x31004000;
+  const auto buffer = __builtin_amdgcn_make_buffer_rsrc((void*)base, 0, ~0u, kRawBufferFlags);
+  if constexpr (sizeof(T) == 2) {
+    return bit_cast<T>(__builtin_amdgcn_raw_buffer_load_b16(buffer, own_offset, common_offset, 0));
+  } else if constexpr (sizeof(T) == 4) {
+    return bit_cast<T>(__builtin_amdgcn_raw_buffer_load_b32(buffer, own_offset, common_offset, 0));
+  } else if constexpr (sizeof(T) == 8) {
+    return bit_cast<T>(__builtin_amdgcn_raw_buffer_load_b64(buffer, own_offset, common_offset, 0));
+  } else {
+    return bit_cast<T>(__builtin_amdgcn_raw_buffer_load_b128(buffer, own_offset, common_offset, 0));
+  }
+}
+
 template <class T>
 JAX_MMA_DEVICE void store_global(T* address, T value) {
   *(detail::InGlobal<T>*)address = bit_cast<typename detail::Bits<sizeof(T)>::Type>(value);
 }
+
+// Never defined: target::kLoadsMatrices is false.
+template <uint32_t kCount, bool kTranspose>
+void load_matrices(uint32_t* fragments, SharedAddress row);
 
 }  // namespace jax_mma::arch

@@ -37,6 +37,11 @@ JAX_MMA_DEVICE uint32_t multiply_add_pairs<f16>(uint32_t a, uint32_t b, uint32_t
       __builtin_elementwise_fma(bit_cast<Halves>(a), bit_cast<Halves>(b), bit_cast<Halves>(c)));
 }
 
+// Never defined: target::kConvertsFp8 is false.
+uint32_t e4m3_pair_to_f16(uint16_t bytes);
+uint8_t float_to_e4m3(float value);
+uint8_t float_to_e5m2(float value);
+
 // Rounds to nearest even and saturates. NaN becomes 0.
 JAX_MMA_DEVICE int32_t float_to_int32(float value) {
   int32_t result;

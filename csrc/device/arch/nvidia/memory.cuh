@@ -51,6 +51,12 @@ JAX_MMA_DEVICE T load_global(const T* address) {
   return bit_cast<T>(__ldg(reinterpret_cast<const detail::BitsOf<T>*>(address)));
 }
 
+// The same from `base + common_offset + own_offset`, of which only the last differs between lanes.
+template <class T>
+JAX_MMA_DEVICE T load_global(const uint8_t* base, uint32_t common_offset, uint32_t own_offset) {
+  return load_global(reinterpret_cast<const T*>(base + common_offset + own_offset));
+}
+
 template <class T>
 JAX_MMA_DEVICE void store_global(T* address, T value) {
   *reinterpret_cast<detail::BitsOf<T>*>(address) = bit_cast<detail::BitsOf<T>>(value);

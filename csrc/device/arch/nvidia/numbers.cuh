@@ -36,7 +36,13 @@ JAX_MMA_DEVICE uint32_t pack<bf16>(float low, float high) {
 template <>
 JAX_MMA_DEVICE uint32_t pack<f16>(float low, float high) {
   uint32_t pair;
+#if __CUDA_ARCH__ >= 800
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
+  asm("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+      : "=r"(pair)
+      : "f"(low), "f"(high));
+#endif
   return pair;
 }
 

@@ -5,11 +5,7 @@
 
 namespace jax_mma::arch {
 
-enum class Unit { kMatrix, kVector, kGlobalRead, kSharedRead, kSharedWrite };
-
-template <Unit kUnit, uint32_t kCount>
-JAX_MMA_DEVICE void schedule_next() {}
-
-JAX_MMA_DEVICE void schedule_fence() {}
+template <uint32_t kProducts>
+JAX_MMA_DEVICE void interleave_products() {}
 
 }  // namespace jax_mma::arch

@@ -1,0 +1,43 @@
+// What the pipelines and the warps of the tiled kernel agree on: its arguments and one stage.
+#pragma once
+
+#include "tile/epilogue.cuh"
+#include "tile/group_scales.cuh"
+#include "tile/padded_tiles.cuh"
+#include "tile/pieces.cuh"
+
+namespace jax_mma {
+
+template <class Config>
+struct TiledParameters {
+  OperandArrays weight, tokens;
+  typename Config::OutputElement* results;
+  ScaleArray scales;
+  typename Epilogue<Config>::Arrays terms;
+  BatchMap<Config::kBatchAxes> weight_batch, token_batch;
+  Schedule schedule;
+  uint32_t batches;
+};
+
+// Shared memory: the weight's parts, its indices, the tokens' parts, and each round's scales.
+template <class Config>
+struct TiledStage {
+  using WeightTile = typename Config::Weight::Tile;
+  using TokenTile = typename Config::Tokens::Tile;
+  using IndexTile = PaddedIndexTile<Config::kRows, Config::kDepth>;
+
+  static constexpr uint32_t kRounds = Config::kDepth / Config::kRoundDepth;
+  static constexpr uint32_t kIndexOffset = Config::Weight::kParts * WeightTile::kBytes;
+  static constexpr uint32_t kTokenOffset =
+      kIndexOffset + (Config::Instruction::kSparse ? IndexTile::kBytes : 0);
+  static constexpr uint32_t kScaleOffset =
+      kTokenOffset + Config::Tokens::kParts * TokenTile::kBytes;
+  static constexpr uint32_t kBytes =
+      kScaleOffset + (Config::kGroupDepth ? kRounds * Config::kRows * 4 : 0);
+
+  static JAX_MMA_DEVICE uint32_t scale_offset(uint32_t round, uint32_t row) {
+    return kScaleOffset + (round * Config::kRows + row) * 4;
+  }
+};
+
+}  // namespace jax_mma

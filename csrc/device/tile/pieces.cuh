@@ -1,0 +1,129 @@
+// How the threads of a block share the reading of an operand's tile from global memory.
+//
+// In every layout an operand is a grid of equal, contiguous pieces: so many positions (rows or
+// tokens) by so much depth. A thread takes units, each a few pieces that follow in depth.
+#pragma once
+
+#include "tile/pairs.cuh"
+
+namespace jax_mma {
+
+// The sizes are those of one matrix as it is stored, with any padding.
+struct PieceArray {
+  const uint8_t* data;
+  uint32_t extent, depth;
+};
+
+template <uint32_t kPieceBytes, uint32_t kPieceExtent, uint32_t kPieceDepth,
+          bool kDepthIsContiguous, uint32_t kPiecesPerUnit = 1>
+struct Piece {
+  static constexpr uint32_t kBytes = kPieceBytes, kExtent = kPieceExtent, kDepth = kPieceDepth;
+  static constexpr uint32_t kPerUnit = kPiecesPerUnit;
+  static constexpr bool kDepthMajor = kDepthIsContiguous;
+};
+
+enum class Layout { kDepthMajor, kTransposed, kSparse, kPacked };
+
+struct OperandArrays {
+  PieceArray values, indices;
+};
+
+// The piece in which a layout's values are read. Where positions are contiguous, kExtent of them
+// make a piece, and kPerUnit such pieces a unit.
+template <class Stored, Layout kLayout, uint32_t kExtent = 128 / kBitsOf<Stored>,
+          uint32_t kPerUnit = 1>
+JAX_MMA_DEVICE constexpr auto value_piece() {
+  if constexpr (kLayout == Layout::kDepthMajor) {
+    return Piece<16, 1, 128 / kBitsOf<Stored>, true>{};
+  } else if constexpr (kLayout == Layout::kTransposed) {
+    return Piece<kExtent * kBitsOf<Stored> / 8, kExtent, 1, false, kPerUnit>{};
+  } else {
+    constexpr uint32_t kDepth = Block<Stored>::kValues * (kLayout == Layout::kSparse ? 2 : 1);
+    return Piece<Block<Stored>::kBytes, 1, kDepth, false>{};
+  }
+}
+
+template <uint32_t kRows, uint32_t kPerUnit = 1>
+using IndexPiece = Piece<2 * kRows, kRows, kIndexWordDepth, false, kPerUnit>;
+
+// A unit's first element within the tile.
+struct Place {
+  uint32_t position, depth;
+};
+
+// Of the three summands, only the last differs between threads.
+struct PieceAddress {
+  const uint8_t* base;
+  uint32_t common_offset, own_offset;
+};
+
+// One thread's units of a tile of kExtent by kDepth elements, as it steps along the depth.
+template <class Shape, uint32_t kExtent, uint32_t kDepth, uint32_t kThreads>
+class Pieces {
+  static constexpr uint32_t kAcross = kExtent / Shape::kExtent;
+  static constexpr uint32_t kAlong = kDepth / (Shape::kDepth * Shape::kPerUnit);
+  static_assert(kAcross * Shape::kExtent == kExtent);
+  static_assert(kAlong * Shape::kDepth * Shape::kPerUnit == kDepth);
+
+ public:
+  static constexpr uint32_t kUnits = ceil_div(kAcross * kAlong, kThreads);
+
+  JAX_MMA_DEVICE Pieces(const PieceArray& array, uint32_t matrix, uint32_t first_position)
+      : depths_(ceil_div(array.depth, Shape::kDepth)) {
+    const uint32_t positions = array.extent / Shape::kExtent,
+                   first = first_position / Shape::kExtent;
+    const uint32_t position_stride = Shape::kBytes * (Shape::kDepthMajor ? depths_ : 1);
+    depth_stride_ = Shape::kBytes * (Shape::kDepthMajor ? 1 : positions);
+    start_ = array.data + uint64_t{matrix} * positions * depths_ * Shape::kBytes +
+             uint64_t{first} * position_stride;
+#pragma unroll
+    for (uint32_t unit = 0; unit < kUnits; ++unit) {
+      // Results past the edge are never stored, so the last piece can stand in, with no test later.
+      const uint32_t across = smaller(place(unit).position / Shape::kExtent, positions - 1 - first);
+      offsets_[unit] = across * position_stride + place(unit).depth / Shape::kDepth * depth_stride_;
+    }
+  }
+
+  // A small tile has no unit for some threads. They read one again, and must not store it.
+  static JAX_MMA_DEVICE bool exists(uint32_t unit) {
+    return (unit + 1) * kThreads <= kAcross * kAlong || number(unit) < kAcross * kAlong;
+  }
+
+  // Neighbouring threads read neighbouring memory. A unit that will be transposed is the exception:
+  // there they write neighbouring memory, and still read whole cache lines together.
+  static JAX_MMA_DEVICE Place place(uint32_t unit) {
+    constexpr bool kAlongFirst = Shape::kDepthMajor || (Shape::kPerUnit > 1 && Shape::kExtent > 1);
+    const uint32_t across = kAlongFirst ? number(unit) / kAlong : number(unit);
+    const uint32_t along = kAlongFirst ? number(unit) : number(unit) / kAcross;
+    return {across % kAcross * Shape::kExtent, along % kAlong * Shape::kDepth * Shape::kPerUnit};
+  }
+
+  // Only the last step can be ragged, and reach past the end of the depth.
+  template <bool kRagged>
+  JAX_MMA_DEVICE bool present(uint32_t step, uint32_t unit, uint32_t piece) const {
+    return !kRagged || (step * kDepth + place(unit).depth) / Shape::kDepth + piece < depths_;
+  }
+
+  // Readable even where the piece is not present.
+  template <bool kRagged>
+  JAX_MMA_DEVICE PieceAddress address(uint32_t step, uint32_t unit, uint32_t piece) const {
+    const uint8_t* base = start_ + uint64_t{step * (kDepth / Shape::kDepth)} * depth_stride_;
+    if constexpr (kRagged) {
+      return {base, 0,
+              present<true>(step, unit, piece) ? piece * depth_stride_ + offsets_[unit] : 0};
+    } else {
+      return {base, piece * depth_stride_, offsets_[unit]};
+    }
+  }
+
+ private:
+  static JAX_MMA_DEVICE uint32_t number(uint32_t unit) {
+    return unit * kThreads + arch::thread_index() % kThreads;
+  }
+
+  const uint8_t* start_;
+  uint32_t depths_, depth_stride_;
+  uint32_t offsets_[kUnits];
+};
+
+}  // namespace jax_mma

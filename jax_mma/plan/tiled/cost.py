@@ -1,0 +1,50 @@
+"""A coarse model of the tiled kernel's time, in cycles, to rank tilings. Nothing in it was fitted."""
+
+from jax_mma.plan.problem import ceil_div
+from jax_mma.plan.tiled.config import TiledConfig
+from jax_mma.plan.tiling import Sizes, Tiling
+
+# In bytes a cycle for each core.
+_MEMORY_RATE = 10
+_L2_RATE = 32
+_SHARED_RATE = 128
+
+_MEMORY_LATENCY = 1200
+_SECOND_KERNEL = 6000  # to launch the one that adds up the splits
+_MATRIX_UNITS = 4  # of a core
+_PRODUCTS_PER_CYCLE = 256  # of 16-bit values in one unit, where the catalog has no cycle count
+
+
+def cycles(config: TiledConfig, tiling: Tiling, sizes: Sizes, cores: int) -> float:
+    product = config.product
+    blocks = sizes.patches(tiling) * tiling.splits
+    steps = ceil_div(ceil_div(sizes.depth, config.depth), tiling.splits)
+    resident = cores * min(4, product.target.shared_bytes // config.shared_bytes)
+
+    step = _step_cycles(config)
+    lone_step = max(step, _MEMORY_LATENCY / (config.stages - 1))
+    compute = steps * max(ceil_div(blocks, resident) * lone_step, ceil_div(blocks, cores) * step)
+    l2 = blocks * steps * config.loaded_bytes / (_L2_RATE * cores)
+    operand_bytes = product.weight.stored_bytes(sizes.weight_matrices * sizes.rows, sizes.depth)
+    operand_bytes += product.tokens.stored_bytes(sizes.token_matrices * sizes.tokens, sizes.depth)
+    memory = operand_bytes / (_MEMORY_RATE * cores)
+
+    reduction = 0.0
+    if tiling.splits > 1:
+        partial_bytes = 4 * tiling.splits * sizes.batch * sizes.rows * sizes.tokens
+        reduction = _SECOND_KERNEL + 2 * partial_bytes / (_MEMORY_RATE * cores)
+    slowest, *others = sorted((compute, l2, memory), reverse=True)
+    return slowest + sum(others) / 8 + reduction
+
+
+def _step_cycles(config: TiledConfig) -> float:
+    """How long one stage occupies a core. Shared memory's work hides only in part."""
+    row, products = config.instruction, config.product.arithmetic.products
+    work = products * config.rows * config.tokens * config.depth
+    if row.cycles:
+        matrix = work / (row.m * row.n * row.k * row.blocks) * row.cycles
+    else:
+        matrix = work * row.stored_k / row.k * row.a_type.bits / 16 / _PRODUCTS_PER_CYCLE
+    matrix /= min(config.warps, _MATRIX_UNITS)
+    shared = (config.stage_bytes + products * config.warps * config.fragment_bytes) / _SHARED_RATE
+    return max(matrix, shared) + min(matrix, shared) / 4

@@ -1,0 +1,261 @@
+"""The tiled kernel on every target: its types, layouts, tiles, splits and epilogue."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_mma
+from jax_mma.ops.arguments import pinned_tiling
+from jax_mma.plan.tiled.config import TILES
+from jax_mma.plan.tiling import Tiling
+from tests.backends import running_on
+from tests.conformance.test_scales import quantized
+from tests.oracle import (
+    assert_exact,
+    dtype_named,
+    every_finite_value,
+    f64,
+    masked,
+    normal,
+    small_integers,
+)
+
+F32 = {"preferred_element_type": jnp.float32}
+# Between them: both pipelines, both wave sizes, with and without sparse units, ldmatrix and bf16.
+USUAL = ["sm_70", "sm_80", "gfx942"]
+OTHERS = [
+    "sm_75",
+    "sm_86",
+    "sm_89",
+    "sm_100",
+    "sm_120",
+    "gfx908",
+    "gfx90a",
+    "gfx950",
+    "gfx1200",
+    "gfx1201",
+]
+
+
+def on_targets(usual=USUAL):
+    targets = [
+        pytest.param(each, marks=() if each in usual else pytest.mark.sweep)
+        for each in USUAL + OTHERS
+    ]
+    return pytest.mark.parametrize("target", targets)
+
+
+@pytest.fixture(params=["emulator", "gpu"])
+def matmul(request, target):
+    with running_on(request.param, target) as backend:
+        yield backend.matmul
+
+
+def lacks_bf16(target):
+    return target in ("sm_70", "sm_75")
+
+
+@on_targets(USUAL + OTHERS)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_fused_layer(matmul, random, target, sparse):
+    x, w = normal(random, (2, 21, 200), "float16"), normal(random, (200, 141), "float16")
+    w = jax_mma.prune(w) if sparse else w
+    options = {"bias": normal(random, 141), "c": normal(random, (2, 21, 141)), "alpha": 0.125}
+    options["activation"] = jax.nn.gelu
+    jax_mma.testing.assert_matmul_close(matmul(x, w, **options), x, w, **options)
+
+
+@on_targets()
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+@pytest.mark.parametrize("form", ["a.T", "b.T", "sparse a"])
+def test_layouts(matmul, random, target, form, dtype):
+    a = masked(random, small_integers(random, (3, 75, 164), dtype), -1)
+    b = small_integers(random, (2, 1, 164, 83), dtype)
+    left = {"a.T": a.mT.copy(), "b.T": a, "sparse a": jax_mma.compress(a, -1)}[form]
+    right = b.mT.copy() if form == "b.T" else b
+    result = matmul(left, right, transpose_a=form == "a.T", transpose_b=form == "b.T")
+    assert_exact(result, f64(a) @ f64(b))
+
+
+@on_targets(["sm_80", "gfx950"])
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("tile", TILES)
+def test_tiles_and_splits(matmul, random, target, tile, sparse):
+    rows, tokens = tile
+    for splits, depth in [(1, 16), (1, 1000), (3, 1000)]:
+        x = small_integers(random, (tokens + 8, depth), "float16")
+        w = masked(random, small_integers(random, (depth, rows + 8), "float16"))
+        given = jax_mma.compress(w) if sparse else w
+        options = {"bias": 0.5, "activation": jax.nn.relu}
+        with pinned_tiling(Tiling(False, rows, tokens, splits=splits)):
+            if (
+                splits == 1
+                and "no legal tiling" in jax_mma.explain(x, given, **options).reason.lower()
+            ):
+                pytest.skip("the instruction or the target's resources rule this tile out")
+            assert_exact(matmul(x, given, **options), (f64(x) @ f64(w) + 0.5).clip(0))
+
+
+@on_targets(["sm_70", "gfx942"])
+@pytest.mark.parametrize("layout", ["[K, N]", "[N, K]", "sparse"])
+@pytest.mark.parametrize(
+    "weight_type",
+    [
+        "uint8",
+        "int4",
+        "float8_e4m3fn",
+        "float8_e5m2",
+        "float8_e5m2fnuz",
+        "float6_e2m3fn",
+        "float4_e2m1fn",
+    ],
+)
+def test_every_weight_value_is_widened_exactly(matmul, random, target, weight_type, layout):
+    values = every_finite_value(weight_type)
+    if target == "gfx90a":  # it flushes 16-bit subnormals
+        values = values[np.abs(f64(values)) >= 2.0**-14]
+    w = masked(random, random.choice(values, (128, 128)))
+    if layout == "sparse":
+        given = jax_mma.compress(w.astype(np.float32)).astype(w.dtype)
+    else:
+        given = w.T.copy() if layout == "[N, K]" else w
+    identity = jnp.eye(
+        128, dtype="float16" if lacks_bf16(target) or layout == "[N, K]" else "bfloat16"
+    )
+    assert_exact(matmul(identity, given, transpose_b=layout == "[N, K]", **F32), f64(w))
+
+
+@on_targets(["sm_70"])
+@pytest.mark.parametrize(
+    "weight_type", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
+)
+def test_infinite_and_nan_weights_stay_so(matmul, target, weight_type):
+    w = np.arange(256, dtype=np.uint8).view(dtype_named(weight_type))[None]
+    special = ~np.isfinite(f64(w))
+    assert_exact(np.asarray(matmul(jnp.ones((1, 1), "float16"), w))[special], f64(w)[special])
+
+
+@on_targets()
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(("a_type", "b_type"), [("int8", "int4"), ("uint8", "uint8")])
+def test_integer_sums_past_two_to_the_24_are_exact(matmul, random, target, a_type, b_type, sparse):
+    a = random.choice(every_finite_value(a_type), (9, 4096))
+    b = masked(random, random.choice(every_finite_value(b_type), (4096, 32)))
+    assert_exact(matmul(a, jax_mma.compress(b) if sparse else b), f64(a) @ f64(b), "int32")
+
+
+@on_targets()
+@pytest.mark.parametrize("sparse_axis", [None, -2])
+@pytest.mark.parametrize(
+    ("token_type", "dtype", "group", "scale_dtype"),
+    [
+        ("float16", "int4", 128, "float32"),
+        ("float16", "float4_e2m1fn", 32, "float8_e8m0fnu"),
+        ("int8", "int8", 64, "bfloat16"),
+    ],
+)
+def test_group_scales(matmul, random, target, token_type, dtype, group, scale_dtype, sparse_axis):
+    x = small_integers(random, (19, 384), token_type)
+    w, exact = quantized(
+        random,
+        (384, 160),
+        dtype,
+        (384 // group, 160),
+        sparse_axis=sparse_axis,
+        scale_dtype=scale_dtype,
+    )
+    assert_exact(matmul(x, w, **F32), f64(x) @ exact)
+
+
+@on_targets(["sm_80", "gfx942", "gfx1201"])
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(("precision", "bits"), [(None, 10), ("highest", 21)])
+def test_f32(matmul, random, target, precision, bits, sparse):
+    if lacks_bf16(target):
+        pytest.skip("its tensor cores cannot reach f32's range")
+    a, b = (
+        normal(random, (16, 256), "float32"),
+        masked(random, normal(random, (256, 72), "float32")),
+    )
+    result = matmul(a, jax_mma.compress(b) if sparse else b, precision=precision)
+    error = np.abs(f64(result) - f64(a) @ f64(b)) / (np.abs(f64(a)) @ np.abs(f64(b)))
+    assert error.max() < 2.0**-bits
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_f64(matmul, random, target, sparse):
+    a, b = normal(random, (9, 40), "float64"), masked(random, normal(random, (40, 77), "float64"))
+    with jax.enable_x64():
+        options = {"bias": b[0], "alpha": 1 / 3, "activation": jax.nn.relu}
+        given = jax_mma.compress(b) if sparse else b
+        result = matmul(a, given, **options)
+        assert not any(
+            "epilogue is" in each for each in jax_mma.explain(a, given, **options).passes
+        )
+    np.testing.assert_allclose(result, np.maximum(a @ b / 3 + b[0], 0), rtol=0, atol=1e-14)
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_120", "gfx950", "gfx1201"])
+def test_fp8_sums_keep_their_small_terms(matmul, target):
+    x = jnp.asarray([[16] + [0.125] * 4095], jnp.float8_e4m3fn)
+    assert 317 <= matmul(x, x.T)[0, 0] <= 319.984375
+    assert_exact(matmul(x, x.T, precision="highest"), [[319.984375]])
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950"])
+@pytest.mark.parametrize(
+    ("dtype", "expected"),
+    [("float8_e4m3fn", [0, 1, np.nan]), ("float8_e4m3fnuz", [np.nan, 0.5, 240])],
+)
+def test_the_fp8_families_are_not_confused(matmul, target, dtype, expected):
+    codes = np.uint8([[0x80, 0x38, 0x7F]]).view(dtype_named(dtype))
+    assert_exact(matmul(np.ones((1, 1), codes.dtype), codes), [expected])
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "gfx1201"])
+def test_f16_sums_only_where_they_are_asked_for(matmul, target):
+    x = jnp.asarray([[2048] + [0] * 62 + [1]], jnp.float16)
+    ones = jnp.ones((64, 1), jnp.float16)
+    assert_exact(matmul(x, ones, **F32), [[2049]])
+    assert_exact(matmul(x, ones, precision=jax.lax.DotAlgorithmPreset.F16_F16_F16, **F32), [[2048]])
+
+
+@pytest.mark.parametrize("target", ["sm_75"])
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
+)
+def test_rounding_in_software(matmul, target, dtype):
+    values = np.arange(0, 2**16, 4, dtype=np.uint16).view(np.float16)[None]  # with every tie
+    result = matmul(jnp.ones((1, 1), "float16"), values, preferred_element_type=dtype_named(dtype))
+    largest = float(jnp.finfo(dtype).max) if "8" in dtype else np.inf
+    assert_exact(result, f64(values).clip(-largest, largest), dtype)
+
+
+@pytest.mark.parametrize("target", ["gfx942"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        jnp.tanh,
+        jnp.expm1,
+        jnp.log1p,
+        jax.lax.erf,
+        jax.lax.erfc,
+        partial(jax.nn.gelu, approximate=False),
+    ],
+)
+def test_functions_that_amd_has_no_library_for(matmul, target, function):
+    magnitudes = np.concatenate(
+        [np.geomspace(1e-20, 1, 500), np.linspace(0, 9, 1500), [90, 1e30, np.inf]]
+    )
+    values = np.float32([*magnitudes, *-magnitudes, np.nan])[None]
+    result = matmul(np.ones((1, 1), np.float32), values, activation=function, precision="highest")
+    with jax.enable_x64():
+        expected = np.asarray(function(f64(values)))
+    with np.errstate(over="ignore"):
+        # exp(-x^2) magnifies the rounding of its argument by x^2.
+        tolerance = 1e-6 * (1 + np.minimum(np.nan_to_num(f64(values)), 9).clip(-9) ** 2 / 4)
+        assert np.isclose(result, np.float32(expected), tolerance, 1e-37, equal_nan=True).all()
