@@ -72,7 +72,7 @@ def matmul(
         backend,
         instruction,
     )
-    multiply = _compiled_matmul if activation is None or _belongs_to_jax(activation) else _matmul
+    multiply = _compiled_matmul if activation is None or _is_stateless(activation) else _matmul
     return multiply(*_accepted(a, b, static), terms_of(bias, c, alpha, beta), static)
 
 
@@ -82,12 +82,14 @@ def _matmul(a: Any, b: Any, terms: dict[str, Any], static: Static) -> jax.Array:
 
 
 _compiled_matmul = jax.jit(_matmul, static_argnums=3, inline=True)
+_JITTED = type(_compiled_matmul)
 
 
-def _belongs_to_jax(function: Callable[..., Any]) -> bool:
-    """Only such a function is known to have no state, so that its trace can be kept."""
+def _is_stateless(function: Callable[..., Any]) -> bool:
+    """Whether its trace can be kept. Any other function may read a variable that has changed."""
     name = getattr(function, "__name__", "")
-    return any(getattr(module, name, None) is function for module in (jax.nn, jnp, lax))
+    belongs_to_jax = any(getattr(module, name, None) is function for module in (jax.nn, jnp, lax))
+    return belongs_to_jax or isinstance(function, _JITTED)  # jit keeps its own trace anyway
 
 
 def _accepted(a: Any, b: Any, static: Static) -> tuple[Any, Any]:
