@@ -3,6 +3,13 @@
 import os
 from pathlib import Path
 
+import jax
+
+# The CPU kernel's instruction set, or None for the best that the processor has. Like JAX's own
+# flags, the variable is read once. `with cpu_vectors("avx2"):` overrides it, and is part of jit's
+# cache key.
+cpu_vectors = jax.make_user_context(os.environ.get("JAX_MMA_CPU_VECTORS") or None)
+
 
 def cache_directory() -> Path:
     """Where compiled kernels are kept."""

@@ -1,0 +1,101 @@
+// Divides a product into tasks, and runs them on XLA's threads.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <new>
+
+#include "product.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_mma::cpu {
+
+// The tasks of one matrix of sums.
+class TaskGrid {
+ public:
+  // `wanted_tasks` affects only how the rows are cut, which the sums' order does not depend on.
+  TaskGrid(int64_t tokens, int64_t rows, int64_t wanted_tasks)
+      : tokens_(tokens), rows_(rows), token_tasks_(ceil_div(tokens, kTaskTokens)) {
+    const int64_t task_tokens = padded_tokens(std::min(tokens, kTaskTokens));
+    const int64_t most_rows = kMaxTaskSums / task_tokens / kMaxTile * kMaxTile;
+    // A multiple of the wanted count, so that threads finish together.
+    const int64_t parts = round_up(ceil_div(rows, most_rows), ceil_div(wanted_tasks, token_tasks_));
+    task_rows_ = round_up(ceil_div(rows, parts), kMaxTile);
+  }
+
+  int64_t size() const { return token_tasks_ * ceil_div(rows_, task_rows_); }
+
+  // Tokens vary fastest, so that tasks which run together share the weight in the cache.
+  Task operator[](int64_t index) const {
+    const int64_t token = index % token_tasks_ * kTaskTokens;
+    const int64_t row = index / token_tasks_ * task_rows_;
+    return {{token, std::min(token + kTaskTokens, tokens_)},
+            {row, std::min(row + task_rows_, rows_)}};
+  }
+
+ private:
+  // Enough for the arithmetic to outlast reading the weight, which a task does once.
+  static constexpr int64_t kTaskTokens = 64;
+
+  int64_t tokens_, rows_, token_tasks_, task_rows_;
+};
+
+// Hands out the indices below a count, and knows when the work on all of them has ended.
+class WorkQueue {
+ public:
+  explicit WorkQueue(int64_t count) : count_(count) {}
+
+  template <class Body>
+  void drain(const Body* body) {
+    for (int64_t index; (index = claimed_++) < count_;) {
+      (*body)(index);
+      if (++finished_ < count_) continue;
+      const std::lock_guard lock(mutex_);
+      all_finished_.notify_one();
+    }
+  }
+
+  void wait() {
+    const auto is_finished = [this] { return finished_ == count_; };
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    while (std::chrono::steady_clock::now() < deadline) {
+      if (is_finished()) return;
+    }
+    std::unique_lock lock(mutex_);
+    all_finished_.wait(lock, is_finished);
+  }
+
+ private:
+  // The other threads lag by the time they took to wake. Sleeping would cost as much again.
+  static constexpr std::chrono::microseconds kSpinTime{50};
+
+  const int64_t count_;
+  std::atomic<int64_t> claimed_ = 0, finished_ = 0;
+  std::mutex mutex_;
+  std::condition_variable all_finished_;
+};
+
+// Calls body(0) to body(count - 1) on up to `threads` threads, this one among them.
+//
+// It waits only for calls that another thread has begun. A pool that is busy, even with callers of
+// this function, therefore cannot deadlock it.
+template <class Body>
+void parallel_for(xla::ffi::ThreadPool& pool, int64_t threads, int64_t count, const Body& body) {
+  // A thread that arrives after the return finds the queue empty, and never touches `body`.
+  const auto queue = std::make_shared<WorkQueue>(count);
+  try {
+    for (int64_t i = 1; i < std::min(threads, count); ++i) {
+      pool.Schedule([queue, body = &body] { queue->drain(body); });
+    }
+  } catch (const std::bad_alloc&) {
+    // Threads may be at work already, so finish with those.
+  }
+  queue->drain(&body);
+  queue->wait();
+}
+
+}  // namespace jax_mma::cpu

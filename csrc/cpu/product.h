@@ -1,0 +1,68 @@
+// What the kernel computes: sums[token, row] = the sum over k of tokens[token, k] * weight[row, k].
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace jax_mma::cpu {
+
+enum class Type { kF32, kF16, kBF16, kS8, kS32 };
+
+constexpr int bytes_of(Type type) {
+  return type == Type::kS8 ? 1 : type == Type::kF16 || type == Type::kBF16 ? 2 : 4;
+}
+
+constexpr int values_per_block(Type weight) { return weight == Type::kS8 ? 16 : 8; }
+
+inline constexpr int kDepthPerIndexWord = 16;
+
+struct Types {
+  Type weight, tokens, sums;
+
+  bool operator==(const Types&) const = default;
+};
+
+// One pair of matrices. jax_mma/arrays/sparse.py defines the weight's layout.
+struct Product {
+  const std::byte* values;  // [block, row, value]
+  const uint16_t* indices;  // [16 of the depth, row]
+  const float* scales;      // [group, row], or null
+  const std::byte* tokens;  // [token, depth]
+  std::byte* sums;          // [token, row]
+  int64_t rows;
+  int64_t depth;        // without the weight's padding
+  int64_t group_depth;  // what shares a scale: whole blocks, or the whole depth
+  bool rounds_to_bf16;  // the finished f32 sums, as it stores them
+};
+
+struct Range {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+};
+
+// A rectangle of the sums, which one thread computes over the whole depth.
+struct Task {
+  Range tokens, rows;
+};
+
+// A task's sums stay on its thread's stack. Rounded up to whole tiles, they must fit these bounds.
+inline constexpr int64_t kMaxTaskSums = 32 * 1024;
+inline constexpr int64_t kMaxTile = 16;  // every tile's rows and tokens divide this
+
+constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+constexpr int64_t round_up(int64_t value, int64_t multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+// How many tokens the tiles of a task cover.
+constexpr int64_t padded_tokens(int64_t tokens) {
+  return tokens <= 2 ? tokens : round_up(tokens, 4);
+}
+
+using Kernel = void (*)(const Product&, const Task&);
+
+}  // namespace jax_mma::cpu
