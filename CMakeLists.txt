@@ -20,6 +20,8 @@ target_include_directories(_jax_mma_launcher SYSTEM PRIVATE "${JAXLIB_DIRECTORY}
 target_compile_options(_jax_mma_launcher PRIVATE -Wall -Wextra)
 target_link_libraries(_jax_mma_launcher PRIVATE ${CMAKE_DL_LIBS})
 
+add_subdirectory(csrc/cpu)
+
 # The extension stands beside the package, so that a checkout's jax_mma/ can shadow the installed one
 # and still find it.
 install(TARGETS _jax_mma_launcher LIBRARY DESTINATION .)

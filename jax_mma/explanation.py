@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from jax_mma.compiler.binary import binary_for
 from jax_mma.compiler.render import render
 from jax_mma.plan.config import Plan
+from jax_mma.plan.cpu import CpuPlan
 from jax_mma.plan.evidence import describe_evidence, has_run_on_hardware
 from jax_mma.runtime.device import Device
 
@@ -15,7 +16,7 @@ class Explanation:
 
     device: Device
     reason: str
-    plan: Plan | None
+    plan: Plan | CpuPlan | None
     passes: tuple[str, ...]  # what XLA does beside the kernel, such as a copy or padding
 
     @property
@@ -28,7 +29,7 @@ class Explanation:
 
     @property
     def instruction(self) -> str | None:
-        return self.plan.config.instruction.name if self.plan else None
+        return self.plan.config.instruction.name if isinstance(self.plan, Plan) else None
 
     def compile(self) -> bytes:
         """The kernel's machine code. This needs the target's compiler, but no GPU."""
@@ -36,11 +37,15 @@ class Explanation:
             raise ValueError(
                 f"There is no kernel to compile, since the product runs on XLA. {self.reason}"
             )
+        if isinstance(self.plan, CpuPlan):
+            raise ValueError("The CPU kernel was compiled when jax_mma was installed.")
         return binary_for(render(self.plan.config, self.plan.target), self.plan.target)
 
     def __repr__(self) -> str:
         rows = [("backend", self.backend), ("target", self.target), ("reason", self.reason)]
-        if self.plan:
+        if isinstance(self.plan, CpuPlan):
+            rows += [("vectors", self.plan.instruction_set.name), ("tile", self.plan.summary)]
+        elif self.plan:
             evidence = describe_evidence(self.plan)
             if not has_run_on_hardware(self.plan):
                 evidence += (
@@ -53,5 +58,5 @@ class Explanation:
                 ("tile", self.plan.summary),
                 ("evidence", evidence),
             ]
-            rows += [("extra pass", each) for each in self.passes]
+        rows += [("extra pass", each) for each in self.passes]
         return "\n".join(f"{name + ':':13}{value}" for name, value in rows)

@@ -2,12 +2,16 @@
 
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import pytest
 
 import jax_mma
+from jax_mma.plan.cpu import INSTRUCTION_SETS, WEIGHT_TYPES
+from jax_mma.runtime.cpu import supported_instruction_sets
 from jax_mma.runtime.device import current_device, local_gpus
+from jax_mma.settings import cpu_vectors
 from tests.emulator import emulate
 
 
@@ -28,10 +32,26 @@ class Backend:
         return devices[:count]
 
 
+class _CpuWithVectors(Backend):
+    def matmul(self, a, b, **options):
+        """Insists on the CPU kernel for the weights that it takes."""
+        sparse = {each.dtype.name for each in (a, b) if isinstance(each, jax_mma.SparseMatrix)}
+        fits = sparse & {each.name for each in WEIGHT_TYPES}
+        return jax_mma.matmul(a, b, backend="mma" if fits else "auto", **options)
+
+
 @contextmanager
 def _cpu():
     with jax.default_device(jax.devices("cpu")[0]):
         yield Backend("cpu", "cpu", runs_kernels=False)
+
+
+@contextmanager
+def _cpu_with_vectors(name):
+    if name not in supported_instruction_sets():
+        pytest.skip(f"this processor lacks {name}")
+    with _cpu(), cpu_vectors(name):
+        yield _CpuWithVectors(f"vectors_{name}", "cpu", runs_kernels=False)
 
 
 @contextmanager
@@ -61,5 +81,7 @@ def running_on(place, target):
         yield backend
 
 
-BACKENDS = {"cpu": _cpu, "emulator": _emulator, "gpu": _gpu}
+# "cpu" has the best of these already, so they run only in a sweep.
+VECTOR_BACKENDS = {f"vectors_{name}": partial(_cpu_with_vectors, name) for name in INSTRUCTION_SETS}
+BACKENDS = {"cpu": _cpu, "emulator": _emulator, "gpu": _gpu, **VECTOR_BACKENDS}
 KERNEL_BACKENDS = ("emulator", "gpu")

@@ -16,7 +16,7 @@ import numpy as np  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
-from tests.backends import BACKENDS, KERNEL_BACKENDS  # noqa: E402
+from tests.backends import BACKENDS, KERNEL_BACKENDS, VECTOR_BACKENDS  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
@@ -28,7 +28,12 @@ def random():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[pytest.mark.sweep] if name in VECTOR_BACKENDS else [])
+        for name in BACKENDS
+    ]
+)
 def backend(request):
     """Runs the test on the CPU, on the emulator and on a GPU if there is one."""
     with BACKENDS[request.param]() as entered:

@@ -18,6 +18,7 @@ from jax_mma.ops.split import mesh_of
 from jax_mma.ops.types import precision_of
 from jax_mma.plan.tiling import Tiling
 from jax_mma.runtime.device import current_stand_in
+from jax_mma.settings import cpu_vectors
 
 _BACKENDS = ("auto", "mma", "xla")
 
@@ -139,7 +140,9 @@ def _options(static: Static) -> Options:
         raise ValueError('backend="xla" cannot honour `instruction`. Leave out one of them.')
     tiling: Tiling | None = pinned_tiling.value
     precision = precision_of(static.precision)
-    return Options(precision, static.backend, static.instruction, current_stand_in(), tiling)
+    return Options(
+        precision, static.backend, static.instruction, current_stand_in(), tiling, cpu_vectors.value
+    )
 
 
 def _without_broadcast_axes(

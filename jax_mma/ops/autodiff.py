@@ -62,7 +62,7 @@ def _transpose(cotangent: Any, *leaves: Any, spec: Spec, needs_devices: Any) -> 
         labels=Labels(spec.labels.result, spec.labels[1 - side], spec.labels[side]),  # type: ignore[arg-type]
         sum_dtype=spec.sum_dtype,
         result_dtype=dtype,
-        options=spec.options._replace(instruction=None, tiling=None),
+        options=spec.options._replace(instruction=None, tiling=None, backward=True),
         result_spec=_spec_of(dense),
     )
     if spec.cotangent_dtype is not None:

@@ -10,11 +10,13 @@ from jax_mma.arrays.convert import convert
 from jax_mma.compiler.render import render
 from jax_mma.isa.target import Target
 from jax_mma.ops import fusion, reference
+from jax_mma.ops.cpu_call import call_cpu_kernel, plan_for_cpu
 from jax_mma.ops.flatten import Flat, flatten
 from jax_mma.ops.kernel_call import call_kernel
 from jax_mma.ops.proof import prove
 from jax_mma.ops.spec import Inputs, Spec, align
 from jax_mma.plan.config import Plan
+from jax_mma.plan.cpu import CpuPlan
 from jax_mma.plan.problem import Unsupported
 from jax_mma.plan.select import select
 from jax_mma.runtime.device import Device
@@ -23,7 +25,7 @@ from jax_mma.runtime.device import Device
 @dataclass(frozen=True)
 class Decision:
     reason: str
-    plan: Plan | None = None  # None for plain JAX
+    plan: Plan | CpuPlan | None = None  # None for plain JAX
     flat: Flat | None = None
     passes: list[str] = field(default_factory=list)
 
@@ -37,11 +39,17 @@ def decide(spec: Spec, inputs: Inputs, target: Target) -> Decision:
     if any(isinstance(size, int) and size == 0 for size in sizes):
         return Decision("There is nothing to multiply.")
     insists = options.backend == "mma" or options.instruction is not None
+    if options.backward and target.name == "cpu":
+        insists = False  # a sparse product has dense gradients, which the CPU leaves to XLA
+    plan: Plan | CpuPlan
     try:
         if not all(isinstance(size, int) for size in sizes):
             raise Unsupported("a kernel is planned for known sizes, and these are symbolic")
-        flat = flatten(spec, inputs)
-        plan = select(flat.problem, target, options.instruction, options.tiling)
+        if target.name == "cpu" and options.instruction is None:
+            flat, plan = plan_for_cpu(spec, inputs)
+        else:
+            flat = flatten(spec, inputs)
+            plan = select(flat.problem, target, options.instruction, options.tiling)
     except Unsupported as error:
         if not insists:
             return Decision(f"{error}."[0].upper() + f"{error}."[1:])
@@ -53,6 +61,8 @@ def decide(spec: Spec, inputs: Inputs, target: Target) -> Decision:
         ) from None
     if plan.xla_is_faster_because and not insists:
         return Decision(f"XLA is faster, because {plan.xla_is_faster_because}.")
+    if isinstance(plan, CpuPlan):
+        return Decision("The 2:4 kernel for CPUs takes these types.", plan, flat, flat.passes)
 
     problem = flat.problem
     forms = (plan.weight_form, plan.token_form)[:: 1 if plan.tiling.weight_is_a else -1]
@@ -77,6 +87,8 @@ def multiply_on_device(spec: Spec, device: Device, inputs: Inputs) -> jax.Array:
     plan, flat = decision.plan, decision.flat
     if plan is None or flat is None:
         return multiply_in_jax(spec, inputs)
+    if isinstance(plan, CpuPlan):
+        return finish(spec, call_cpu_kernel(flat, plan), inputs.terms)
     binary = device.compile(render(plan.config, plan.target))
     prove(plan, device, binary)
     result = flat.restore(call_kernel(plan, device, binary, flat.inputs))

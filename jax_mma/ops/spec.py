@@ -68,6 +68,8 @@ class Options(NamedTuple):
     instruction: str | None
     stand_in: Device | None
     tiling: Tiling | None = None  # pinned by tests and tuning runs
+    cpu_vectors: str | None = None  # the setting of that name, when the call was traced
+    backward: bool = False  # the product is part of the gradient of the caller's
 
 
 @dataclass(frozen=True)

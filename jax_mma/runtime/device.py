@@ -11,6 +11,7 @@ import jax
 from jax_mma.compiler.binary import binary_for
 from jax_mma.compiler.source import KernelSource
 from jax_mma.isa.target import TARGETS, Target
+from jax_mma.runtime.cpu import CPU_CALL, register_cpu_call
 
 _CALL = "jax_mma_launch"
 _PLATFORMS = {"nvidia": "cuda", "amd": "rocm"}
@@ -101,7 +102,8 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """
     for platform in _PLATFORMS.values():
         register_call(platform)
-    names = [_CALL, *map(_stand_in_call, _PLATFORMS.values())]
+    register_cpu_call()
+    names = [_CALL, CPU_CALL, *map(_stand_in_call, _PLATFORMS.values())]
     return [jax.export.DisabledSafetyCheck.custom_call(name) for name in names]
 
 
