@@ -1,6 +1,6 @@
 """Dense, 2:4-sparse and quantized matrix products for JAX, on our own GPU kernels."""
 
-from jax_mma import isa, pruning, testing
+from jax_mma import fragment, isa, pruning, testing
 from jax_mma.api import dot_general, explain, matmul
 from jax_mma.arrays.placement import shardings
 from jax_mma.arrays.quantized import Quantized, quantize
@@ -18,6 +18,7 @@ __all__ = [
     "dot_general",
     "explain",
     "export_checks",
+    "fragment",
     "isa",
     "load",
     "matmul",

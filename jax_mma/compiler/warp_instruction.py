@@ -2,6 +2,7 @@
 
 `multiply<kSet, kBlock>(c, a, b, index)` takes A and B as the words of their registers. kSet selects
 the sparse index set, and kBlock is the block of A that a multi-block MFMA broadcasts, if any.
+A third parameter overrides AMD's cbsz, which otherwise broadcasts to all blocks or to none.
 """
 
 from jax_mma.compiler.asm import Asm
@@ -27,7 +28,7 @@ struct Instruction {{
   static constexpr bool kSparse = {sparse}, kOpaque = {opaque};
   static constexpr int32_t kNoBroadcast = -1;
 
-  template <uint32_t kSet, int32_t kBlock>
+  template <uint32_t kSet, int32_t kBlock, uint32_t kCbsz = (kBlock < 0 ? 0 : {whole_broadcast})>
   static JAX_MMA_DEVICE void multiply(Accumulator& c, Words<kAWords> a, Words<kBWords> b,
                                       uint32_t index) {{
     {multiply}
@@ -81,6 +82,7 @@ def warp_instruction_header(row: Instruction) -> str:
         b_words=b_words,
         sparse=str(row.sparse).lower(),
         opaque=str(row.family == "wmma").lower(),
+        whole_broadcast=row.blocks.bit_length() - 1,
         multiply=multiply,
         more=more,
     )
@@ -183,8 +185,7 @@ def _builtin_call(row: Instruction, a_words: int, b_words: int) -> str:
     elif row.family == "rdna":
         arguments += ["false"] * row.a_type.integer  # sums wrap
     elif row.sparse:
-        arguments += ["0", "kSet"]  # cbsz and abid
+        arguments += ["kCbsz", "kSet"]  # kSet is abid
     else:
-        whole_broadcast = row.blocks.bit_length() - 1
-        arguments += [f"kBlock < 0 ? 0 : {whole_broadcast}", "kBlock < 0 ? 0 : kBlock", "0"]
+        arguments += ["kCbsz", "kBlock < 0 ? 0 : kBlock", "0"]
     return f"c = __builtin_amdgcn_{row.builtin}({', '.join(arguments)});"

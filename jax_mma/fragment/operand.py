@@ -1,0 +1,117 @@
+"""One operand of an instruction: its shape and type, and the order in which a fragment holds it."""
+
+from dataclasses import dataclass
+from functools import cache
+from math import prod
+from typing import Any, Literal, TypeVar
+
+import jax
+import ml_dtypes
+import numpy as np
+
+from jax_mma.isa.dtypes import NumberType
+from jax_mma.isa.instruction import Instruction
+from jax_mma.isa.layout import Digit, LaneLayout
+
+Role = Literal["A", "B", "C"]
+ROLES: tuple[Role, ...] = ("A", "B", "C")
+NIBBLE = NumberType("uint8", "nibble", "uint8_t", 4, 4, integer=True)
+
+AnyArray = TypeVar("AnyArray", jax.Array, np.ndarray[Any, Any])
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    type: NumberType
+    blocks: int
+    rows: int
+    columns: int
+    layout: LaneLayout
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        matrix = (self.rows, self.columns)
+        return (self.blocks, *matrix) if self.blocks > 1 else matrix
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        name = self.type.stored.name
+        return np.dtype(getattr(ml_dtypes, name, name))
+
+    @property
+    def carrier(self) -> np.dtype[Any]:
+        """The type of the JAX arrays that hold it. JAX 0.10 has none with 6 bits."""
+        return np.dtype(ml_dtypes.bfloat16) if self.type.bits == 6 else self.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.type.bits // 8
+
+    @property
+    def in_registers(self) -> bool:
+        """Otherwise the layout is the operand's order in shared memory, as one long lane."""
+        return self.layout.threads > 1
+
+    def to_lanes(self, matrix: AnyArray) -> AnyArray:
+        """From `shape` to [lane, value]."""
+        return matrix.reshape(-1)[_element_numbers(self)]
+
+    def from_lanes(self, values: AnyArray) -> AnyArray:
+        """From [lane, value] to [block, row, column]."""
+        order = np.argsort(_element_numbers(self), axis=None).astype(np.int32)
+        return values.reshape(-1)[order.reshape(self.blocks, self.rows, self.columns)]
+
+
+def operand_of(row: Instruction, role: Role) -> Operand:
+    if role == "A":
+        layout = row.a_layout or _by_rows(row.m, row.k)
+        return Operand(role, row.a_type, row.blocks, row.m, row.stored_k, layout)
+    if role == "B":
+        return Operand(
+            role, row.b_type, row.blocks, row.k, row.n, row.b_layout or _b_in_memory(row)
+        )
+    if role == "C":
+        layout = row.c_layout or _by_rows(row.m, row.n)
+        return Operand(role, row.c_type, row.blocks, row.m, row.n, layout)
+    raise ValueError(f'Unknown role {role!r}. Use "A", "B" or "C", as in C += A @ B.')
+
+
+def index_of(row: Instruction) -> Operand:
+    """The 4-bit indices of a sparse instruction, with a block for each index set."""
+    assert row.index_layout
+    threads, values = row.index_layout.thread_digits, row.index_layout.value_digits
+    sets = Digit(row.index_sets, blocks=1)
+    if row.family == "mfma":  # abid picks bits
+        values = (*values, sets)
+    else:  # the selector picks among the lanes that the catalog gives the same elements
+        threads = tuple(sets if digit == Digit(row.index_sets) else digit for digit in threads)
+    return Operand("index", NIBBLE, row.index_sets, row.m, row.k // 4, LaneLayout(threads, values))
+
+
+def set_modifier(row: Instruction) -> str:
+    """The name of the argument that chooses an index set."""
+    return "abid" if row.builtin else "selector"
+
+
+def _by_rows(rows: int, columns: int) -> LaneLayout:
+    return LaneLayout((), (Digit(columns, columns=1), Digit(rows, rows=1)))
+
+
+def _b_in_memory(row: Instruction) -> LaneLayout:
+    """wmma reads whole columns, and wgmma runs of 16 bytes."""
+    run = row.k if row.family == "wmma" else 128 // row.b_type.bits
+    digits = (Digit(run, rows=1), Digit(row.n, columns=1), Digit(row.k // run, rows=run))
+    return LaneLayout((), digits)
+
+
+@cache
+def _element_numbers(operand: Operand) -> np.ndarray[Any, Any]:
+    """For each [lane, value], where its element lies in the flattened operand."""
+    layout = operand.layout
+    elements = [
+        [layout.element(lane, value) for value in range(layout.values)]
+        for lane in range(layout.threads)
+    ]
+    strides = (operand.rows * operand.columns, operand.columns, 1)
+    return (np.array(elements) @ strides).astype(np.int32)

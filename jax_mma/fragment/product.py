@@ -1,0 +1,146 @@
+"""One matrix instruction: on the device if it has it, and otherwise as the catalog describes it."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_mma.fragment import probe
+from jax_mma.fragment.memory import positions_in
+from jax_mma.fragment.operand import ROLES, set_modifier
+from jax_mma.fragment.probe import Modifiers
+from jax_mma.fragment.types import Fragment, SparseIndex, require_fragment
+from jax_mma.isa.dtypes import F32, TF32
+from jax_mma.isa.instruction import Instruction
+from jax_mma.runtime.device import (
+    Device,
+    current_device,
+    current_stand_in,
+    platform_of,
+    register_call,
+)
+
+_MOST_SPARSE_CBSZ = 3
+
+
+def mma(
+    a: Fragment,
+    b: Fragment,
+    c: Fragment,
+    index: SparseIndex | None = None,
+    *,
+    cbsz: int = 0,
+    abid: int = 0,
+    selector: int = 0,
+) -> Fragment:
+    """`a @ b + c` for each block, as a new C.
+
+    If the default device has the instruction, it runs it. Nothing guards that result, so a wrong
+    lane map in the catalog shows as a wrong product. Elsewhere plain JAX follows the catalog, and
+    may differ from the hardware in the last bits.
+
+    Args:
+      a, b, c: Fragments of one instruction, with these roles.
+      index: For a sparse instruction, from `load_index`.
+      cbsz, abid: AMD's. SMFMAC reads index set `abid` if `cbsz` is 0, and set 0 otherwise. In a
+        multi-block MFMA, each group of `2**cbsz` blocks uses the A of its block `abid`.
+      selector: NVIDIA's choice of the index set.
+    """
+    for role, fragment in zip(ROLES, (a, b, c), strict=True):
+        require_fragment(fragment, role.lower())
+        if (fragment.instruction, fragment.role) != (a.instruction, role):
+            raise ValueError(
+                f"{role.lower()} must be the {role} of {a.instruction.name}, but is {fragment!r}. "
+                f'Load it with that instruction and the role "{role}".'
+            )
+    modifiers = _modifiers(a.instruction, cbsz, abid, selector)
+    _check_index(a.instruction, index, modifiers)
+    return replace(c, values=_multiply(current_device(), modifiers, a, b, c, index))
+
+
+def _modifiers(row: Instruction, cbsz: int, abid: int, selector: int) -> Modifiers:
+    def checked(name: str, value: int, most: int) -> int:
+        if not isinstance(value, int | np.integer):
+            raise TypeError(f"{name} is part of the instruction. Pass an int that is not traced.")
+        if not 0 <= value <= most:
+            remedy = f"Use 0 to {most}." if most else "Leave it out."
+            if name != "cbsz" and row.index_sets > 1 and not most:
+                remedy = f"Choose the index set with `{set_modifier(row)}`."
+            elif name == "abid" and row.family == "mfma" and row.blocks > 1:
+                remedy = "It must be below 2**cbsz."
+            raise ValueError(f"{row.name} does not take {name}={value}. {remedy}")
+        return int(value)
+
+    if row.family != "mfma":
+        checked("cbsz", cbsz, 0)
+        checked("abid", abid, 0)
+        return Modifiers(0, checked("selector", selector, row.index_sets - 1))
+    checked("selector", selector, 0)
+    cbsz = checked("cbsz", cbsz, _MOST_SPARSE_CBSZ if row.sparse else row.blocks.bit_length() - 1)
+    return Modifiers(cbsz, checked("abid", abid, (row.index_sets if row.sparse else 2**cbsz) - 1))
+
+
+def _index_set(modifiers: Modifiers) -> int:
+    return 0 if modifiers.cbsz else modifiers.choice
+
+
+def _check_index(row: Instruction, index: SparseIndex | None, modifiers: Modifiers) -> None:
+    if not row.sparse:
+        if index is not None:
+            raise ValueError(f"{row.name} is dense and takes no index. Leave it out.")
+        return
+    if not isinstance(index, SparseIndex) or index.instruction != row:
+        raise ValueError(
+            f"{row.name} needs its own index operand, but got {index!r}. Make it with "
+            "fragment.load_index."
+        )
+    index.check()
+    if (chosen := _index_set(modifiers)) >= index.sets:
+        raise ValueError(
+            f"{set_modifier(row)}={chosen} chooses a set that {index!r} lacks. Pass "
+            f"sets={chosen + 1} to fragment.load_index."
+        )
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _multiply(device: Device, modifiers: Modifiers, *operands: Any) -> jax.Array:
+    by_catalog = partial(_by_catalog, modifiers)
+    if device.target.name not in operands[0].instruction.targets:
+        return by_catalog(*operands)
+
+    on_device = jax.custom_jvp(partial(probe.run, device, modifiers))
+    on_device.defjvp(
+        lambda primals, tangents: (on_device(*primals), jax.jvp(by_catalog, primals, tangents)[1])
+    )
+    platform = "cpu"
+    if device != current_stand_in():
+        register_call(platform := platform_of(device.target))
+    # Operands that are committed to the CPU take the product there, whatever the default device.
+    return lax.platform_dependent(*operands, default=by_catalog, **{platform: on_device})
+
+
+def _by_catalog(
+    modifiers: Modifiers, a: Fragment, b: Fragment, c: Fragment, index: SparseIndex | None
+) -> jax.Array:
+    row = c.instruction
+    sum_type = row.c_type if row.c_type.bits >= 32 else F32
+
+    def blocks_of(fragment: Fragment) -> jax.Array:
+        blocks = fragment.operand.from_lanes(fragment.values.astype(sum_type.name))
+        if fragment.operand.type == TF32:
+            return lax.reduce_precision(blocks, 8, TF32.significant_bits - 1)
+        return blocks
+
+    left, right = blocks_of(a), blocks_of(b)
+    if index is None:
+        group_starts = np.arange(row.blocks) >> modifiers.cbsz << modifiers.cbsz
+        products = jnp.matmul(left[group_starts + modifiers.choice], right, precision="highest")
+    else:
+        # Only the rows of B that face a kept value are read, so NaN in the others does no harm.
+        depths = np.arange(row.stored_k) // 2 * 4 + positions_in(index, _index_set(modifiers))
+        products = jnp.einsum("bmk,bmkn->bmn", left, right[:, depths], precision="highest")
+    return c.operand.to_lanes(products + blocks_of(c)).astype(c.dtype)
