@@ -7,15 +7,15 @@ from jax_mma.plan.config import Plan
 RUN_ON: dict[tuple[str, str], tuple[str, ...]] = {}
 
 
-def _devices(plan: Plan) -> tuple[str, ...]:
-    return RUN_ON.get((plan.config.instruction.family, plan.target.name), ())
-
-
 def has_run_on_hardware(plan: Plan) -> bool:
-    return bool(_devices(plan))
+    return bool(RUN_ON.get((plan.config.instruction.family, plan.target.name)))
 
 
 def describe_evidence(plan: Plan) -> str:
-    if has_run_on_hardware(plan):
-        return f"run on {', '.join(_devices(plan))}"
+    return describe_family(plan.config.instruction.family, plan.target.name)
+
+
+def describe_family(family: str, target: str) -> str:
+    if devices := RUN_ON.get((family, target)):
+        return f"run on {', '.join(devices)}"
     return "compiled and emulated, not yet run on hardware"

@@ -1,0 +1,142 @@
+"""An instruction's lane maps in words and grids, for the table and the picture alike."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_mma.fragment.operand import ROLES, Operand, index_of, operand_of, set_modifier
+from jax_mma.isa.instruction import Instruction
+
+
+class Place(NamedTuple):
+    lane: int
+    register: str
+
+
+class Grid(NamedTuple):
+    """One block of one operand."""
+
+    name: str
+    caption: str
+    places: list[list[Place]]
+
+    @property
+    def lanes(self) -> list[int]:
+        return sorted({place.lane for row in self.places for place in row})
+
+
+class Group(NamedTuple):
+    """The operands of one product, or one index set."""
+
+    heading: str
+    grids: list[Grid]
+    product: int | None = None  # its number, if the instruction computes several
+    example: tuple[str, ...] = ()  # short lines
+
+
+class LaneMaps(NamedTuple):
+    title: str
+    headline: str
+    notes: list[str]
+    groups: list[Group]  # none if the vendor specifies no map
+
+
+def lane_maps(row: Instruction) -> LaneMaps:
+    title = f"{row.name} ({row.shape_name}) on {', '.join(row.targets)}"
+    operands = [operand_of(row, role) for role in ROLES if operand_of(row, role).in_registers]
+    if not operands:
+        note = (
+            "NVIDIA may change which lane holds an element, so jax_mma loads and stores these "
+            "fragments through shared memory. The mma instructions have maps: see "
+            "`jax-mma layout mma.m16n8`."
+        )
+        return LaneMaps(title, "wmma has no specified lane map.", [note], [])
+
+    groups = [_product(row, operands, block) for block in range(row.blocks)]
+    if row.sparse:
+        groups += [_index_set(row, number) for number in range(row.index_sets)]
+    shape = f"{row.m}x{row.n}x{row.k}"
+    headline = f"One {shape} product{', with a 2:4-sparse A' * row.sparse}."
+    if row.blocks > 1:
+        headline = f"One instruction, {row.blocks} independent {shape} products on different data."
+    return LaneMaps(title, headline, list(_notes(row)), groups)
+
+
+def _notes(row: Instruction) -> Iterator[str]:
+    if row.blocks > 1:
+        yield "Each has its own A, B and C. Nothing is loaded twice, and no result is thrown away."
+    if _has_quad_pairs(row):
+        yield (
+            "Each pair of quads computes one. Its eight lanes pool their registers, so lane 0's "
+            "row of A meets all eight columns of B."
+        )
+    if row.family == "wgmma":
+        yield (
+            "Lanes count through a warpgroup's 128 threads. B has no lane map, since it always "
+            "lies in shared memory. A may lie there too."
+        )
+    if row.sparse:
+        yield (
+            "A holds the two kept values of each group of four along k. A group's 4-bit index is "
+            "the first one's position, plus 4 times the second one's."
+        )
+    yield (
+        "A cell gives the lane that holds the element, and the operand's 32-bit register: r1.16 is "
+        "register 1, from bit 16."
+    )
+
+
+def _product(row: Instruction, operands: list[Operand], block: int) -> Group:
+    label = str(block) if row.blocks > 1 else ""
+    axes = {"A": "m by kept k" if row.sparse else "m by k", "B": "k by n", "C": "m by n"}
+
+    def grid(operand: Operand) -> Grid:
+        kind = f"{operand.rows}x{operand.columns} {operand.type.short_name}"
+        caption = f"{operand.name}{label}: {kind}, {axes[operand.name]}"
+        return Grid(operand.name, caption, _places(operand, block))
+
+    grids = [grid(operand) for operand in operands]
+    if row.blocks == 1:
+        return Group("C += A B", grids)
+    source = "in" if grids[0].lanes == grids[-1].lanes else "with A and B from"
+    heading = (
+        f"Product {block}: C{block} += A{block} B{block}, {source} lanes {_runs(grids[0].lanes)}"
+    )
+    example = (
+        f"Fill A{block} with {block + 1} and B{block} with 1,",
+        f"and all of C{block} gains {row.k * (block + 1)}.",
+    )
+    return Group(heading, grids, block, example if _has_quad_pairs(row) else ())
+
+
+def _has_quad_pairs(row: Instruction) -> bool:
+    return row.family == "mma" and row.blocks > 1
+
+
+def _index_set(row: Instruction, number: int) -> Group:
+    index = index_of(row)
+    caption = f"index: {index.rows}x{index.columns}, m by group"
+    heading = (
+        f"Index set {number}, for {set_modifier(row)}={number}" if index.blocks > 1 else "Index"
+    )
+    return Group(heading, [Grid(index.name, caption, _places(index, number))])
+
+
+def _places(operand: Operand, block: int) -> list[list[Place]]:
+    layout, bits = operand.layout, operand.type.bits
+
+    def place(number: int) -> Place:
+        lane, value = divmod(number, layout.values)
+        register, bit = divmod(value * bits, 32)
+        return Place(lane, f"r{register}.{bit}" if bits < 32 else f"r{register}")
+
+    numbers = operand.from_lanes(np.arange(layout.threads * layout.values))[block]
+    return [[place(number) for number in row] for row in numbers.tolist()]
+
+
+def _runs(lanes: list[int]) -> str:
+    """As in "0-3 and 16-19"."""
+    firsts = [lane for lane in lanes if lane - 1 not in lanes]
+    lasts = [lane for lane in lanes if lane + 1 not in lanes]
+    return " and ".join(f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True))

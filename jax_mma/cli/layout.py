@@ -1,0 +1,101 @@
+"""`jax-mma layout`: which lane and register hold each element of an instruction's operands."""
+
+import argparse
+import shutil
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from jax_mma import isa
+from jax_mma.cli.lane_maps import Grid, LaneMaps, lane_maps
+from jax_mma.cli.picture import draw
+from jax_mma.fragment.lookup import nearest_names, rows_named
+from jax_mma.isa.instruction import Instruction
+
+_MARGIN = 5  # for the numbers of a table's rows
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="NAME",
+        help="an instruction, or words to search for: parts of its name, its shape, a target",
+    )
+    parser.add_argument("--output", type=Path, metavar="FILE.svg", help="draw a picture instead")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    output = arguments.output
+    if output and output.suffix.lower() != ".svg":
+        raise ValueError(f"The picture is SVG. Name it {output.stem}.svg.")
+    rows = _search(arguments.words)
+    if len(rows) > 1:
+        print("\n".join(_listing(rows)))
+        advice = f"Name one, or narrow the list with words, as in `jax-mma layout {rows[0].name}`"
+        if output:
+            raise ValueError(f"{len(rows)} instructions fit, so nothing was drawn. {advice}.")
+        print(f"\n{advice} or `jax-mma layout gfx942 smfmac`.")
+        return
+    maps = lane_maps(rows[0])
+    if output is None:
+        print("\n".join(_tables(maps, shutil.get_terminal_size().columns)))
+    elif maps.groups:
+        output.write_text(draw(maps), encoding="utf-8")
+        print(f"Drew {maps.title} in {output}.")
+    else:
+        raise ValueError(f"There is nothing to draw. {maps.headline} {' '.join(maps.notes)}")
+
+
+def _search(words: Sequence[str]) -> list[Instruction]:
+    rows = list(isa.instructions())
+    for word in words:
+        # A whole name stands for itself, even if it is also a part of longer ones.
+        exact = rows_named(word) or [row for row in isa.instructions() if word in row.targets]
+        rows = [row for row in rows if row in exact or (not exact and _mentions(row, word))]
+    if not rows:
+        raise ValueError(
+            f"No instruction fits {' '.join(words)!r}. The nearest names are "
+            f"{', '.join(nearest_names(max(words, key=len)))}, and `jax-mma layout` lists them all."
+        )
+    return rows
+
+
+def _mentions(row: Instruction, word: str) -> bool:
+    return word.lower() in " ".join([row.name, row.shape_name, *row.targets]).lower()
+
+
+def _listing(rows: Sequence[Instruction]) -> Iterator[str]:
+    width = max(len(row.name) for row in rows)
+    for row in rows:
+        yield f"{row.name:{width}}  {row.shape_name:16}  {' '.join(row.targets)}"
+
+
+def _tables(maps: LaneMaps, width: int) -> Iterator[str]:
+    yield maps.title
+    for paragraph in (maps.headline, *maps.notes):
+        yield from textwrap.wrap(paragraph, width)
+    for group in maps.groups:
+        yield f"\n== {group.heading} =="
+        if group.example:
+            yield " ".join(group.example)
+        for grid in group.grids:
+            yield from _table(grid, width)
+
+
+def _table(grid: Grid, width: int) -> Iterator[str]:
+    """In several parts if it is wider than the terminal."""
+    cells = [[f"{place.lane}:{place.register}" for place in row] for row in grid.places]
+    columns = range(len(cells[0]))
+    cell_width = 1 + max(len(cell) for row in cells for cell in row)
+    step = max((width - _MARGIN) // cell_width, 1)
+    step = 1 << step.bit_length() - 1  # a power of two, like the periods of the maps
+
+    def line(label: object, entries: Sequence[object]) -> str:
+        return f"{label:>{_MARGIN - 2}} |" + "".join(f"{each:>{cell_width}}" for each in entries)
+
+    yield f"\n{grid.caption}"
+    for start in columns[::step]:
+        yield line("", columns[start : start + step])
+        for number, row in enumerate(cells):
+            yield line(number, row[start : start + step])
