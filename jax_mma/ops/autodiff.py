@@ -1,7 +1,5 @@
-"""Derivatives of the primitive without an epilogue, where it is linear in each float leaf.
-
-A fused epilogue is differentiated above the primitive, through the caller's own functions.
-"""
+"""Derivatives. Without an epilogue the primitive is linear in each float leaf, and with one it is
+differentiated as that product followed by the caller's own functions."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,25 +11,48 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jax_mma.arrays.base import StructuredMatrix
+from jax_mma.arrays.convert import convert, saturates
+from jax_mma.ops.local import apply_definition
 from jax_mma.ops.primitive import bind, matmul_p
-from jax_mma.ops.spec import Inputs, Labels, Spec
+from jax_mma.ops.spec import Definition, Inputs, Labels, Spec
 from jax_mma.ops.types import is_narrow
 
 
 def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, spec: Spec, needs_devices: Any
 ) -> tuple[jax.Array, Any]:
-    assert not spec.epilogue
+    moving = {
+        index: tangent
+        for index, tangent in enumerate(tangents)
+        if type(tangent) is not ad.Zero and tangent.dtype != jax.dtypes.float0
+    }
+    if moving and (spec.epilogue or saturates(spec.result_dtype)):
+        return _jvp_through_epilogue(spec, primals, moving)
     result = bind(spec, spec.inputs(primals))
     spec = replace(spec, result_spec=_spec_of(jax.typeof(result)))
     products = [
         bind(spec, spec.inputs([*primals[:i], tangent, *primals[i + 1 :]]))
-        for i, tangent in enumerate(tangents)
-        if type(tangent) is not ad.Zero and tangent.dtype != jax.dtypes.float0
+        for i, tangent in moving.items()
     ]
     if not products:
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     return result, reduce(jnp.add, products)
+
+
+def _jvp_through_epilogue(spec: Spec, primals: Sequence[Any], moving: dict[int, Any]) -> tuple[jax.Array, Any]:
+    definition = spec.definition or Definition((), None, spec.sum_dtype)
+
+    def unfused(values: dict[int, Any]) -> jax.Array:
+        inputs = spec.inputs([values.get(*each) for each in enumerate(primals)])
+        sums = bind(spec.sums_only, Inputs(inputs.a, inputs.b))
+        return convert(apply_definition(definition, spec.labels, sums, inputs.terms), spec.result_dtype)
+
+    result, tangent = jax.jvp(unfused, ({index: primals[index] for index in moving},), (moving,))
+    only_adds = not definition.activation and set(definition.term_names) <= {"bias", "c"}
+    if only_adds and not saturates(spec.result_dtype):
+        # The tangent does not need the sums then, so the result can still come from one kernel.
+        result = bind(spec, spec.inputs(primals))
+    return result, tangent
 
 
 def _transpose(cotangent: Any, *leaves: Any, spec: Spec, needs_devices: Any) -> list[Any]:

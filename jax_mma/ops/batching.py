@@ -47,6 +47,9 @@ def _batch(
     old = (spec.labels.a, spec.labels.b, *spec.labels.terms)
     a, b, *terms = (label * is_mapped + each for each, is_mapped in zip(old, mapped, strict=True))
     spec = replace(spec, labels=Labels(a, b, label + spec.labels.result, tuple(terms)))
+    if spec.definition and spec.definition.activation:
+        mapped_activation = jax.vmap(spec.definition.activation)
+        spec = replace(spec, definition=spec.definition._replace(activation=mapped_activation))
     if spec.result_spec is not None:
         spec = replace(
             spec, result_spec=PartitionSpec(axis_data.explicit_mesh_axis, *spec.result_spec)

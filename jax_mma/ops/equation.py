@@ -7,17 +7,16 @@ from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
 from jax_mma.arrays.base import Operand
-from jax_mma.arrays.convert import convert, saturates
+from jax_mma.arrays.convert import convert
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.ops import autodiff, batching, fusion, lowering, reference, types  # noqa: F401 (rules)
-from jax_mma.ops.local import beside, multiply_in_jax
+from jax_mma.ops.local import apply_definition, multiply_in_jax
 from jax_mma.ops.primitive import bind, vary_alike
 from jax_mma.ops.reference import Activation
-from jax_mma.ops.spec import Inputs, Labels, Options, Spec
+from jax_mma.ops.spec import Definition, Inputs, Labels, Options, Spec
 from jax_mma.ops.split import explicit_result_sharding
 from jax_mma.ops.types import DType
 from jax_mma.plan.expression import ValueType
@@ -25,105 +24,62 @@ from jax_mma.plan.expression import ValueType
 
 @dataclass(frozen=True)
 class Equation:
-    """Static parts only. `term_names` are those of reference.epilogue, in the order of the terms."""
-
     plain: Spec  # the product alone, which returns the sums
     labels: Labels
-    term_names: tuple[str, ...]
-    activation: Activation | None
-    sums: jax.ShapeDtypeStruct  # as the epilogue receives them
+    definition: Definition
+    shape: tuple[int, ...]
     result_dtype: DType | None  # None to keep the epilogue's own type
 
     def __call__(self, inputs: Inputs) -> jax.Array:
-        if self.plain.options.backend == "xla":
-            return self._unfused(inputs)
-        spec, unfused_because = self.fusion
-        if not spec.epilogue and not unfused_because and not saturates(spec.result_dtype):
-            return bind(spec, inputs)
-
-        fused = jax.custom_jvp(lambda inputs: bind(spec, inputs))
-        # The derivative needs the sums themselves, and any custom rule of the activation.
-        inside = replace(self, activation=None, result_dtype=None) if unfused_because else self
-        fused.defjvp(inside._jvp, symbolic_zeros=True)
-        if not unfused_because:
-            return fused(inputs)
-        if not spec.epilogue:
-            return self._unfused(inputs)
-        assert self.activation
-        return self._converted(self.activation(fused(inputs)))
-
-    @cached_property
-    def fusion(self) -> tuple[Spec, str | None]:
-        """The primitive's share, and the reason if the rest has to follow it in plain JAX."""
-        if not self.term_names and not self.activation:
-            dtype = self.plain.sum_dtype if self.result_dtype is None else self.result_dtype
-            return replace(self.plain, result_dtype=dtype), None
-        if self.sums.dtype not in (
-            self.plain.sum_dtype,
-            jnp.float32,
-        ) or self.sums.dtype.name not in get_args(ValueType):
-            return self.plain, f"it calculates in {self.sums.dtype}"
-        try:
-            return self._fused(self.activation, self.result_dtype), None
-        except fusion.NotFusable as error:
-            reason = str(error)
-        return self._fused(None, None) if self.term_names else self.plain, reason
-
-    def _fused(self, activation: Activation | None, dtype: DType | None) -> Spec:
-        def epilogue(sums: jax.Array, *terms: jax.Array) -> jax.Array:
-            return reference.epilogue(
-                sums, dict(zip(self.term_names, terms, strict=True)), activation
-            )
-
-        expression = fusion.fuse(epilogue, self.sums, 1 + len(self.term_names))
-        dtype = jnp.dtype(expression[-1].type) if dtype is None else dtype
-        return replace(self.plain, labels=self.labels, epilogue=expression, result_dtype=dtype)
-
-    def _unfused(self, inputs: Inputs) -> jax.Array:
         operands = Inputs(inputs.a, inputs.b)
         if self.plain.options.backend == "xla":
             avals = jax.tree.map(jax.typeof, operands)
             sharding = explicit_result_sharding(self.plain.labels, avals, self.plain.result_spec)
-            sums = multiply_in_jax(self.plain, operands, sharding)
-        else:
-            sums = bind(self.plain, operands)
-        terms = {
-            name: beside(sums, self.labels.result, term.astype(self.sums.dtype), labels)
-            for name, term, labels in zip(
-                self.term_names, inputs.terms, self.labels.terms, strict=True
-            )
-        }
-        return self._converted(
-            reference.epilogue(sums.astype(self.sums.dtype), terms, self.activation)
+            return self._finished(multiply_in_jax(self.plain, operands, sharding), inputs)
+
+        spec, unfused_because = self.fusion
+        if not unfused_because:
+            return bind(spec, inputs)
+        if not spec.epilogue:
+            return self._finished(bind(spec, operands), inputs)
+        assert self.definition.activation
+        return self._converted(self.definition.activation(bind(spec, inputs)))
+
+    @cached_property
+    def fusion(self) -> tuple[Spec, str | None]:
+        """The primitive's share, and the reason if the rest has to follow it in plain JAX."""
+        term_names, activation, dtype = self.definition
+        if not term_names and not activation:
+            result_dtype = dtype if self.result_dtype is None else self.result_dtype
+            return replace(self.plain, result_dtype=result_dtype), None
+        if dtype not in (self.plain.sum_dtype, jnp.float32) or dtype.name not in get_args(ValueType):
+            return self.plain, f"it calculates in {dtype}"
+        try:
+            return self._fused(self.definition, self.result_dtype), None
+        except fusion.NotFusable as error:
+            terms_alone = self.definition._replace(activation=None)
+            return self._fused(terms_alone, None) if term_names else self.plain, str(error)
+
+    def _fused(self, definition: Definition, dtype: DType | None) -> Spec:
+        def epilogue(sums: jax.Array, *terms: jax.Array) -> jax.Array:
+            named = dict(zip(definition.term_names, terms, strict=True))
+            return reference.epilogue(sums, named, definition.activation)
+
+        sums = jax.ShapeDtypeStruct(self.shape, definition.dtype)
+        expression = fusion.fuse(epilogue, sums, 1 + len(definition.term_names))
+        return replace(
+            self.plain,
+            labels=self.labels,
+            epilogue=expression,
+            definition=definition,
+            result_dtype=jnp.dtype(expression[-1].type) if dtype is None else dtype,
         )
+
+    def _finished(self, sums: jax.Array, inputs: Inputs) -> jax.Array:
+        return self._converted(apply_definition(self.definition, self.labels, sums, inputs.terms))
 
     def _converted(self, values: jax.Array) -> jax.Array:
         return values if self.result_dtype is None else convert(values, self.result_dtype)
-
-    def _jvp(self, primals: tuple[Inputs], tangents: tuple[Inputs]) -> tuple[jax.Array, jax.Array]:
-        leaves, structure = jax.tree.flatten(primals[0])
-        moving = {
-            index: tangent
-            for index, tangent in enumerate(structure.flatten_up_to(tangents[0]))
-            if not isinstance(tangent, SymbolicZero)
-        }
-
-        def of_moving(values: Mapping[int, jax.Array]) -> jax.Array:
-            return self._unfused(
-                structure.unflatten([values.get(*each) for each in enumerate(leaves)])
-            )
-
-        result, tangent = jax.jvp(
-            of_moving, ({index: leaves[index] for index in moving},), (moving,)
-        )
-        if (
-            not self.activation
-            and set(self.term_names) <= {"bias", "c"}
-            and not saturates(result.dtype)
-        ):
-            # The tangent does not need the sums then, so the result can still come from one kernel.
-            result = self(primals[0])
-        return result, tangent
 
 
 def equation_for(
@@ -174,9 +130,8 @@ def equation_for(
     equation = Equation(
         plain,
         labels._replace(terms=tuple(each for _, each in terms.values())),
-        tuple(terms),
-        activation,
-        jax.ShapeDtypeStruct(plain.result_shape(inputs), epilogue_dtype),
+        Definition(tuple(terms), activation, epilogue_dtype),
+        plain.result_shape(inputs),
         None if preferred_dtype is None and may_outgrow else dtype,
     )
     return equation, inputs

@@ -14,7 +14,7 @@ from jax_mma.ops.cpu_call import call_cpu_kernel, plan_for_cpu
 from jax_mma.ops.flatten import Flat, flatten
 from jax_mma.ops.kernel_call import call_kernel
 from jax_mma.ops.proof import prove
-from jax_mma.ops.spec import Inputs, Spec, align
+from jax_mma.ops.spec import Definition, Inputs, Labels, Spec, align
 from jax_mma.plan.config import Plan
 from jax_mma.plan.cpu import CpuPlan
 from jax_mma.plan.problem import Unsupported
@@ -113,6 +113,15 @@ def finish(spec: Spec, sums: jax.Array, terms: tuple[jax.Array, ...]) -> jax.Arr
         ]
         sums = fusion.evaluate(spec.epilogue, [sums, *aligned])
     return convert(sums, spec.result_dtype)
+
+
+def apply_definition(definition: Definition, labels: Labels, sums: jax.Array, terms: tuple[jax.Array, ...]) -> jax.Array:
+    """The epilogue by the caller's own functions, before the final conversion."""
+    named = {
+        name: beside(sums, labels.result, term.astype(definition.dtype), own)
+        for name, term, own in zip(definition.term_names, terms, labels.terms, strict=True)
+    }
+    return reference.epilogue(sums.astype(definition.dtype), named, definition.activation)
 
 
 def beside(sums: jax.Array, sum_labels: str, term: jax.Array, term_labels: str) -> jax.Array:

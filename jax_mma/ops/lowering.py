@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 from jax.interpreters import mlir
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from jax_mma.arrays.base import StructuredMatrix
 from jax_mma.arrays.blocked import BlockedMatrix
@@ -36,15 +36,17 @@ def _implementation(
     mesh = mesh_of(avals)
     sharding = ctx.avals_out[0].sharding if mesh.explicit_axes else None
     inputs = spec.inputs(avals)
+    plain = not any(isinstance(each, StructuredMatrix) for each in (inputs.a, inputs.b))
     insists = spec.options.backend == "mma" or spec.options.instruction
-    structured = any(isinstance(each, StructuredMatrix) for each in (inputs.a, inputs.b))
-    if device.target.vendor == "cpu" and not structured and not insists:
-        # XLA partitions its own dense product better than any callback could.
-        return lambda *leaves: multiply_in_jax(spec, spec.inputs(leaves), sharding)
-    if sharding is not None and not mesh.auto_axes:
+    count = _automatic_devices(ctx.module_context.axis_context)
+    if sharding is not None and not (mesh.auto_axes or mesh.manual_axes):
         return partial(multiply_on_explicit_mesh, spec, device, sharding)
-    if _automatic_devices(ctx.module_context.axis_context) > 1:
-        return partial(multiply_on_auto_mesh, spec, device, sharding)
+    if device.target.vendor == "cpu" and plain and inputs.a.dtype == inputs.b.dtype and not insists:
+        # XLA partitions its own product, and the program then needs no callback to be cached.
+        return lambda *leaves: multiply_in_jax(spec, spec.inputs(leaves), sharding)
+    if count > 1:
+        known_mesh = AbstractMesh((count,), ("devices",)) if mesh.empty else mesh
+        return partial(multiply_on_auto_mesh, spec, device, known_mesh, sharding)
     return lambda *leaves: multiply_on_device(spec, device, spec.inputs(leaves))
 
 

@@ -25,7 +25,9 @@ def bind(spec: Spec, inputs: Inputs) -> jax.Array:
     leaves, structure = jax.tree.flatten(inputs)
     leaves = vary_alike(leaves)
     mesh = mesh_of([jax.typeof(leaf) for leaf in leaves])
-    needs_devices = _asks_for_devices() if mesh.empty or mesh.auto_axes else None
+    all_explicit = mesh.explicit_axes and not (mesh.auto_axes or mesh.manual_axes)
+    all_manual = mesh.manual_axes and not (mesh.auto_axes or mesh.explicit_axes)
+    needs_devices = None if all_explicit or all_manual else _asks_for_devices()
     return matmul_p.bind(
         *leaves, spec=replace(spec, structure=structure), needs_devices=needs_devices
     )

@@ -1,6 +1,7 @@
 """Runs one device's share on every device of a mesh, with the collectives that the split needs."""
 
 import hashlib
+import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,9 +10,10 @@ import jax
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from jax_mma.compiler.source import package_digest
+from jax_mma.ops.compat import with_named_sharding
 from jax_mma.ops.local import finish, multiply_on_device
 from jax_mma.ops.spec import Inputs, Spec
 from jax_mma.ops.split import Split, choose_split, pieces_of_labels
@@ -25,10 +27,7 @@ def _multiply_shard(spec: Spec, device: Device, split: Split, *leaves: jax.Array
         return multiply_on_device(spec, device, inputs)
 
     # The epilogue is not linear, so it waits for the whole sums, which travel unrounded.
-    bare = replace(
-        spec, labels=spec.labels._replace(terms=()), epilogue=(), result_dtype=spec.sum_dtype
-    )
-    sums = multiply_on_device(bare, device, Inputs(inputs.a, inputs.b))
+    sums = multiply_on_device(spec.sums_only, device, Inputs(inputs.a, inputs.b))
     for label, axes in split.scattered.items():
         dimension = spec.labels.result.index(label)
         sums = lax.psum_scatter(sums, axes, scatter_dimension=dimension, tiled=True)
@@ -48,7 +47,6 @@ def multiply_on_explicit_mesh(
             partial(_multiply_shard, spec, device, split),
             in_specs=tuple(specs),
             out_specs=split.result_spec(spec.labels.result),
-            axis_names=set(mesh.explicit_axes),
             check_vma=False,
         )
         result = sharded(*map(jax.sharding.reshard, leaves, specs))
@@ -56,7 +54,7 @@ def multiply_on_explicit_mesh(
 
 
 def multiply_on_auto_mesh(
-    spec: Spec, device: Device, result_sharding: NamedSharding | None, *leaves: jax.Array
+    spec: Spec, device: Device, mesh: Any, result_sharding: NamedSharding | None, *leaves: jax.Array
 ) -> jax.Array:
     """XLA propagates shardings by our rule, and then calls back for the code of one shard."""
     shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
@@ -70,7 +68,7 @@ def multiply_on_auto_mesh(
         )
 
     rule, factors = _sharding_rule(spec, inputs)
-    product.def_partition(partial(_partition, spec, device), sharding_rule=rule, **factors)
+    product.def_partition(partial(_partition, spec, device, mesh), sharding_rule=rule, **factors)
     # The program holds only the address of the callback. Where JAX leaves that out of its persistent
     # cache's key, two different products would share an entry unless something else told them apart.
     identity = repr((spec, device.target, device.call_name, package_digest()))
@@ -78,24 +76,26 @@ def multiply_on_auto_mesh(
         return product(*leaves)
 
 
-def _partition(spec: Spec, device: Device, mesh: Any, leaves: Any, result: Any) -> tuple[Any, ...]:
-    inputs = spec.inputs(leaves)
+def _partition(
+    spec: Spec, device: Device, outer_mesh: Any, mesh: Any, leaves: Any, result: Any
+) -> tuple[Any, ...]:
+    """`mesh` is empty inside a partly manual shard_map, and if no operand has a NamedSharding."""
+    sharding_mesh = mesh
     if not isinstance(result.sharding, NamedSharding):
-        # Without a mesh, as inside a partly manual shard_map, the shardings cannot be read.
-        replicated = result.sharding.get_replicated(result.sharding._device_assignment)
-        whole = partial(_multiply_shard, spec, device, Split({}, {}, ()))
-        return mesh, whole, replicated, (replicated,) * len(leaves)
-
+        # Shardings then count only the axes that are not manual, but collectives all devices.
+        mesh = outer_mesh
+        free = {name: size for name, size in mesh.shape.items() if name not in mesh.manual_axes}
+        sharding_mesh = AbstractMesh(tuple(free.values()), tuple(free))
+        leaves, result = jax.tree.map(partial(with_named_sharding, sharding_mesh), (leaves, result))
+    inputs = spec.inputs(leaves)
     split = choose_split(spec.labels, inputs, mesh.shape, result.sharding.spec)
-    manual = mesh.abstract_mesh.update(axis_types=(AxisType.Manual,) * len(mesh.axis_names))
+    manual = AbstractMesh(mesh.axis_sizes, mesh.axis_names, (AxisType.Manual,) * len(mesh.axis_names))
 
     def shard(*leaves: jax.Array) -> jax.Array:
         with jax.sharding.use_abstract_mesh(manual):
             return _multiply_shard(spec, device, split, *leaves)
 
-    def named(each: PartitionSpec) -> NamedSharding:
-        return NamedSharding(mesh, each)
-
+    named = partial(NamedSharding, sharding_mesh)
     specs = split.leaf_specs(spec.labels, inputs)
     return mesh, shard, named(split.result_spec(spec.labels.result)), tuple(map(named, specs))
 
@@ -119,16 +119,11 @@ def _sharding_rule(spec: Spec, inputs: Inputs) -> tuple[str, dict[str, Any]]:
     shapes = [leaf.shape for leaf in jax.tree.leaves(inputs)]
     operands = ", ".join(map(array, spec.labels.of_leaves(inputs), shapes))
     rule = f"{operands} -> {array(spec.labels.result, spec.result_shape(inputs))}"
-    words = rule.replace("(", " ").replace(",", " ").split()
-    alone = set(words) & set(rests)
-    sizes = {rest: size for rest, size in rests.items() if rest not in alone}
-    sizes |= {
-        label: count
-        for label, count in pieces.items()
-        if f"({label} " in rule and label not in rule.replace(",", " ").split()
-    }
+    # The rule must state the size of a factor that is nowhere a whole axis.
+    whole = set(re.sub(r"\(.*?\)", "", rule).replace(",", " ").split())
+    used = set(re.findall(r"\w+", rule))
     return rule, {
-        "reduction_factors": tuple(label for label in spec.labels.contracted if label in words),
+        "reduction_factors": tuple(label for label in spec.labels.contracted if label in used),
         "need_replication_factors": tuple(rests),
-        **sizes,
+        **{factor: size for factor, size in (pieces | rests).items() if factor in used - whole},
     }

@@ -1,7 +1,7 @@
 """Everything static about one call of the primitive."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from string import ascii_letters
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from jax_mma.arrays.base import Operand, leaf_axes
+from jax_mma.ops.reference import Activation
 from jax_mma.ops.types import DType
 from jax_mma.plan.expression import Expression
 from jax_mma.plan.problem import Precision
@@ -72,6 +73,14 @@ class Options(NamedTuple):
     backward: bool = False  # the product is part of the gradient of the caller's
 
 
+class Definition(NamedTuple):
+    """An epilogue as the caller wrote it. The names, those of reference.epilogue, follow the terms."""
+
+    term_names: tuple[str, ...]
+    activation: Activation | None
+    dtype: DType  # in which it calculates
+
+
 @dataclass(frozen=True)
 class Spec:
     structure: Any  # of Inputs
@@ -80,9 +89,17 @@ class Spec:
     result_dtype: DType
     options: Options
     epilogue: Expression = ()  # empty if the sums are only converted
+    # For derivatives, which must follow any custom rule of the activation. Equal expressions compile
+    # to the same code, so it takes no part in comparisons.
+    definition: Definition | None = field(default=None, compare=False, repr=False)
     result_spec: PartitionSpec | None = None  # over Explicit mesh axes, if the caller asked
     # Set where f32 sums only serve an epilogue, so that backward products have the caller's type.
     cotangent_dtype: DType | None = None
+
+    @property
+    def sums_only(self) -> "Spec":
+        labels = self.labels._replace(terms=())
+        return replace(self, labels=labels, epilogue=(), definition=None, result_dtype=self.sum_dtype)
 
     def inputs(self, leaves: Sequence[Any]) -> Inputs:
         return self.structure.unflatten(leaves)

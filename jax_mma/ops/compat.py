@@ -1,0 +1,30 @@
+"""The one thing here that JAX has no public way to do."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def with_named_sharding(mesh: Any, shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    return shape.update(sharding=_named(shape.sharding, shape.ndim, mesh))
+
+
+def _named(sharding: Any, ndim: int, mesh: Any) -> NamedSharding:
+    """Inside a partly manual shard_map, a partition callback gets only grids of device numbers.
+
+    This finds the axes of `mesh` along which each dimension of the grid moves.
+    """
+    tiling = sharding._to_xla_hlo_sharding(ndim)
+    if not tiling.is_tiled():
+        return NamedSharding(mesh, PartitionSpec())
+    grid = np.reshape(tiling.tile_assignment_devices(), tiling.tile_assignment_dimensions())
+    entries = []
+    for dimension in range(ndim):
+        line = np.moveaxis(grid, dimension, 0).reshape(grid.shape[dimension], -1)[:, 0]
+        coordinates = dict(zip(mesh.axis_names, np.unravel_index(line, mesh.axis_sizes), strict=True))
+        moving = [name for name, along in coordinates.items() if along.any()]
+        # The major axis is the last to start moving.
+        entries.append(tuple(sorted(moving, key=lambda name: -np.argmax(coordinates[name] > 0))) or None)
+    return NamedSharding(mesh, PartitionSpec(*entries))
