@@ -109,6 +109,14 @@ def test_a_stack_of_out_in_weights_is_pruned_matrix_by_matrix(weight, x, stacked
     assert_exact(wanda(weights.mT, statistics, -1).mT.todense(), each_alone)
 
 
+def test_sharded_inputs_and_weights_give_the_same_result(weight, x):
+    expected = optimal_brain_surgeon(weight, x)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])):
+        weight, x = jax.device_put((weight, x), jax.P("x"))
+        [result], _ = prune_tree([weight], {"0": Statistics.of(x)})
+        np.testing.assert_allclose(result.todense(), expected, rtol=0, atol=1e-3)
+
+
 @pytest.mark.parametrize("method", [wanda, sparsegpt])
 def test_dead_channels_are_dropped_first(weight, x, method):
     x[:, ::2] = 0

@@ -1,5 +1,6 @@
 """Wanda (Sun et al., 2023) and SparseGPT (Frantar and Alistarh, 2023), for one weight."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_mma.arrays.base import StructuredMatrix, bits_of, matrix_axis
 from jax_mma.arrays.quantized import Quantized, quantize, round_to, scale_for
 from jax_mma.arrays.sparse import SparseMatrix, prune
-from jax_mma.pruning.statistics import Statistics, matmul_in_f32
+from jax_mma.pruning.statistics import Statistics, gathered, matmul_in_f32
 
 # Channels are settled four at a time inside a block, and the rest is updated once for each block.
 _LARGEST_BLOCK = 64
@@ -57,8 +58,7 @@ def sparsegpt(
     weight, axis = _checked(weight, statistics, axis)
     if dtype is not None:
         dtype = np.dtype(dtype)
-        # For its checks of the type and the group size.
-        jax.eval_shape(partial(quantize, dtype=dtype, axis=axis, group_size=group_size), weight)
+        _run_checks_of(partial(quantize, dtype=dtype, axis=axis, group_size=group_size), weight)
     if group_size is not None and (dtype is None or group_size % 4):
         raise ValueError(
             f"group_size={group_size} with dtype={dtype}: a group size must be a multiple of 4, "
@@ -85,8 +85,12 @@ def _checked(weight: ArrayLike, statistics: Statistics, axis: int) -> tuple[jax.
             "it by its scale first."
         )
     statistics.check_fit(weight.shape, axis)
-    jax.eval_shape(partial(prune, axis=axis), weight)  # for its check of the shape
+    _run_checks_of(partial(prune, axis=axis), weight)
     return weight, matrix_axis(axis, weight.shape)
+
+
+def _run_checks_of(function: Callable[[jax.Array], Any], weight: jax.Array) -> None:
+    jax.eval_shape(function, jax.ShapeDtypeStruct(weight.shape, weight.dtype))
 
 
 @partial(jax.jit, static_argnums=2)
@@ -111,7 +115,8 @@ def _sparsegpt(
         partial(_settle_matrix, dtype=dtype, group_size=group_size),
         signature="(k,n),(k,k)->(k,n),(k,n),(groups,n)",
     )
-    values, kept, scale = settle(jnp.moveaxis(weight, axis, -2).astype(jnp.float32), factor(gram))
+    rows = jnp.moveaxis(gathered(weight), axis, -2).astype(jnp.float32)
+    values, kept, scale = settle(rows, factor(gathered(gram)))
     sparse = prune(values, scores=kept).astype(weight.dtype if dtype is None else dtype)
     result = sparse if dtype is None else Quantized(sparse, scale)
     return result if axis == -2 else result.mT

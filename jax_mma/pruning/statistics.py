@@ -60,11 +60,19 @@ class Statistics:
             )
 
 
+def gathered(array: jax.Array) -> jax.Array:
+    """Whole on each device. Explicit mesh axes allow no sum or loop over a sharded axis."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    return jax.reshard(array, sharding.update(spec=jax.P()))
+
+
 @jax.jit
 def _statistics_of(inputs: jax.Array) -> Statistics:
     if inputs.ndim == 0:
         raise ValueError("A layer's inputs have the shape [..., channels], but this is a scalar.")
-    rows = inputs.reshape(prod(inputs.shape[:-1]), inputs.shape[-1]).astype(jnp.float32)
+    rows = gathered(inputs).reshape(prod(inputs.shape[:-1]), inputs.shape[-1]).astype(jnp.float32)
     return Statistics(matmul_in_f32(rows.T, rows), jnp.int32(len(rows)))
 
 
