@@ -188,6 +188,7 @@ def test_a_layer_that_is_not_finite_is_named(weight, x, method, bad):
         (lambda w, s: sparsegpt(w, s, dtype="i1", group_size=16), ValueError, "must divide"),
         (lambda w, s: sparsegpt(w, s, dtype="u1"), ValueError, "Cannot quantize"),
         (lambda w, s: sparsegpt(w, s, damping=0), ValueError, "must be positive"),
+        (lambda w, s: sparsegpt(w, s, damping=np.inf), ValueError, "and finite"),
         (lambda w, s: s + Statistics.of(w), ValueError, "Cannot add"),
         (lambda w, s: calibrate(dict, []), ValueError, "saw no inputs"),
         (lambda w, s: prune_tree({"a": {"w": w}}, {"a/w": s}), ValueError, r"closest.*'a\.w'"),

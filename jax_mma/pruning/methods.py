@@ -64,10 +64,8 @@ def sparsegpt(
             f"group_size={group_size} with dtype={dtype}: a group size must be a multiple of 4, "
             "and needs a type to quantize to, such as jnp.int4."
         )
-    if not damping > 0:
-        raise ValueError(
-            f"damping={damping} must be positive. The default of 0.01 suits most layers."
-        )
+    if not 0 < damping < float(_FLOAT32.max):
+        raise ValueError(f"damping={damping} must be positive and finite. Try the default, 0.01.")
     return _sparsegpt(weight, statistics.gram, damping, axis, dtype, group_size)
 
 
