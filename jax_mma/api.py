@@ -21,6 +21,7 @@ from jax_mma.ops.arguments import (
     matmul_equation,
     terms_of,
 )
+from jax_mma.ops.compat import INLINE_WHILE_TRACING
 from jax_mma.ops.local import decide
 from jax_mma.ops.spec import Inputs
 from jax_mma.runtime.device import Device, current_device
@@ -81,7 +82,8 @@ def _matmul(a: Any, b: Any, terms: dict[str, Any], static: Static) -> jax.Array:
     return equation(inputs)
 
 
-_compiled_matmul = jax.jit(_matmul, static_argnums=3, inline=True)
+# Inlined, so that the lowering sees where an operand such as `w.T` comes from.
+_compiled_matmul = jax.jit(_matmul, static_argnums=3, inline=INLINE_WHILE_TRACING)
 _JITTED = type(_compiled_matmul)
 
 
@@ -126,7 +128,7 @@ def dot_general(
     return _dot_general(*_accepted(lhs, rhs, static), numbers, static)
 
 
-@partial(jax.jit, static_argnums=(2, 3), inline=True)
+@partial(jax.jit, static_argnums=(2, 3), inline=INLINE_WHILE_TRACING)
 def _dot_general(lhs: Any, rhs: Any, dimension_numbers: Any, static: Static) -> jax.Array:
     structured = isinstance(lhs, StructuredMatrix) or isinstance(rhs, StructuredMatrix)
     # lax checks the dimension numbers, and knows its own result type.

@@ -203,7 +203,8 @@ def test_inside_a_partly_manual_shard_map(random, axis_type, manual, free, along
     with jax.set_mesh(mesh):
         compiled = jax.jit(layer).lower(*arguments).compile()
     assert_exact(compiled(*arguments), plain(x, w))
-    check_collectives(compiled, {"all-reduce"} if along_depth else set())
+    if axis_type is AUTO or jax.__version_info__ >= (0, 11):  # before, shard_map itself gathers
+        check_collectives(compiled, {"all-reduce"} if along_depth else set())
 
 
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])

@@ -1,10 +1,13 @@
-"""The one thing here that JAX has no public way to do."""
+"""What differs between JAX versions, or has no public interface."""
 
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+
+# For `jax.jit(inline=...)`. In later versions True means only "while lowering".
+INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True  # type: ignore[attr-defined]
 
 
 def with_named_sharding(mesh: Any, shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

@@ -43,6 +43,13 @@ def vary_alike(arrays: list[Any]) -> list[Any]:
     ]
 
 
+class _Quiet(tuple[Any, ...]):
+    """Keeps its contents out of printed jaxprs."""
+
+    def __repr__(self) -> str:
+        return "True"
+
+
 @cache
 def _asks_for_devices() -> Any:
     """A jaxpr that is never run.
@@ -53,7 +60,7 @@ def _asks_for_devices() -> Any:
     identity = custom_partitioning(lambda x: x)
     identity.def_partition(partition=None, sharding_rule="->")
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-        return jax.make_jaxpr(identity)(np.float32(0))
+        return _Quiet([jax.make_jaxpr(identity)(np.float32(0))])
 
 
 def _abstract_eval(*avals: Any, spec: Spec, needs_devices: Any) -> Any:

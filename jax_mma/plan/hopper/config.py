@@ -112,6 +112,7 @@ class HopperConfig:
         weight = ceil_div(self.round_depth, 64) if product.sparse else 0
         if product.weight_in_registers:
             weight += 4 * product.arithmetic.weight_parts * self.round_depth // self.instruction.k
+        weight += 8 * (product.arithmetic.weight_parts > 1)  # for what remains of a split value
         for_each_row = sum(not by_token for _, _, by_token in product.output.terms)
         if product.group_depth:
             for_each_row += 2 + 2 * self.depth // self.round_depth  # a pointer, two steps of scales

@@ -1,0 +1,147 @@
+"""The disk cache, and compilers that are missing or too old."""
+
+import errno
+import os
+import stat
+
+import jax
+import pytest
+from cuda.pathfinder import DynamicLibNotFoundError
+
+import jax_mma
+from jax_mma.compiler import binary, cache, clang, nvrtc
+from jax_mma.compiler.source import Compiled, KernelSource
+from jax_mma.isa.target import TARGETS
+
+SOURCE = KernelSource("main", (("a.cuh", "header"),))
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_MMA_CACHE_DIR", str(tmp_path / "kernels"))
+    binary.binary_for.cache_clear()
+    yield tmp_path / "kernels"
+    binary.binary_for.cache_clear()
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    done = []
+
+    def compile(source, target):
+        done.append(source)
+        return Compiled(f"binary {len(done)}".encode(), "")
+
+    monkeypatch.setattr(nvrtc, "compile", compile)
+    return done
+
+
+def in_a_new_process(source=SOURCE, target="sm_90"):
+    binary.binary_for.cache_clear()
+    return binary.binary_for(source, TARGETS[target])
+
+
+def compile_for(target):
+    x = jax.ShapeDtypeStruct((8, 64), "float16")
+    return jax_mma.explain(x, x, transpose_b=True, target=target).compile()
+
+
+def test_a_binary_is_compiled_once_into_a_private_folder(folder, compilations):
+    assert in_a_new_process() == in_a_new_process() == b"binary 1"
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+
+def test_whatever_shapes_the_binary_is_in_the_key(compilations, monkeypatch):
+    in_a_new_process()
+    in_a_new_process(KernelSource("other", SOURCE.headers))
+    in_a_new_process(KernelSource("main", (("a.cuh", "other"),)))
+    in_a_new_process(target="sm_80")
+    monkeypatch.setattr(nvrtc, "version", lambda: (13, 99))
+    assert in_a_new_process() == b"binary 5"
+
+
+@pytest.mark.parametrize("damage", [lambda entry: entry[:-1], lambda entry: entry[:-1] + b"!", lambda _: b""])
+def test_a_damaged_entry_is_compiled_again(folder, compilations, damage):
+    in_a_new_process()
+    [entry] = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert in_a_new_process() == in_a_new_process() == b"binary 2"
+
+
+def test_a_writer_that_is_killed_leaves_no_entry(folder, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("pathlib.Path.replace", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        cache.write(b"payload", "key")
+    assert cache.read("key") is None
+    monkeypatch.setattr(cache, "MOST_BYTES", 0)
+    cache.write(b"payload", "other")
+    assert not list(folder.iterdir())
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_disk_costs_only_time(compilations, monkeypatch, code):
+    def refuse(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("tempfile.mkstemp", refuse)
+    with pytest.warns(UserWarning, match=f"{os.strerror(code)}.*JAX_MMA_CACHE_DIR"):
+        assert in_a_new_process() == b"binary 1"
+
+
+def test_a_missing_home_folder_costs_only_time(compilations, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("HOME", str(tmp_path / "file" / "home"))
+    for name in ("JAX_MMA_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.warns(UserWarning, match="JAX_MMA_CACHE_DIR"):
+        assert in_a_new_process() == b"binary 1"
+
+
+def test_the_least_recently_used_entries_go_first(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 3500)
+    for key in range(3):
+        cache.write(bytes(1000), key)
+    for entry in folder.iterdir():
+        os.utime(entry, (0, 0))
+    cache.read(0), cache.read(2)
+    cache.write(bytes(1000), 3)
+    assert [cache.read(key) is not None for key in range(4)] == [True, False, True, True]
+
+
+def test_missing_nvrtc(monkeypatch):
+    def missing(name):
+        raise DynamicLibNotFoundError(name)
+
+    monkeypatch.setattr(nvrtc, "load_nvidia_dynamic_lib", missing)
+    monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
+    with pytest.raises(RuntimeError, match=r"NVRTC, which was not found.*jax\[cuda13\]"):
+        compile_for("sm_90")
+
+
+@pytest.mark.parametrize(
+    ("version", "target", "message"),
+    [
+        ((12, 4), "sm_90", r"12.5 or later, but found 12.4.*pip install"),
+        ((12, 6), "sm_120", "needs NVRTC 12.8"),
+        ((13, 0), "sm_70", r"CUDA 13 dropped sm_70.*jax\[cuda12\]"),
+    ],
+)
+def test_an_nvrtc_that_cannot_build_for_the_target(monkeypatch, version, target, message):
+    monkeypatch.setattr(nvrtc, "version", lambda: version)
+    with pytest.raises(RuntimeError, match=message):
+        compile_for(target)
+
+
+def test_missing_clang(monkeypatch, tmp_path):
+    monkeypatch.setattr(clang, "find_spec", lambda _: None)
+    with pytest.raises(RuntimeError, match="clang, which was not found.*ziglang"):
+        compile_for("gfx942")
+    monkeypatch.setenv("JAX_MMA_CLANG", str(tmp_path / "clang"))
+    with pytest.raises(RuntimeError, match="Cannot run .*clang: No such file"):
+        compile_for("gfx942")
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_a_compile_error_shows_the_log(target):
+    with pytest.raises(RuntimeError, match="a planted fault"):
+        binary.binary_for(KernelSource("#error a planted fault\n", SOURCE.headers), TARGETS[target])

@@ -1,0 +1,123 @@
+"""What only a second process can show: the caches, several hosts, and a clean import."""
+
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def start(code, *arguments, **environment):
+    return subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        cwd=ROOT,
+        env=os.environ | {"JAX_PLATFORMS": "cpu"} | {name: str(value) for name, value in environment.items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def output(process):
+    try:
+        printed, errors = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    return printed.splitlines()[-1]
+
+
+def test_importing_starts_no_backend_and_loads_no_driver():
+    code = """
+        import jax_mma, jax._src.xla_bridge as bridge
+        libraries = open("/proc/self/maps").read()
+        print(bridge.backends_are_initialized(), any(name in libraries for name in ("libcuda.", "libnvrtc", "libamdhip")))
+    """
+    assert output(start(code)) == "False False"
+
+
+SHARDED_LAYER = """
+    import sys, jax, jax.numpy as jnp, jax_mma
+    from jax.sharding import AxisType, PartitionSpec as P
+    jax.config.update("jax_num_cpu_devices", 2)
+    hits = []
+    jax.monitoring.register_event_listener(lambda name, **_: hits.append(name.endswith("cache_hits")))
+
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), (AxisType[sys.argv[1]],))):
+        w = jax.device_put(jax_mma.prune(-jnp.ones((32, 4), "bfloat16")), P("model"))
+        x, report = jnp.ones((1, 32), "bfloat16"), []
+        for name in sys.argv[2:]:
+            activation = {"none": None, "relu": jax.nn.relu, "abs": jnp.abs}[name]
+            layer = jax.jit(lambda x, w: jax_mma.matmul(x, w, activation=activation))
+            hits.clear()
+            result = layer(x, w)
+            report.append((any(hits), int(jax.device_get(result)[0, 0])))
+    print(report)
+"""
+
+
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+def test_the_persistent_cache_hits_and_never_returns_another_calls_program(tmp_path, axis_type):
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": tmp_path,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
+        "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY": axis_type == "Auto",
+    }
+    assert output(start(SHARDED_LAYER, axis_type, "relu", **settings)) == "[(False, 0)]"
+    second = output(start(SHARDED_LAYER, axis_type, "none", "abs", "relu", **settings))
+    assert second == "[(False, -16), (False, 16), (True, 0)]"
+
+
+def test_two_hosts_split_k():
+    code = """
+        import sys, jax, numpy as np
+        jax.config.update("jax_num_cpu_devices", 2)
+        address = sys.argv[1]
+        jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
+        import jax_mma
+        from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+        from tests.emulator import emulate, launch_count
+        from tests.oracle import assert_exact, f64, masked, small_integers
+
+        random = np.random.default_rng(0)
+        x, w = small_integers(random, (4, 128)), masked(random, small_integers(random, (128, 8)))
+        for axis_type in (AxisType.Auto, AxisType.Explicit):
+            mesh = jax.make_mesh((4,), ("model",), (axis_type,))
+            weight = jax.device_put(jax.device_get(jax_mma.compress(w)), NamedSharding(mesh, P("model")))
+            with emulate("sm_90"), jax.set_mesh(mesh):
+                result = jax_mma.matmul(x, weight, bias=1.0, activation=jax.nn.relu)
+            assert_exact(result.addressable_data(0), (f64(x) @ f64(w) + 1).clip(0))
+        print(launch_count())
+    """
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    hosts = [start(code, address, index) for index in range(2)]
+    try:
+        assert [output(host) for host in hosts] == ["4", "4"]
+    finally:
+        for host in hosts:
+            host.kill()
+
+
+def test_eight_processes_share_the_kernel_cache(tmp_path):
+    code = """
+        import importlib, sys, types
+        # The cache alone, without the seconds that importing JAX takes.
+        sys.modules["jax_mma"] = package = types.ModuleType("jax_mma")
+        package.__path__ = ["jax_mma"]
+        cache = importlib.import_module("jax_mma.compiler.cache")
+        for turn in range(200):
+            payload = bytes([turn % 4]) * 50_000
+            cache.write(payload, turn % 4)
+            assert cache.read(turn % 4) == payload
+        print("whole")
+    """
+    writers = [start(code, JAX_MMA_CACHE_DIR=tmp_path) for _ in range(8)]
+    assert [output(each) for each in writers] == ["whole"] * 8
+    assert len(list(tmp_path.iterdir())) == 4
