@@ -250,6 +250,12 @@ def test_every_narrow_value_survives_packing(place):
     assert_exact(fragment.store(result), f64(a) @ f64(b))
 
 
+def test_the_catalog_rounds_tf32_inputs():
+    a, b = np.full((16, 4), 1 + 3 * 2**-12, np.float32), np.ones((4, 8), np.float32)
+    operands = loaded("mma.m16n8k4.f32.tf32.tf32", a, b, np.zeros((16, 8), np.float32))
+    assert_exact(fragment.mma(*operands).values, np.full((32, 4), 4 * (1 + 2**-10)))
+
+
 def test_six_bit_fragments_hold_only_six_bit_values():
     a = fragment.load(jnp.full((16, 128), 1.07, jnp.bfloat16), FP6_BY_FP4, "A")
     assert set(f64(a.values).flat) == {1.125}
@@ -385,6 +391,9 @@ REFUSALS = {
     "No form of M8xN8xK4_B4 .* Use one of": lambda: fragment.instruction("M8xN8xK4_B4", "int8"),
     'Unknown role .D.. Use "A"': lambda: fragment.load(HALVES, DENSE, "D"),
     r"is float32, but the array is float16.*astype": lambda: fragment.load(HALVES, DENSE, "C"),
+    "after the array": lambda: fragment.load(DENSE, HALVES, "A"),
+    "not a row of the catalog": lambda: fragment.Fragment(HALVES, DENSE, "A"),
+    "cannot take a tile": lambda: fragment.store(zeros(DENSE, "A"), jax_mma.prune(HALVES), (0, 0)),
     "jax_enable_x64": lambda: fragment.load(np.ones((8, 4)), "mma.m8n8k4.f64.f64.f64", "A"),
     r"\(16, 8\), but .* Pass an `offset`": lambda: fragment.load(HALVES, DENSE, "B"),
     r"\(4, 8, 4\), but .* at least as large": lambda: fragment.load(HALVES, VOLTA, "A", (0, 0)),

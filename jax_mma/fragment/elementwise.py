@@ -16,7 +16,7 @@ _ELEMENTWISE = {
     "floor", "ceil", "round", "nextafter", "reduce_precision", "is_finite", "select_n",
     "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "clz", "population_count",
     "shift_left", "shift_right_arithmetic", "shift_right_logical",
-    "square", "sqrt", "rsqrt", "cbrt", "pow", "integer_pow",
+    "square", "sqrt", "rsqrt", "cbrt", "pow", "integer_pow", "polynomial",
     "exp", "exp2", "expm1", "log", "log2", "log1p", "logistic", "erf", "erfc", "erf_inv",
     "sin", "cos", "tan", "asin", "acos", "atan", "atan2",
     "sinh", "cosh", "tanh", "asinh", "acosh", "atanh",

@@ -55,7 +55,12 @@ def instruction(
 
 
 def resolve(named: Instruction | str) -> Instruction:
-    return named if isinstance(named, Instruction) else instruction(named)
+    if not isinstance(named, Instruction | str):
+        raise TypeError(
+            f"The instruction is of type {type(named).__name__}. Pass a row of jax_mma.isa or its "
+            "name, after the array."
+        )
+    return instruction(named) if isinstance(named, str) else named
 
 
 def rows_named(name: str) -> list[Instruction]:

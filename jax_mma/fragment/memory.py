@@ -67,6 +67,10 @@ def store(fragment: Fragment, array: ArrayLike | None = None, offset: Offset = N
     """
     require_fragment(fragment, "fragment")
     operand, what = fragment.operand, f"{fragment.role} of {fragment.instruction.name}"
+    if isinstance(array, StructuredMatrix):
+        raise TypeError(
+            f"A {type(array).__name__} cannot take a tile. Store into its `.todense()`."
+        )
     matrix = _matrix(fragment)
     if array is None and offset is None:
         return matrix

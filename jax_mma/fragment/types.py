@@ -18,6 +18,10 @@ class _Registers:
     instruction: Instruction
 
     def __post_init__(self) -> None:
+        if not isinstance(self.instruction, Instruction):
+            raise TypeError(
+                f"{self.instruction!r} is not a row of the catalog. fragment.instruction finds one."
+            )
         self.check()
 
     def check(self) -> None:
