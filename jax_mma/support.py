@@ -22,7 +22,9 @@ class _Kind(NamedTuple):
 
     def __str__(self) -> str:
         groups = f", groups of {self.group_size}" if self.group_size else ""
-        precision = f", `{getattr(self.precision, 'name', self.precision)}`" if self.precision else ""
+        precision = (
+            f", `{getattr(self.precision, 'name', self.precision)}`" if self.precision else ""
+        )
         return f"{self.tokens} x {self.weight}{groups}{precision}"
 
 
@@ -55,7 +57,9 @@ def support_table(target_names: Sequence[str]) -> str:
     rows = [["tokens x weight", *header], ["---"] * (len(header) + 1)]
     with jax.enable_x64():
         for kind in _KINDS:
-            cells = [_choice(kind, name, sparse) for name in target_names for sparse in (False, True)]
+            cells = [
+                _choice(kind, name, sparse) for name in target_names for sparse in (False, True)
+            ]
             rows.append([str(kind), *cells])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
@@ -70,4 +74,10 @@ def _choice(kind: _Kind, target: str, sparse: bool) -> str:
     weight = jax.eval_shape(stored, jax.ShapeDtypeStruct((_SIZE, _SIZE), jnp.float32))
     tokens = jax.ShapeDtypeStruct((_SIZE, _SIZE), kind.tokens)
     choice = explain(tokens, weight, transpose_b=True, precision=kind.precision, target=target)
-    return f"`{choice.instruction}`" if choice.instruction else "XLA" if choice.backend == "xla" else "kernel"
+    return (
+        f"`{choice.instruction}`"
+        if choice.instruction
+        else "XLA"
+        if choice.backend == "xla"
+        else "kernel"
+    )

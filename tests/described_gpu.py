@@ -32,15 +32,21 @@ def described_h100s():
     if os.environ.get("JAX_PLATFORMS") != "cpu":
         pytest.skip("describing a GPU needs JAX_PLATFORMS=cpu")
     xla_bridge._discover_and_register_pjrt_plugins()
-    return topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x8").devices
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=_H100, topology="1x1x8"
+    ).devices
 
 
 def compile_for_gpu(lowered, **options):
     toolkit = Path(find_nvidia_binary_utility("nvdisasm")).parents[1]
-    return lowered.compile({"xla_gpu_autotune_level": 0, "xla_gpu_cuda_data_dir": str(toolkit), **options})
+    return lowered.compile(
+        {"xla_gpu_autotune_level": 0, "xla_gpu_cuda_data_dir": str(toolkit), **options}
+    )
 
 
 def operations(compiled):
     """The name and result type of every instruction in a compiled program, fused or not."""
-    found = re.findall(r"^\s*(?:ROOT )?%\S+ = (\(.*?\)|\S+) ([\w-]+)\(", compiled.as_text(), re.MULTILINE)
+    found = re.findall(
+        r"^\s*(?:ROOT )?%\S+ = (\(.*?\)|\S+) ([\w-]+)\(", compiled.as_text(), re.MULTILINE
+    )
     return [(name, re.sub(r"\{.*?\}", "", result)) for result, name in found]

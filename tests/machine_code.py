@@ -23,7 +23,9 @@ class MachineCode:
         loops = [
             self.text[label.end() : branch.end() + label.end()]
             for label in re.finditer(r"^(\.L\w+):.*\n", self.text, re.MULTILINE)
-            for branch in re.finditer(rf"(BRA.*|s_c?branch\w* ){re.escape(label[1])}\b.*\n", self.text[label.end() :])
+            for branch in re.finditer(
+                rf"(BRA.*|s_c?branch\w* ){re.escape(label[1])}\b.*\n", self.text[label.end() :]
+            )
         ]
         return min((loop for loop in loops if re.search(r"MMA|v_\w*(mfma|wmma)", loop)), key=len)
 
@@ -32,15 +34,21 @@ def machine_code(config, target):
     source = render(config, target)
     if target.vendor == "amd":
         text = clang.assembly(source, target)
-        return MachineCode(text, "", int(re.search(r"private_segment_fixed_size:\s+(\d+)", text)[1]))
+        return MachineCode(
+            text, "", int(re.search(r"private_segment_fixed_size:\s+(\d+)", text)[1])
+        )
     if target.name == "sm_70" and nvrtc.version() >= (13, 0):
         pytest.skip("sm_70 needs NVRTC 12")
     compiled = nvrtc.compile(source, target)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.binary)
         file.flush()
-        text = subprocess.check_output([find_nvidia_binary_utility("nvdisasm"), "-c", file.name], text=True)
-    return MachineCode(text, compiled.log, int(re.search(r"(\d+) bytes stack frame", compiled.log)[1]))
+        text = subprocess.check_output(
+            [find_nvidia_binary_utility("nvdisasm"), "-c", file.name], text=True
+        )
+    return MachineCode(
+        text, compiled.log, int(re.search(r"(\d+) bytes stack frame", compiled.log)[1])
+    )
 
 
 def opcode(row):

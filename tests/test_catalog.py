@@ -13,7 +13,10 @@ WITH_LAYOUTS = [row for row in ROWS.values() if row.family != "wmma"]
 
 
 def places(layout):
-    return {place: layout.element(*place) for place in product(range(layout.threads), range(layout.values))}
+    return {
+        place: layout.element(*place)
+        for place in product(range(layout.threads), range(layout.values))
+    }
 
 
 def test_names_are_unique():
@@ -49,8 +52,14 @@ NVIDIA_ATOMS = {
     "wgmma.m64n8k32.f32.e4m3.e4m3": ("sm90_wgmma", "SM90_64x8x32_F32E4M3E4M3_RS_TN"),
     "wgmma.sp.m64n8k32.f32.bf16.bf16": ("sm90_wgmma_sparse", "SM90_SPARSE_64x8x32_F32BF16BF16_RS"),
     "wgmma.sp.m64n8k64.s32.s8.s8": ("sm90_wgmma_sparse", "SM90_SPARSE_64x8x64_S32S8S8_RS_TN"),
-    "wgmma.sp.m64n8k64.f32.e4m3.e4m3": ("sm90_wgmma_sparse", "SM90_SPARSE_64x8x64_F32E4M3E4M3_RS_TN"),
-    **{f"mma.m16n8k{k}.f64.f64.f64": ("sm90_mma", f"SM90_16x8x{k}_F64F64F64F64_TN") for k in (4, 8, 16)},
+    "wgmma.sp.m64n8k64.f32.e4m3.e4m3": (
+        "sm90_wgmma_sparse",
+        "SM90_SPARSE_64x8x64_F32E4M3E4M3_RS_TN",
+    ),
+    **{
+        f"mma.m16n8k{k}.f64.f64.f64": ("sm90_mma", f"SM90_16x8x{k}_F64F64F64F64_TN")
+        for k in (4, 8, 16)
+    },
     **{
         f"wgmma.m64n{n}k16.f32.bf16.bf16": ("sm90_wgmma", f"SM90_64x{n}x16_F32BF16BF16_RS")
         for n in (8, 16, 32, 64, 128, 192, 256)
@@ -62,12 +71,23 @@ NVIDIA_ATOMS = {
 def test_nvidia_layouts(name):
     row = ROWS[name]
     # The tables count a sparse A's pruned positions, and an index by its four bits.
-    operands = {"A": (row.a_layout, 1 + row.sparse), "B": (row.b_layout, 1), "C": (row.c_layout, 1), "E": (row.index_layout, 4)}
+    operands = {
+        "A": (row.a_layout, 1 + row.sparse),
+        "B": (row.b_layout, 1),
+        "C": (row.c_layout, 1),
+        "E": (row.index_layout, 4),
+    }
     for operand, (layout, step) in operands.items():
         if layout:
             table = nvidia_layout(*NVIDIA_ATOMS[name], operand)
-            expected = {(thread, value // step): (0, r, c // step) for (thread, value), (r, c) in table.items() if value % step == 0}
-            assert {place: element for place, element in places(layout).items() if element.block == 0} == expected, operand
+            expected = {
+                (thread, value // step): (0, r, c // step)
+                for (thread, value), (r, c) in table.items()
+                if value % step == 0
+            }
+            assert {
+                place: element for place, element in places(layout).items() if element.block == 0
+            } == expected, operand
 
 
 @pytest.mark.parametrize("target", AMD_ARCHITECTURES)
@@ -88,15 +108,33 @@ def test_amd_layouts(target):
             for (lane, value), (block, r, c) in places(layout).items():
                 # For a sparse A the table names a group of four and the field of its two values.
                 in_group = c % 2 if operand == "A" and row.sparse else 0
-                column = 4 * c if operand == "K" else c // 2 * 4 if operand == "A" and row.sparse else c
-                assert table[block, r, column][:2] == (lane, (value - in_group) * bits), (row.name, operand)
+                column = (
+                    4 * c if operand == "K" else c // 2 * 4 if operand == "A" and row.sparse else c
+                )
+                assert table[block, r, column][:2] == (lane, (value - in_group) * bits), (
+                    row.name,
+                    operand,
+                )
 
 
 @pytest.mark.parametrize(
     ("name", "pairs"),
     [
-        ("v_smfmac_f32_16x16x64_f16", {(0, 0): (0, 0), (0, 2): (0, 4), (0, 4): (1, 0), (1, 0): (2, 0), (2, 0): (0, 8), (3, 7): (3, 13)}),
-        ("v_smfmac_f32_16x16x128_fp8_fp8.e4m3.e4m3", {(0, 8): (1, 0), (1, 0): (2, 0), (2, 0): (0, 16), (3, 1): (2, 17)}),
+        (
+            "v_smfmac_f32_16x16x64_f16",
+            {
+                (0, 0): (0, 0),
+                (0, 2): (0, 4),
+                (0, 4): (1, 0),
+                (1, 0): (2, 0),
+                (2, 0): (0, 8),
+                (3, 7): (3, 13),
+            },
+        ),
+        (
+            "v_smfmac_f32_16x16x128_fp8_fp8.e4m3.e4m3",
+            {(0, 8): (1, 0), (1, 0): (2, 0), (2, 0): (0, 16), (3, 1): (2, 17)},
+        ),
     ],
 )
 def test_gfx950_pairs_a_with_b_as_a_published_probe_found(name, pairs):
@@ -110,10 +148,17 @@ def test_gfx950_pairs_a_with_b_as_a_published_probe_found(name, pairs):
 def test_every_shape_of_accera_is_there():
     def shapes(target, dtype):
         rows = isa.instructions(target)
-        return {row.shape_name for row in rows if row.a_type.stored.name == dtype and not row.sparse}
+        return {
+            row.shape_name for row in rows if row.a_type.stored.name == dtype and not row.sparse
+        }
 
     def amd(blocked, large, small):
-        return {f"M64xN64xK{blocked}_B4", f"M64xN64xK{blocked}_B2", f"M32xN32xK{large}_B1", f"M16xN16xK{small}_B1"}
+        return {
+            f"M64xN64xK{blocked}_B4",
+            f"M64xN64xK{blocked}_B2",
+            f"M32xN32xK{large}_B1",
+            f"M16xN16xK{small}_B1",
+        }
 
     assert shapes("gfx908", "float32") == amd(1, 2, 4)
     assert shapes("gfx908", "bfloat16") == amd(2, 4, 8)
@@ -125,8 +170,14 @@ def test_every_shape_of_accera_is_there():
 
 def test_every_smfmac_is_there():
     def sparse_shapes(target):
-        return {(row.a_type.bits, row.a_type.integer, row.m, row.k) for row in isa.instructions(target) if row.sparse}
+        return {
+            (row.a_type.bits, row.a_type.integer, row.m, row.k)
+            for row in isa.instructions(target)
+            if row.sparse
+        }
 
-    narrow = {(16, False, 16, 32), (16, False, 32, 16)} | {(8, kind, m, 1024 // m) for kind in (False, True) for m in (16, 32)}
+    narrow = {(16, False, 16, 32), (16, False, 32, 16)} | {
+        (8, kind, m, 1024 // m) for kind in (False, True) for m in (16, 32)
+    }
     assert sparse_shapes("gfx942") == narrow
     assert sparse_shapes("gfx950") == narrow | {(*rest, 2 * k) for *rest, k in narrow}

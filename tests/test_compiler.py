@@ -60,7 +60,9 @@ def test_whatever_shapes_the_binary_is_in_the_key(compilations, monkeypatch):
     assert in_a_new_process() == b"binary 5"
 
 
-@pytest.mark.parametrize("damage", [lambda entry: entry[:-1], lambda entry: entry[:-1] + b"!", lambda _: b""])
+@pytest.mark.parametrize(
+    "damage", [lambda entry: entry[:-1], lambda entry: entry[:-1] + b"!", lambda _: b""]
+)
 def test_a_damaged_entry_is_compiled_again(folder, compilations, damage):
     in_a_new_process()
     [entry] = folder.iterdir()

@@ -29,7 +29,12 @@ KINDS = {
     "f32 highest": ("float32", "float32", None, {"precision": "highest"}),
     "f64": ("float64", "float64", None, {}),
     "int8": ("int8", "int8", None, {}),
-    "fp8": ("float8_e4m3fn", "float8_e4m3fn", None, GELU | {"preferred_element_type": "float8_e4m3fn"}),
+    "fp8": (
+        "float8_e4m3fn",
+        "float8_e4m3fn",
+        None,
+        GELU | {"preferred_element_type": "float8_e4m3fn"},
+    ),
     "fnuz": ("float8_e4m3fnuz", "float8_e4m3fnuz", None, {}),
     "int8 weight": ("bfloat16", "int8", None, GELU),
     "int4 groups": ("float16", "int4", 128, GELU),
@@ -47,7 +52,11 @@ def plan_for(target, tokens_type, weight_type, group, options, sparse):
         return weight.astype(weight_type)
 
     def tokens(dense):
-        return jax_mma.quantize(dense, tokens_type, axis=-1).values if "float6_" in tokens_type else dense.astype(tokens_type)
+        return (
+            jax_mma.quantize(dense, tokens_type, axis=-1).values
+            if "float6_" in tokens_type
+            else dense.astype(tokens_type)
+        )
 
     with jax.enable_x64(weight_type == "float64"):
         matrix = jax.ShapeDtypeStruct((SIZE, SIZE), "float32")
@@ -73,7 +82,12 @@ def test_the_compiler_is_the_one_that_reports_inserted_fences():
 
 @pytest.mark.parametrize(
     ("kind", "sparse"),
-    [swept_unless(kind == "bf16" or (kind, sparse) == ("int4 groups", True), kind, sparse) for kind in KINDS for sparse in (False, True) if kind != "f64"],
+    [
+        swept_unless(kind == "bf16" or (kind, sparse) == ("int4 groups", True), kind, sparse)
+        for kind in KINDS
+        for sparse in (False, True)
+        if kind != "f64"
+    ],
 )
 def test_every_tile_of_the_hopper_kernel(kind, sparse):
     tokens_type, weight_type, group, options = KINDS[kind]
@@ -82,7 +96,10 @@ def test_every_tile_of_the_hopper_kernel(kind, sparse):
         code = check(config, plan.target)
         # With fewer registers at entry, a consumer would wait for ever for its share.
         at_entry = int(re.search(r"Used (\d+) registers", code.log)[1])
-        assert at_entry * (config.consumers + 1) >= config.producer_registers + config.consumers * config.consumer_registers
+        assert (
+            at_entry * (config.consumers + 1)
+            >= config.producer_registers + config.consumers * config.consumer_registers
+        )
         assert {"UTMALDG", "UTMASTG", "USETMAXREG"} <= set(re.findall(r"\b[A-Z]+\b", code.text))
         assert not metadata_overwritten_in_flight(code.main_loop())
 
@@ -94,14 +111,19 @@ def metadata_overwritten_in_flight(loop):
             pending.clear()
         elif sparse := re.search(r"GMMA\.SP.* (R\d+), 0x[01]\b", line):
             pending.add(sparse[1])
-        elif (written := re.search(r"\*/\s+(?:@\S+ )?[A-Z][\w.]+ (R\d+),", line)) and written[1] in pending:
+        elif (written := re.search(r"\*/\s+(?:@\S+ )?[A-Z][\w.]+ (R\d+),", line)) and written[
+            1
+        ] in pending:
             return line
     return None
 
 
 def test_the_check_of_metadata_registers_can_fail():
     product = "/*0*/ HGMMA.SP.64x8x32.F32.BF16 R24, gdesc[UR4], R24, R28, 0x0 ;"
-    reload, wait = "/*1*/ LOP3.LUT R28, R2, 0x44444444, RZ ;", "/*2*/ WARPGROUP.DEPBAR.LE gsb0, 0x0 ;"
+    reload, wait = (
+        "/*1*/ LOP3.LUT R28, R2, 0x44444444, RZ ;",
+        "/*2*/ WARPGROUP.DEPBAR.LE gsb0, 0x0 ;",
+    )
     assert metadata_overwritten_in_flight("\n".join([product, reload, wait])) == reload
     assert not metadata_overwritten_in_flight("\n".join([product, wait, reload]))
 
@@ -123,8 +145,13 @@ def test_the_default_plan(target, kind, sparse):
     check(plan.config, plan.target)
 
 
-@pytest.mark.parametrize(("row", "target"), [pytest.param(*each.values, id=each.id, marks=pytest.mark.sweep) for each in ROWS])
+@pytest.mark.parametrize(
+    ("row", "target"),
+    [pytest.param(*each.values, id=each.id, marks=pytest.mark.sweep) for each in ROWS],
+)
 def test_every_row_of_the_catalog(row, target):
     options = {"instruction": row.name, "precision": "ANY_F8_ANY_F8_F32_FAST_ACCUM"}
-    plan = plan_for(target, row.b_type.stored.name, row.a_type.stored.name, None, options, row.sparse)
+    plan = plan_for(
+        target, row.b_type.stored.name, row.a_type.stored.name, None, options, row.sparse
+    )
     check(plan.config, plan.target)

@@ -31,7 +31,12 @@ LAYOUTS = {
     "depth, scattered": (P("data", "model"), P("model"), P("data", "model"), {"reduce-scatter"}),
     "fsdp": (P("data"), P("data"), P("data"), {"all-gather"}),
     "fsdp and columns": (P("data"), P("data", "model"), P("data", "model"), {"all-gather"}),
-    "fsdp and depth": (P("data", "model"), P("model", "data"), P("data"), {"all-gather", "all-reduce"}),
+    "fsdp and depth": (
+        P("data", "model"),
+        P("model", "data"),
+        P("data"),
+        {"all-gather", "all-reduce"},
+    ),
 }
 
 
@@ -45,7 +50,11 @@ def placed(tree, mesh, spec):
     shardings = jax_mma.shardings(tree, NamedSharding(mesh, spec))
     if mesh.devices.flat[0].platform == "cpu":
         return jax.device_put(tree, shardings)
-    return jax.tree.map(lambda leaf, each: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=each), tree, shardings)
+    return jax.tree.map(
+        lambda leaf, each: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=each),
+        tree,
+        shardings,
+    )
 
 
 def collectives(compiled):
@@ -80,7 +89,10 @@ def check_collectives(compiled, expected):
 )
 def test_layouts(random, kind, emulated, layout, axis_type):
     mesh, (x_spec, w_spec, result_spec, expected) = mesh_of(axis_type), LAYOUTS[layout]
-    x, w = jnp.asarray(small_integers(random, (TOKENS, DEPTH))), weight_of(kind, random, (DEPTH, COLUMNS))
+    x, w = (
+        jnp.asarray(small_integers(random, (TOKENS, DEPTH))),
+        weight_of(kind, random, (DEPTH, COLUMNS)),
+    )
     bias = jnp.arange(COLUMNS, dtype=jnp.float32)
     arguments = placed(x, mesh, x_spec), placed(w, mesh, w_spec), placed(bias, mesh, P())
     with emulate("sm_90") if emulated else nullcontext(), jax.set_mesh(mesh):
@@ -90,13 +102,18 @@ def test_layouts(random, kind, emulated, layout, axis_type):
     assert launch_count() - launches == 8 * emulated
     gathered = check_collectives(compiled, expected)
     if "sparse" in kind:
-        assert not any(re.search(rf"\[(\d+,)?{DEPTH},", each) for each in gathered), "FSDP moves the compressed form"
+        assert not any(re.search(rf"\[(\d+,)?{DEPTH},", each) for each in gathered), (
+            "FSDP moves the compressed form"
+        )
 
 
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts_on_described_gpus(random, layout, axis_type):
-    mesh, (x_spec, w_spec, result_spec, expected) = mesh_of(axis_type, described_h100s()), LAYOUTS[layout]
+    mesh, (x_spec, w_spec, result_spec, expected) = (
+        mesh_of(axis_type, described_h100s()),
+        LAYOUTS[layout],
+    )
     x, w = jnp.zeros((TOKENS, DEPTH), jnp.bfloat16), weight_of("sparse", random, (DEPTH, COLUMNS))
     arguments = placed(x, mesh, x_spec), placed(w, mesh, w_spec), placed(x[0, :COLUMNS], mesh, P())
     with jax.set_mesh(mesh):
@@ -113,8 +130,14 @@ def test_layouts_on_described_gpus(random, layout, axis_type):
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
 def test_integer_partial_sums_travel_as_int32(random, axis_type):
     mesh = mesh_of(axis_type)
-    x, w = small_integers(random, (8, 128), "int8"), masked(random, small_integers(random, (128, 8), "int8"))
-    arguments = placed(jnp.asarray(x), mesh, P(None, "model")), placed(jax_mma.compress(w), mesh, P("model"))
+    x, w = (
+        small_integers(random, (8, 128), "int8"),
+        masked(random, small_integers(random, (128, 8), "int8")),
+    )
+    arguments = (
+        placed(jnp.asarray(x), mesh, P(None, "model")),
+        placed(jax_mma.compress(w), mesh, P("model")),
+    )
     with jax.set_mesh(mesh):
         compiled = jax.jit(partial(jax_mma.matmul, alpha=0.5)).lower(*arguments).compile()
     assert collectives(compiled) == [("all-reduce", "s32[8,8]")]
@@ -126,14 +149,21 @@ def test_integer_partial_sums_travel_as_int32(random, axis_type):
 @pytest.mark.parametrize("kind", ["sparse", "sparse groups", "channel scales"])
 def test_gradients(random, kind, layout, axis_type):
     mesh, (x_spec, w_spec, _, _) = mesh_of(axis_type), LAYOUTS[layout]
-    x, w = jnp.asarray(small_integers(random, (TOKENS, DEPTH))), weight_of(kind, random, (DEPTH, COLUMNS))
+    x, w = (
+        jnp.asarray(small_integers(random, (TOKENS, DEPTH))),
+        weight_of(kind, random, (DEPTH, COLUMNS)),
+    )
     bias = jnp.arange(COLUMNS, dtype=jnp.float32) + 0.125
 
     def gradients(matmul, x, w, bias):
         leaf, rebuild = trainable(w)
 
         def loss(x, leaf, bias):
-            return matmul(x, rebuild(leaf), bias=bias, activation=jax.nn.relu).astype(jnp.float32).sum()
+            return (
+                matmul(x, rebuild(leaf), bias=bias, activation=jax.nn.relu)
+                .astype(jnp.float32)
+                .sum()
+            )
 
         return jax.grad(loss, (0, 1, 2))(x, leaf, bias)
 
@@ -153,7 +183,9 @@ def test_eager_calls_with_a_bare_spec_and_k_of_576(random, axis_type, with_set_m
     sharded = jax.device_put(w, NamedSharding(mesh, P("model", "data")))
     assert sharded.values.addressable_shards[0].data.shape == (9, 4, 8)
     with jax.set_mesh(mesh) if with_set_mesh else nullcontext():
-        assert_exact(jax_mma.matmul(x, sharded, bias=1.0, backend=backend_name), plain(x, w, bias=1))
+        assert_exact(
+            jax_mma.matmul(x, sharded, bias=1.0, backend=backend_name), plain(x, w, bias=1)
+        )
         assert_exact(sharded.todense(), dense(w))
 
 
@@ -163,7 +195,9 @@ def test_a_sharded_call_can_be_mapped(axis_type, spec):
     mesh = mesh_of(axis_type)
     weights = jax_mma.compress(jnp.asarray(np.tile([W, 2 * W], (2, 2, 1)), jnp.bfloat16), axis=-1)
     with jax.set_mesh(mesh):
-        result = jax.jit(jax.vmap(lambda w: w @ jnp.asarray(X, jnp.bfloat16)))(placed(weights, mesh, spec))
+        result = jax.jit(jax.vmap(lambda w: w @ jnp.asarray(X, jnp.bfloat16)))(
+            placed(weights, mesh, spec)
+        )
     assert_exact(result, np.tile([[57, 122], [114, 244]], (2, 2)))
 
 
@@ -171,7 +205,10 @@ def test_a_sharded_call_can_be_mapped(axis_type, spec):
 @pytest.mark.parametrize("emulated", [False, True])
 def test_inside_shard_map(random, check_vma, emulated):
     mesh = mesh_of(EXPLICIT)
-    x, w = jnp.asarray(small_integers(random, (TOKENS, DEPTH))), weight_of("sparse groups", random, (DEPTH, COLUMNS))
+    x, w = (
+        jnp.asarray(small_integers(random, (TOKENS, DEPTH))),
+        weight_of("sparse groups", random, (DEPTH, COLUMNS)),
+    )
     specs = (P("data"), jax_mma.shardings(w, P(None, "model")))
 
     def loss(matmul, x, w):
@@ -179,7 +216,9 @@ def test_inside_shard_map(random, check_vma, emulated):
 
     @partial(jax.shard_map, mesh=mesh, in_specs=specs, out_specs=P(), check_vma=check_vma)
     def total(x, w):
-        return jax.lax.psum(loss(partial(jax_mma.matmul, preferred_element_type="float32"), x, w), mesh.axis_names)
+        return jax.lax.psum(
+            loss(partial(jax_mma.matmul, preferred_element_type="float32"), x, w), mesh.axis_names
+        )
 
     with emulate("sm_90") if emulated else nullcontext(), jax.set_mesh(mesh):
         arguments = placed(x, mesh, P("data")), placed(w, mesh, P(None, "model"))
@@ -187,7 +226,9 @@ def test_inside_shard_map(random, check_vma, emulated):
         assert jax.jit(total)(*arguments) == value
     expected_value, expected_gradient = jax.value_and_grad(partial(loss, plain))(x, w)
     assert value == expected_value
-    np.testing.assert_allclose(f64(gradient), f64(expected_gradient), atol=2.0**-7 * np.abs(f64(expected_gradient)).max())
+    np.testing.assert_allclose(
+        f64(gradient), f64(expected_gradient), atol=2.0**-7 * np.abs(f64(expected_gradient)).max()
+    )
 
 
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
@@ -199,7 +240,10 @@ def test_inside_a_partly_manual_shard_map(random, axis_type, manual, free, along
     w = weight_of("sparse", random, (DEPTH, COLUMNS))
     specs = {"in_specs": (P(manual), P()), "out_specs": P(manual)}
     layer = jax.shard_map(jax_mma.matmul, axis_names={manual}, **specs)
-    arguments = placed(x, mesh, P(manual)), placed(w, mesh, P(free) if along_depth else P(None, free))
+    arguments = (
+        placed(x, mesh, P(manual)),
+        placed(w, mesh, P(free) if along_depth else P(None, free)),
+    )
     with jax.set_mesh(mesh):
         compiled = jax.jit(layer).lower(*arguments).compile()
     assert_exact(compiled(*arguments), plain(x, w))
@@ -219,20 +263,26 @@ def test_inside_a_partly_manual_shard_map(random, axis_type, manual, free, along
     ],
     ids=["prune", "sparse groups", "fp6", "channel scales"],
 )
-def test_preparing_a_sharded_weight_adds_no_needless_collective(random, prepare, needed, spec, axis_type):
+def test_preparing_a_sharded_weight_adds_no_needless_collective(
+    random, prepare, needed, spec, axis_type
+):
     mesh, w = mesh_of(axis_type), jnp.asarray(random.standard_normal((DEPTH, COLUMNS)), jnp.float32)
     with jax.set_mesh(mesh):
         compiled = jax.jit(prepare).lower(placed(w, mesh, spec)).compile()
         result = compiled(placed(w, mesh, spec))
     assert {name for name, _ in collectives(compiled)} == needed
     wanted = jax_mma.shardings(result, NamedSharding(mesh, spec))
-    for leaf, sharding, expected in zip(*map(jax.tree.leaves, (result, wanted, prepare(w))), strict=True):
+    for leaf, sharding, expected in zip(
+        *map(jax.tree.leaves, (result, wanted, prepare(w))), strict=True
+    ):
         assert leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
         assert_exact(leaf, f64(expected))
 
 
 def test_shardings_follow_the_logical_axes(random):
-    w = jax_mma.quantize(jax_mma.prune(small_integers(random, (2, 8, 64)), axis=-1), "int8", axis=-1)
+    w = jax_mma.quantize(
+        jax_mma.prune(small_integers(random, (2, 8, 64)), axis=-1), "int8", axis=-1
+    )
     specs = jax_mma.shardings(w, P(None, "data", "model"))
     assert specs.values.values == P(None, "model", "data", None)
     assert specs.values.indices == P(None, "model", "data")
@@ -240,7 +290,8 @@ def test_shardings_follow_the_logical_axes(random):
 
 
 @pytest.mark.parametrize(
-    ("depth", "group", "reason"), [(48, None, "whole blocks"), (120, None, "whole blocks"), (128, 64, "whole groups")]
+    ("depth", "group", "reason"),
+    [(48, None, "whole blocks"), (120, None, "whole blocks"), (128, 64, "whole groups")],
 )
 def test_a_split_that_the_format_cannot_hold_is_refused(random, depth, group, reason):
     w = jax_mma.prune(small_integers(random, (depth, 8)))
@@ -256,7 +307,9 @@ def test_a_split_that_the_format_cannot_hold_is_resharded(random, axis_type, dep
     mesh = mesh_of(axis_type)
     x, w = jnp.asarray(small_integers(random, (4, depth))), weight_of("sparse", random, (depth, 8))
     with jax.set_mesh(mesh):
-        result = jax.jit(jax_mma.matmul)(placed(x, mesh, P(None, "model")), jax.device_put(w, w_spec))
+        result = jax.jit(jax_mma.matmul)(
+            placed(x, mesh, P(None, "model")), jax.device_put(w, w_spec)
+        )
     assert_exact(result, plain(x, w))
 
 
@@ -264,9 +317,16 @@ def test_an_explicit_mesh_lowers_and_exports_without_devices(random):
     mesh, w = mesh_of(EXPLICIT), weight_of("sparse", random, (DEPTH, COLUMNS))
     x = jnp.asarray(small_integers(random, (TOKENS, DEPTH)))
     arguments = placed(x, mesh, P(None, "model")), placed(w, mesh, P("model"))
-    abstract = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=jax.typeof(leaf).sharding), arguments)
+    abstract = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(
+            leaf.shape, leaf.dtype, sharding=jax.typeof(leaf).sharding
+        ),
+        arguments,
+    )
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        exported = jax.export.export(jax.jit(jax_mma.matmul), platforms=["cpu"], disabled_checks=jax_mma.export_checks())(*abstract)
+        exported = jax.export.export(
+            jax.jit(jax_mma.matmul), platforms=["cpu"], disabled_checks=jax_mma.export_checks()
+        )(*abstract)
     with jax.set_mesh(mesh):
         assert_exact(exported.call(*arguments), plain(x, w))
 
@@ -278,6 +338,8 @@ def test_the_first_use_proof_runs_under_a_mesh(random, tmp_path, monkeypatch):
         mesh, w = mesh_of(axis_type), weight_of("sparse", random, (DEPTH, columns))
         launches = launch_count()
         with emulate("sm_80" if axis_type is AUTO else "sm_90", prove=True), jax.set_mesh(mesh):
-            result = jax.jit(jax_mma.matmul)(placed(x, mesh, P("data")), placed(w, mesh, P(None, "model")))
+            result = jax.jit(jax_mma.matmul)(
+                placed(x, mesh, P("data")), placed(w, mesh, P(None, "model"))
+            )
         assert_exact(result, plain(x, w))
         assert launch_count() - launches == 8 + 1

@@ -25,7 +25,9 @@ def quantized(w, dtype, **options):
 
 def compiled(function, *arguments, **options):
     sharding = SingleDeviceSharding(described_h100s()[0])
-    placed = jax.tree.map(lambda leaf: array(*leaf.shape, dtype=leaf.dtype).update(sharding=sharding), arguments)
+    placed = jax.tree.map(
+        lambda leaf: array(*leaf.shape, dtype=leaf.dtype).update(sharding=sharding), arguments
+    )
     return compile_for_gpu(jax.jit(function).lower(*placed), **options)
 
 
@@ -41,13 +43,34 @@ CALLS = {
     "w.T": lambda: (lambda x, w, b: layer(x, w.T, b), array(8, 256), array(128, 256), array(128)),
     "x.T": lambda: (lambda x, w: jax_mma.matmul(x.T, w), array(256, 64), sparse(256, 128)),
     "sparse left": lambda: (jax_mma.matmul, sparse(128, 256, axis=-1), array(256, 64)),
-    "vmap": lambda: (jax.vmap(layer, (0, None, None)), array(3, 8, 256), sparse(256, 128), array(128)),
-    "sparse int4": lambda: (layer, array(8, 1024), quantized(sparse(1024, 512), "int4", group_size=128), array(512)),
-    "int4 w.T": lambda: (lambda x, w: x @ w.T, array(8, 1024), quantized(array(512, 1024), "int4", axis=-1, group_size=128)),
+    "vmap": lambda: (
+        jax.vmap(layer, (0, None, None)),
+        array(3, 8, 256),
+        sparse(256, 128),
+        array(128),
+    ),
+    "sparse int4": lambda: (
+        layer,
+        array(8, 1024),
+        quantized(sparse(1024, 512), "int4", group_size=128),
+        array(512),
+    ),
+    "int4 w.T": lambda: (
+        lambda x, w: x @ w.T,
+        array(8, 1024),
+        quantized(array(512, 1024), "int4", axis=-1, group_size=128),
+    ),
     "fp6": lambda: (jax_mma.matmul, array(8, 1024), quantized(array(1024, 512), "float6_e2m3fn")),
-    "fp8": lambda: (layer, quantized(array(64, 256), "float8_e4m3fn", axis=-1), quantized(array(256, 128), "float8_e4m3fn"), array(128)),
+    "fp8": lambda: (
+        layer,
+        quantized(array(64, 256), "float8_e4m3fn", axis=-1),
+        quantized(array(256, 128), "float8_e4m3fn"),
+        array(128),
+    ),
     "whole equation": lambda: (
-        lambda x, w, c, alpha: jax_mma.matmul(x, w, c=c, alpha=alpha, beta=0.5, activation=lambda y: y * jax.nn.sigmoid(y)),
+        lambda x, w, c, alpha: jax_mma.matmul(
+            x, w, c=c, alpha=alpha, beta=0.5, activation=lambda y: y * jax.nn.sigmoid(y)
+        ),
         array(64, 256),
         sparse(256, 128),
         array(64, 128),
@@ -66,7 +89,9 @@ def test_a_call_is_one_custom_call_and_nothing_else(name):
 
 def test_an_unaligned_call_pads_only_what_explain_names():
     x, w = array(8, 100), sparse(100, 50)
-    padded = {result for name, result in operations(compiled(jax_mma.matmul, x, w)) if name == "pad"}
+    padded = {
+        result for name, result in operations(compiled(jax_mma.matmul, x, w)) if name == "pad"
+    }
     assert {each.replace("1,", "") for each in padded} == {"bf16[8,104]", "u16[7,56]"}
     assert jax_mma.explain(x, w, target="sm_90").passes == (
         "a is copied: padded from 100 to 104 along the contracted axis",
@@ -80,7 +105,11 @@ def test_a_training_step_runs_all_three_products_on_our_kernels():
 
     program = compiled(step, array(256, 512), array(512, 1024), array(1024))
     names = [name for name, _ in operations(program)]
-    assert program.as_text().count('custom_call_target="jax_mma_launch"') == names.count("custom-call") == 3
+    assert (
+        program.as_text().count('custom_call_target="jax_mma_launch"')
+        == names.count("custom-call")
+        == 3
+    )
     assert not {"dot", "transpose", "copy"} & set(names)
 
 
@@ -109,5 +138,7 @@ def test_equal_layers_share_one_copy_of_the_binary():
         return x
 
     sharding = SingleDeviceSharding(described_h100s()[0])
-    lowered = jax.jit(network, in_shardings=sharding).lower(array(8, 256), sparse(256, 256), array(256))
+    lowered = jax.jit(network, in_shardings=sharding).lower(
+        array(8, 256), sparse(256, 256), array(256)
+    )
     assert lowered.as_text().count("@jax_mma_launch(") == 1

@@ -39,13 +39,17 @@ def _jvp(
     return result, reduce(jnp.add, products)
 
 
-def _jvp_through_epilogue(spec: Spec, primals: Sequence[Any], moving: dict[int, Any]) -> tuple[jax.Array, Any]:
+def _jvp_through_epilogue(
+    spec: Spec, primals: Sequence[Any], moving: dict[int, Any]
+) -> tuple[jax.Array, Any]:
     definition = spec.definition or Definition((), None, spec.sum_dtype)
 
     def unfused(values: dict[int, Any]) -> jax.Array:
         inputs = spec.inputs([values.get(*each) for each in enumerate(primals)])
         sums = bind(spec.sums_only, Inputs(inputs.a, inputs.b))
-        return convert(apply_definition(definition, spec.labels, sums, inputs.terms), spec.result_dtype)
+        return convert(
+            apply_definition(definition, spec.labels, sums, inputs.terms), spec.result_dtype
+        )
 
     result, tangent = jax.jvp(unfused, ({index: primals[index] for index in moving},), (moving,))
     only_adds = not definition.activation and set(definition.term_names) <= {"bias", "c"}

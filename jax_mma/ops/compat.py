@@ -26,8 +26,12 @@ def _named(sharding: Any, ndim: int, mesh: Any) -> NamedSharding:
     entries = []
     for dimension in range(ndim):
         line = np.moveaxis(grid, dimension, 0).reshape(grid.shape[dimension], -1)[:, 0]
-        coordinates = dict(zip(mesh.axis_names, np.unravel_index(line, mesh.axis_sizes), strict=True))
+        coordinates = dict(
+            zip(mesh.axis_names, np.unravel_index(line, mesh.axis_sizes), strict=True)
+        )
         moving = [name for name, along in coordinates.items() if along.any()]
         # The major axis is the last to start moving.
-        entries.append(tuple(sorted(moving, key=lambda name: -np.argmax(coordinates[name] > 0))) or None)
+        entries.append(
+            tuple(sorted(moving, key=lambda name: -np.argmax(coordinates[name] > 0))) or None
+        )
     return NamedSharding(mesh, PartitionSpec(*entries))

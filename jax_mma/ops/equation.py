@@ -52,7 +52,9 @@ class Equation:
         if not term_names and not activation:
             result_dtype = dtype if self.result_dtype is None else self.result_dtype
             return replace(self.plain, result_dtype=result_dtype), None
-        if dtype not in (self.plain.sum_dtype, jnp.float32) or dtype.name not in get_args(ValueType):
+        if dtype not in (self.plain.sum_dtype, jnp.float32) or dtype.name not in get_args(
+            ValueType
+        ):
             return self.plain, f"it calculates in {dtype}"
         try:
             return self._fused(self.definition, self.result_dtype), None

@@ -115,7 +115,9 @@ def finish(spec: Spec, sums: jax.Array, terms: tuple[jax.Array, ...]) -> jax.Arr
     return convert(sums, spec.result_dtype)
 
 
-def apply_definition(definition: Definition, labels: Labels, sums: jax.Array, terms: tuple[jax.Array, ...]) -> jax.Array:
+def apply_definition(
+    definition: Definition, labels: Labels, sums: jax.Array, terms: tuple[jax.Array, ...]
+) -> jax.Array:
     """The epilogue by the caller's own functions, before the final conversion."""
     named = {
         name: beside(sums, labels.result, term.astype(definition.dtype), own)

@@ -89,7 +89,9 @@ def _partition(
         leaves, result = jax.tree.map(partial(with_named_sharding, sharding_mesh), (leaves, result))
     inputs = spec.inputs(leaves)
     split = choose_split(spec.labels, inputs, mesh.shape, result.sharding.spec)
-    manual = AbstractMesh(mesh.axis_sizes, mesh.axis_names, (AxisType.Manual,) * len(mesh.axis_names))
+    manual = AbstractMesh(
+        mesh.axis_sizes, mesh.axis_names, (AxisType.Manual,) * len(mesh.axis_names)
+    )
 
     def shard(*leaves: jax.Array) -> jax.Array:
         with jax.sharding.use_abstract_mesh(manual):

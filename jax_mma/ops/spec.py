@@ -99,7 +99,9 @@ class Spec:
     @property
     def sums_only(self) -> "Spec":
         labels = self.labels._replace(terms=())
-        return replace(self, labels=labels, epilogue=(), definition=None, result_dtype=self.sum_dtype)
+        return replace(
+            self, labels=labels, epilogue=(), definition=None, result_dtype=self.sum_dtype
+        )
 
     def inputs(self, leaves: Sequence[Any]) -> Inputs:
         return self.structure.unflatten(leaves)

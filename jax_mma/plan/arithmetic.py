@@ -48,7 +48,11 @@ def choose_arithmetic(
     """The best arithmetic that any of `rows` can do, and those that can."""
     weight, tokens, precision = roles.weight.type, roles.tokens.type, roles.problem.precision
     accepts_short_sums = precision in (Precision.DEFAULT, Precision.FAST_FP8)
-    reason = f"no instruction here multiplies {weight} by {tokens} with {precision.value}"
+    native = ", ".join(dict.fromkeys(str(row.a_type) for row in rows))
+    reason = (
+        f"no instruction here multiplies {weight} by {tokens} with {precision.value}; they take "
+        f"{native}, and the narrower types that those hold"
+    )
     for arithmetic in _candidates(weight, tokens, precision):
         typed = [
             row
