@@ -51,7 +51,7 @@ def matmul(
     Shapes and broadcasting follow `jnp.matmul`.
 
     Args:
-      a, b: Arrays, or a `SparseMatrix` or `Quantized`. One may be sparse, along the contracted axis.
+      a, b: Arrays, `SparseMatrix` or `Quantized`. One may be sparse, along the contracted axis.
       bias, c: Arrays that broadcast against the result. With `beta == 0`, `c` is ignored.
       activation: Any JAX function. An elementwise one runs inside the kernel.
       alpha, beta: Numbers, which may be traced.
@@ -133,8 +133,8 @@ def _dot_general(lhs: Any, rhs: Any, dimension_numbers: Any, static: Static) -> 
     structured = isinstance(lhs, StructuredMatrix) or isinstance(rhs, StructuredMatrix)
     # lax checks the dimension numbers, and knows its own result type.
     like_lax = jax.eval_shape(
-        lambda *operands: lax.dot_general(
-            *operands, dimension_numbers, preferred_element_type=static.preferred_element_type
+        lambda lhs, rhs: lax.dot_general(
+            lhs, rhs, dimension_numbers, preferred_element_type=static.preferred_element_type
         ),
         *(
             jax.ShapeDtypeStruct(each.shape, jnp.float32 if structured else each.dtype)
@@ -165,8 +165,8 @@ def explain(
 ) -> Explanation:
     """Says how `matmul(a, b, ...)` would run on `target`, by default the current device.
 
-    It takes arrays or the results of `jax.eval_shape`, runs nothing, and needs no GPU. For a sharded
-    product, pass the shapes that one device holds.
+    It takes arrays or the results of `jax.eval_shape`, runs nothing, and needs no GPU. For a
+    sharded product, pass the shapes that one device holds.
     """
     if unknown := sorted(set(options) - set(Static._fields)):
         raise TypeError(

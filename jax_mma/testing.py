@@ -41,7 +41,7 @@ def assert_matmul_close(actual: Any, a: Any, b: Any, **options: Any) -> None:
     """
     __tracebackhide__ = True  # for pytest
     a, b = as_operand(a), as_operand(b)
-    plain = options | {"backend": "xla", "instruction": None}
+    plain: dict[str, Any] = options | {"backend": "xla", "instruction": None}
     promised = jax.eval_shape(lambda: matmul(a, b, **plain))
     actual = np.asarray(actual)
     if (actual.shape, actual.dtype) != (promised.shape, promised.dtype):
@@ -58,8 +58,8 @@ def assert_matmul_close(actual: Any, a: Any, b: Any, **options: Any) -> None:
         first = tuple(int(index) for index in np.argwhere(wrong)[0])
         raise AssertionError(
             f"{wrong.sum()} of {wrong.size} elements are wrong. The first, at {list(first)}, is "
-            f"{actual[first]}, but float64 gives {exact[first]} and the arithmetic explains at most "
-            f"{error[first]:.3g} beside the final rounding."
+            f"{actual[first]}, but float64 gives {exact[first]} and the arithmetic explains at "
+            f"most {error[first]:.3g} beside the final rounding."
         )
 
 
@@ -140,7 +140,8 @@ def _through_activation(
             return _widened(activation(jnp.asarray(values, dtype)))
 
     result = apply(exact)
-    # Shifts in both directions, and one that differs between neighbours, for functions like softmax.
+    # Shifts in both directions, and one that differs between neighbours, for functions like
+    # softmax.
     signs = np.random.default_rng(0).choice([-1, 1], exact.shape)
     shifts = [np.nan_to_num(error) * sign for sign in (1, -1, signs, -signs)]
     spread = np.fmax.reduce([np.abs(apply(exact + shift) - result) for shift in shifts])

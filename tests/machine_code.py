@@ -55,7 +55,8 @@ def opcode(row):
     """A pattern for the machine instruction of a catalog row."""
     a, b, c = row.a_type, row.b_type, row.c_type
     if row.builtin:
-        # Mnemonics gained underscores and block counts with CDNA3, and unit scales drop the "scale".
+        # Mnemonics gained underscores and block counts with CDNA3, and unit scales drop the
+        # "scale".
         stem, _, types = re.match(r"(\w+_\d+x\d+x\d+)(_?)(\w+)", row.builtin).groups()
         types = re.sub("_1k|_w32.*", "", types)
         return rf"v_{stem.replace('_scale', '')}(_\d+b)?_?{types}"

@@ -136,10 +136,10 @@ def test_an_nvrtc_that_cannot_build_for_the_target(monkeypatch, version, target,
 
 def test_missing_clang(monkeypatch, tmp_path):
     monkeypatch.setattr(clang, "find_spec", lambda _: None)
-    with pytest.raises(RuntimeError, match="clang, which was not found.*ziglang"):
+    with pytest.raises(RuntimeError, match=r"clang, which was not found.*ziglang"):
         compile_for("gfx942")
     monkeypatch.setenv("JAX_MMA_CLANG", str(tmp_path / "clang"))
-    with pytest.raises(RuntimeError, match="Cannot run .*clang: No such file"):
+    with pytest.raises(RuntimeError, match=r"Cannot run .*clang: No such file"):
         compile_for("gfx942")
 
 

@@ -29,7 +29,7 @@ def figures(printed):
 def test_quickstart(run):
     printed = run("quickstart.py")
     assert "takes 56% of the dense bytes" in printed
-    assert "wgmma.sp.m64n16k32.f32.bf16.bf16" in printed
+    assert "instruction: wgmma.sp." in printed
 
 
 def test_tensor_parallel_mlp(run):

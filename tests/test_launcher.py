@@ -154,7 +154,9 @@ def test_mutated_records_under_sanitizers(tmp_path):
         struct Idle : Driver {
           Device current_device() const override { return nullptr; }
           Kernel load(std::string_view, const Record::Header&) const override { return nullptr; }
-          void encode(const Record::TensorMap&, void*, void* map) const override { std::memset(map, 1, 128); }
+          void encode(const Record::TensorMap&, void*, void* map) const override {
+            std::memset(map, 1, 128);
+          }
           void launch(Kernel, const Record::Header&, void*, Stream) const override {}
         };
         int main() {
@@ -164,8 +166,11 @@ def test_mutated_records_under_sanitizers(tmp_path):
           std::mt19937 random;
           int accepted = 0, refused = 0;
           for (int turn = 0; turn < 300000; ++turn) {
-            std::vector<char> bytes(sound.begin(), sound.end() - (turn % 8 ? 0 : random() % sound.size()));
-            for (int edits = 1 + turn % 3; edits--;) bytes[random() % std::min<size_t>(bytes.size(), 180)] = random() >> turn % 32;
+            const size_t cut = turn % 8 ? 0 : random() % sound.size();
+            std::vector<char> bytes(sound.begin(), sound.end() - cut);
+            for (int edits = 1 + turn % 3; edits--;) {
+              bytes[random() % std::min<size_t>(bytes.size(), 180)] = random() >> turn % 32;
+            }
             try {
               launcher.launch(Record::decode({bytes.data(), bytes.size()}), "", buffers, nullptr);
               ++accepted;

@@ -99,11 +99,11 @@ def test_decoding_fills_the_machine_and_a_large_product_multicasts():
 
 
 def test_explain_shows_the_plan_the_evidence_and_each_extra_pass():
-    x, w = array(64, 256), jax.eval_shape(jax_mma.prune, array(256, 128))
+    x, w = array(8, 256), jax.eval_shape(jax_mma.prune, array(256, 128))
     e = jax_mma.explain(x, w, activation=jax.nn.softmax, target="sm_90")
-    assert (e.backend, e.instruction) == ("mma", "wgmma.sp.m64n64k32.f32.bf16.bf16")
+    assert (e.backend, e.instruction) == ("mma", "wgmma.sp.m64n8k32.f32.bf16.bf16")
     assert e.compile()[:4] == b"\x7fELF"
-    for words in ("64 tokens", "not yet run on hardware", "proof is skipped", "uses reduce_max"):
+    for words in ("8 tokens", "not yet run on hardware", "proof is skipped", "uses reduce_max"):
         assert words in str(e)
 
 

@@ -85,7 +85,7 @@ def multiply(random, target, sparse=True, **emulation):
 def test_the_emulator_reports(random, name):
     target, sparse, fault = RACES[name]
     with pytest.raises(
-        (jax.errors.JaxRuntimeError, ValueError), match="jax_mma: (cu|hip).*Launch.*block"
+        (jax.errors.JaxRuntimeError, ValueError), match=r"jax_mma: (cu|hip).*Launch.*block"
     ):
         multiply(random, target, sparse, fault=fault)
 

@@ -38,7 +38,8 @@ def test_importing_starts_no_backend_and_loads_no_driver():
     code = """
         import jax_mma, jax._src.xla_bridge as bridge
         libraries = open("/proc/self/maps").read()
-        print(bridge.backends_are_initialized(), any(name in libraries for name in ("libcuda.", "libnvrtc", "libamdhip")))
+        loaded = any(name in libraries for name in ("libcuda.", "libnvrtc", "libamdhip"))
+        print(bridge.backends_are_initialized(), loaded)
     """
     assert output(start(code)) == "False False"
 
@@ -48,7 +49,7 @@ SHARDED_LAYER = """
     from jax.sharding import AxisType, PartitionSpec as P
     jax.config.update("jax_num_cpu_devices", 2)
     hits = []
-    jax.monitoring.register_event_listener(lambda name, **_: hits.append(name.endswith("cache_hits")))
+    jax.monitoring.register_event_listener(lambda name, **_: hits.append("cache_hits" in name))
 
     with jax.set_mesh(jax.make_mesh((2,), ("model",), (AxisType[sys.argv[1]],))):
         w = jax.device_put(jax_mma.prune(-jnp.ones((32, 4), "bfloat16")), P("model"))
@@ -90,7 +91,8 @@ def test_two_hosts_split_k():
         x, w = small_integers(random, (4, 128)), masked(random, small_integers(random, (128, 8)))
         for axis_type in (AxisType.Auto, AxisType.Explicit):
             mesh = jax.make_mesh((4,), ("model",), (axis_type,))
-            weight = jax.device_put(jax.device_get(jax_mma.compress(w)), NamedSharding(mesh, P("model")))
+            on_host = jax.device_get(jax_mma.compress(w))
+            weight = jax.device_put(on_host, NamedSharding(mesh, P("model")))
             with emulate("sm_90"), jax.set_mesh(mesh):
                 result = jax_mma.matmul(x, weight, bias=1.0, activation=jax.nn.relu)
             assert_exact(result.addressable_data(0), (f64(x) @ f64(w) + 1).clip(0))

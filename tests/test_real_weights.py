@@ -17,6 +17,7 @@ TEXT = (
 @pytest.fixture(scope="module")
 def first_mlp():
     """Its input, weight and bias."""
+    pytest.importorskip("tokenizers", minversion="1")
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import LocalEntryNotFoundError
     from safetensors import safe_open
@@ -28,7 +29,7 @@ def first_mlp():
         )
     except LocalEntryNotFoundError:
         pytest.skip(f"{MODEL} cannot be downloaded")
-    tokens = Tokenizer.from_file(tokenizer).encode(TEXT).ids
+    tokens = Tokenizer.from_file(tokenizer).compile().encode(TEXT).ids
     with safe_open(weights, "numpy") as file:
 
         def read(name):

@@ -16,7 +16,7 @@ LeafAxes = tuple[int | None, ...]
 
 
 class StructuredMatrix(ABC):
-    """A stack of matrices whose shape follows from its leaves, so that scan and vmap can slice it."""
+    """A stack of matrices whose shape follows from its leaves, so scan and vmap can slice it."""
 
     # NumPy then leaves `array @ matrix` to __rmatmul__.
     __array_ufunc__ = None
@@ -106,5 +106,5 @@ def matrix_axis(axis: int, shape: tuple[int, ...]) -> int:
 
 
 def reshape_axes(array: jax.Array, start: int, stop: int, *sizes: int) -> jax.Array:
-    """Gives new sizes to the axes from `start` up to `stop`, which count from the end; 0 is the end."""
+    """Resizes the axes from `start` up to `stop`, which count from the end; 0 is the end."""
     return array.reshape(*array.shape[:start], *sizes, *(array.shape[stop:] if stop else ()))

@@ -1,4 +1,4 @@
-"""The one layout of sparse and 6-bit matrices: values [..., block of the contracted axis, row, value].
+"""The one layout of sparse and 6-bit matrices: values [..., block along K, row, value].
 
 Every kernel reads it as it is. The leaves of a [K, N] matrix lead with K and then N, so that a
 PartitionSpec over the logical axes applies to each of them.
@@ -94,8 +94,8 @@ def pad_depth(array: jax.Array, padding: int) -> jax.Array:
         return array
     if any(jax.typeof(array).sharding.spec[-2:-1]):
         raise ValueError(
-            f"Whole blocks need {padding} more stored elements along an axis that is sharded, so its "
-            "shards could not hold them. Shard the other axis instead."
+            f"Whole blocks need {padding} more stored elements along an axis that is sharded, so "
+            "its shards could not hold them. Shard the other axis instead."
         )
     return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, padding), (0, 0)])
 

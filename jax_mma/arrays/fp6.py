@@ -1,4 +1,4 @@
-"""6-bit floats, four to three bytes. JAX 0.10 has no arrays of them, so bf16 carries their values."""
+"""6-bit floats, four to three bytes. JAX 0.10 has no such arrays, so bf16 carries the values."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _SIGN = 32
 
 
 def pack(values: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
-    """Rounds to nearest even and saturates. Along the last axis, value i takes bits 6i to 6i + 5."""
+    """Rounds to nearest even and saturates. Value i of the last axis takes bits 6i to 6i + 5."""
     return _regroup(_encode(values, dtype), from_bits=6, to_bits=8).astype(jnp.uint8)
 
 
@@ -55,6 +55,8 @@ def _regroup(fields: jax.Array, from_bits: int, to_bits: int) -> jax.Array:
     """Cuts the same string of bits, 24 at a time, into fields of another width."""
     words = fields.shape[-1] * from_bits // 24
     fields = reshape_axes(fields, -1, 0, words, 24 // from_bits)
-    joined = jnp.sum(fields << np.arange(0, 24, from_bits, np.int32), -1, jnp.int32, keepdims=True)
-    cut = (joined >> np.arange(0, 24, to_bits, np.int32)) & (2**to_bits - 1)
+    joined = jnp.sum(
+        fields << np.arange(0, 24, from_bits, dtype=np.int32), -1, jnp.int32, keepdims=True
+    )
+    cut = (joined >> np.arange(0, 24, to_bits, dtype=np.int32)) & (2**to_bits - 1)
     return reshape_axes(cut, -2, 0, words * 24 // to_bits)

@@ -30,12 +30,11 @@ def padded_axis(operand: Any) -> int | None:
 
 
 def shardings(w: Any, sharding: NamedSharding | PartitionSpec) -> Any:
-    """The pytree for `device_put`, `in_shardings` or `shard_map` that shards `w` as if it were dense.
+    """The pytree for `device_put`, `in_shardings` or `shard_map` that shards `w` as if dense.
 
     Leaves that have one element along an axis, such as per-channel scales, are replicated along it.
     A shard must hold whole blocks and whole groups.
     """
-    named = isinstance(sharding, NamedSharding)
     spec = sharding.spec if isinstance(sharding, NamedSharding) else sharding
     if not isinstance(spec, PartitionSpec) or len(spec) > w.ndim:
         raise ValueError(
@@ -46,7 +45,7 @@ def shardings(w: Any, sharding: NamedSharding | PartitionSpec) -> Any:
         sharding.mesh if isinstance(sharding, NamedSharding) else jax.sharding.get_abstract_mesh()
     )
     split = mesh_axes(spec, w.ndim)
-    leaves, structure = jax.tree.flatten(w)
+    leaves = jax.tree.leaves(w)
 
     def entry(axis: int | None, pieces: int, is_scale: bool) -> MeshAxes | None:
         if axis is None or not split[axis] or (is_scale and pieces == 1):
@@ -70,4 +69,8 @@ def shardings(w: Any, sharding: NamedSharding | PartitionSpec) -> Any:
         )
         for index, (leaf, axes) in enumerate(zip(leaves, leaf_axes(w), strict=True))
     ]
-    return structure.unflatten([sharding.update(spec=each) for each in specs] if named else specs)
+    if isinstance(sharding, NamedSharding):
+        return jax.tree.unflatten(
+            jax.tree.structure(w), [sharding.update(spec=each) for each in specs]
+        )
+    return jax.tree.unflatten(jax.tree.structure(w), specs)

@@ -51,8 +51,9 @@ class Quantized(StructuredMatrix):
             or (0 in scale_shape and 0 not in shape)
         ):
             raise ValueError(
-                f"A scale of shape {scale_shape} does not fit values of shape {shape}. Give a scalar, "
-                "or the same rank with sizes that divide theirs, such as [1, N] for a [K, N] weight."
+                f"A scale of shape {scale_shape} does not fit values of shape {shape}. Give a "
+                "scalar, or the same rank with sizes that divide theirs, such as [1, N] for a [K, "
+                "N] weight."
             )
 
     @property
@@ -101,7 +102,7 @@ class Quantized(StructuredMatrix):
 
 
 def as_operand(value: Any, axis: int = -2) -> Any:
-    """An array, a structured matrix, or an array's shape and type. 6-bit ones are packed along `axis`."""
+    """An array, a structured matrix, or a shape and type. 6-bit values are packed along `axis`."""
     if isinstance(value, StructuredMatrix | jax.ShapeDtypeStruct):
         return value
     if hasattr(value, "dtype") and bits_of(value.dtype) == 6:
@@ -132,8 +133,8 @@ def quantize(
     dtype, scale_dtype = np.dtype(dtype), np.dtype(scale_dtype)
     if bits_of(dtype) > 16 or not _is_signed(dtype) or not _is_real(operand.dtype):
         raise ValueError(
-            f"Cannot quantize {operand.dtype} to {dtype} symmetrically. Take real values to a signed "
-            "type such as int8, int4, float8_e4m3fn, float6_e2m3fn or float4_e2m1fn."
+            f"Cannot quantize {operand.dtype} to {dtype} symmetrically. Take real values to a "
+            "signed type such as int8, int4, float8_e4m3fn, float6_e2m3fn or float4_e2m1fn."
         )
     if scale_dtype.name not in ("float32", "bfloat16", "float8_e8m0fnu"):
         raise ValueError(

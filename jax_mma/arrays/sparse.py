@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -99,6 +99,8 @@ def prune(dense: ArrayLike, axis: int = -2, *, scores: ArrayLike | None = None) 
     The best have the highest `scores`, or else the largest magnitudes. Ties go to the lower index,
     and NaN ranks highest, so that it is never hidden.
     """
+    if dtype := _six_bit_dtype(dense):
+        return prune(dense.astype(jnp.bfloat16), axis, scores=scores).astype(dtype)  # type: ignore[union-attr]
     dense, axis = _checked(dense, axis)
     if scores is not None:
         scores = jnp.asarray(scores)
@@ -117,11 +119,19 @@ def compress(masked: ArrayLike, axis: int = -2) -> SparseMatrix:
             "compress cannot check that a traced array is 2:4. Call it outside jit, or use "
             "jax_mma.prune, which gives the same result for a matrix that is 2:4."
         )
+    if dtype := _six_bit_dtype(masked):
+        return compress(masked.astype(jnp.bfloat16), axis).astype(dtype)  # type: ignore[union-attr]
     with jax.ensure_compile_time_eval():  # a concrete array can be checked inside jit too
         masked, axis = _checked(masked, axis)
         if _is_too_dense(masked, axis):
             raise ValueError(_describe_first_bad_group(masked, axis))
         return _prune(masked, None, axis)
+
+
+def _six_bit_dtype(dense: Any) -> str | None:
+    """JAX cannot compute on such arrays, but bf16 holds their values."""
+    is_array = isinstance(dense, np.ndarray | jax.Array)
+    return dense.dtype.name if is_array and bits_of(dense.dtype) == 6 else None
 
 
 def _checked(dense: ArrayLike, axis: int) -> tuple[jax.Array, int]:

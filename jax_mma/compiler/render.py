@@ -66,7 +66,7 @@ def render(config: KernelConfig, target: Target) -> KernelSource:
 def instantiate(
     kernel: str, files: list[str], members: Members, instruction: str, target: Target
 ) -> KernelSource:
-    """The source of `kernel<Config>`, from these files of kernels/ and the text of instruction.cuh."""
+    """The source of `kernel<Config>`, from files of kernels/ and the text of instruction.cuh."""
     main = _MAIN.format(
         includes="\n".join(f'#include "kernels/{name}.cuh"' for name in files),
         config="\n".join(
@@ -90,9 +90,8 @@ def _declaration(name: str, value: "str | int | bool | Layout | list[str] | Memb
             return [
                 f"static constexpr Layout {name} = Layout::k{value.name.title().replace('_', '')};"
             ]
-    return [
-        f"static constexpr {'bool' if isinstance(value, bool) else 'uint32_t'} {name} = {_literal(value)};"
-    ]
+    cpp_type = "bool" if isinstance(value, bool) else "uint32_t"
+    return [f"static constexpr {cpp_type} {name} = {_literal(value)};"]
 
 
 def _literal(value: int) -> str:
@@ -138,6 +137,7 @@ def _common_members(config: HopperConfig | TiledConfig) -> Members:
 
 def _hopper_members(config: HopperConfig) -> Members:
     product, arithmetic = config.product, config.product.arithmetic
+    weight_type = product.weight_type.cpp
     weight_tile, token_tile = (
         _HOPPER_TILES[product.weight_layout],
         _HOPPER_TILES[product.token_layout],
@@ -153,7 +153,7 @@ def _hopper_members(config: HopperConfig) -> Members:
         "kWeightInRegisters": product.weight_in_registers,
         "kWeightParts": arithmetic.weight_parts,
         "kTokenParts": arithmetic.token_parts,
-        "WeightTile": f"{weight_tile}<{product.weight_type.cpp}, kRows, {config.stored_weight_depth}>",
+        "WeightTile": f"{weight_tile}<{weight_type}, kRows, {config.stored_weight_depth}>",
         "TokenTile": f"{token_tile}<{arithmetic.token_type.cpp}, kTokens, kDepth>",
     }
 

@@ -39,18 +39,18 @@ struct Instruction {{
 """
 
 _WMMA_MEMORY = """
-  // Strides count elements. A is stored by rows and B by columns.
-  static JAX_MMA_DEVICE void load_a(Words<kAWords>& a, arch::SharedAddress start, uint32_t stride) {{
+  // `start` is in shared memory, and strides count elements. A is stored by rows and B by columns.
+  static JAX_MMA_DEVICE void load_a(Words<kAWords>& a, uint32_t start, uint32_t stride) {{
     {load_a}
   }}
-  static JAX_MMA_DEVICE void load_b(Words<kBWords>& b, arch::SharedAddress start, uint32_t stride) {{
+  static JAX_MMA_DEVICE void load_b(Words<kBWords>& b, uint32_t start, uint32_t stride) {{
     {load_b}
   }}
-  static JAX_MMA_DEVICE void load_c(Accumulator& c, arch::SharedAddress start, uint32_t stride) {{
+  static JAX_MMA_DEVICE void load_c(Accumulator& c, uint32_t start, uint32_t stride) {{
     {load_c}
   }}
   template <bool kRowsContiguous>
-  static JAX_MMA_DEVICE void store(arch::SharedAddress start, uint32_t stride, const Accumulator& c) {{
+  static JAX_MMA_DEVICE void store(uint32_t start, uint32_t stride, const Accumulator& c) {{
     if constexpr (kRowsContiguous) {{
       {store_columns}
     }} else {{

@@ -1,14 +1,9 @@
 """A matrix instruction as data."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from jax_mma.isa.dtypes import NumberType
 from jax_mma.isa.layout import LaneLayout
-
-
-def _detail(default: Any = None) -> Any:
-    return field(default=default, repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,14 +30,14 @@ class Instruction:
 
     # One index register can hold this many instructions' indices. NVIDIA's selector then picks the
     # lanes that are read, and AMD's abid the bits.
-    index_sets: int = _detail(1)
-    short_sums: bool = _detail(False)  # it adds with only about 13 fraction bits
-    cycles: int | None = _detail()  # where the vendor states them
-    builtin: str | None = _detail()  # AMD's, after __builtin_amdgcn_
-    a_layout: LaneLayout | None = _detail()
-    b_layout: LaneLayout | None = _detail()
-    c_layout: LaneLayout | None = _detail()
-    index_layout: LaneLayout | None = _detail()
+    index_sets: int = 1
+    short_sums: bool = False  # it adds with only about 13 fraction bits
+    cycles: int | None = None  # where the vendor states them
+    builtin: str | None = None  # AMD's, after __builtin_amdgcn_
+    a_layout: LaneLayout | None = field(default=None, repr=False, compare=False)
+    b_layout: LaneLayout | None = field(default=None, repr=False, compare=False)
+    c_layout: LaneLayout | None = field(default=None, repr=False, compare=False)
+    index_layout: LaneLayout | None = field(default=None, repr=False, compare=False)
 
     @property
     def shape_name(self) -> str:

@@ -40,7 +40,7 @@ class Static(NamedTuple):
 
 
 def terms_of(bias: Any, c: Any, alpha: Any, beta: Any) -> dict[str, Any]:
-    """The terms that take part. A number that is whole becomes an integer, so integer sums stay exact."""
+    """The terms that take part. A whole number becomes an int, so integer sums stay exact."""
     terms = {}
     if not _is_number(alpha, 1):
         terms["alpha"] = _whole_if_possible(alpha)
@@ -59,7 +59,8 @@ def _is_number(value: Any, number: int) -> bool:
 
 def _whole_if_possible(value: Any) -> Any:
     if isinstance(value, int | float | np.integer | np.floating):
-        return int(value) if abs(value) < 2**31 and value == int(value) else float(value)
+        number = float(value)
+        return int(number) if number.is_integer() and abs(number) < 2**31 else number
     return value
 
 
@@ -67,7 +68,8 @@ def matmul_equation(
     a: Any, b: Any, terms: dict[str, Any], static: Static
 ) -> tuple[Equation, Inputs]:
     a, b = as_operand(a), as_operand(b)
-    described = f"a{list(a.shape)}{'.mT' * static.transpose_a} @ b{list(b.shape)}{'.mT' * static.transpose_b}"
+    described = f"a{list(a.shape)}{'.mT' * static.transpose_a} @ "
+    described += f"b{list(b.shape)}{'.mT' * static.transpose_b}"
     if a.ndim == 0 or b.ndim == 0:
         raise ValueError(
             f"Cannot multiply {described}: an operand is a scalar. Use `*` or `alpha`."
@@ -80,8 +82,8 @@ def matmul_equation(
     )
     if a_depth != b_depth:
         raise ValueError(
-            f"Cannot multiply {described}: the contracted sizes {a_depth} and {b_depth} differ. For "
-            "an [out, in] weight, pass its `.T` or transpose_b=True."
+            f"Cannot multiply {described}: the contracted sizes {a_depth} and {b_depth} differ. "
+            "For an [out, in] weight, pass its `.T` or transpose_b=True."
         )
     try:
         batch_shape = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -148,7 +150,7 @@ def _options(static: Static) -> Options:
 def _without_broadcast_axes(
     operand: Operand, batch: str, batch_shape: tuple[int, ...]
 ) -> tuple[Operand, str]:
-    """Drops the batch axes of one along which the operand is repeated, so that nothing is copied."""
+    """Drops the batch axes of one along which the operand repeats, so nothing is copied."""
     own_shape = operand.shape[:-2]
     skipped = len(batch) - len(own_shape)
     repeated = [axis for axis, size in enumerate(own_shape) if size != batch_shape[skipped + axis]]
@@ -170,8 +172,9 @@ def _check_sparse_operands(a: Operand, b: Operand, labels: Labels) -> None:
             continue
         if own[operand.axis] not in labels.contracted:
             raise ValueError(
-                f"Operand {name} of shape {operand.shape} is sparse along axis {operand.axis}, which "
-                f"is not the contracted one. Prune it with axis={-3 - operand.axis}, or transpose it."
+                f"Operand {name} of shape {operand.shape} is sparse along axis {operand.axis}, "
+                f"which is not the contracted one. Prune it with axis={-3 - operand.axis}, or "
+                "transpose it."
             )
         operand.check_leaves()
 
@@ -187,8 +190,8 @@ def _labelled_term(
         size not in (1, full) for size, full in zip(term.shape, trailing, strict=True)
     ):
         raise ValueError(
-            f"{name} of shape {term.shape} does not broadcast to the result's shape {shape}. Give it "
-            "the result's trailing sizes, with 1 along the axes where it is constant."
+            f"{name} of shape {term.shape} does not broadcast to the result's shape {shape}. Give "
+            "it the result's trailing sizes, with 1 along the axes where it is constant."
         )
     return without_unit_axes(term, labels[len(labels) - term.ndim :], labels)
 
@@ -208,7 +211,8 @@ def _explicit_spec(
     unknown = set(jax.tree.leaves(tuple(spec))) - set(mesh.explicit_axes)
     if unknown:
         raise ValueError(
-            f"out_sharding names {sorted(unknown)}, which are not Explicit axes of the current mesh. "
-            "Use jax.set_mesh, or for Auto axes jax.lax.with_sharding_constraint on the result."
+            f"out_sharding names {sorted(unknown)}, which are not Explicit axes of the current "
+            "mesh. Use jax.set_mesh, or for Auto axes jax.lax.with_sharding_constraint on the "
+            "result."
         )
     return spec if mesh.explicit_axes else None

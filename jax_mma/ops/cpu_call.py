@@ -21,10 +21,9 @@ from jax_mma.runtime.cpu import CPU_CALL, instruction_set, register_cpu_call
 
 def plan_for_cpu(spec: Spec, inputs: Inputs) -> tuple[Flat, CpuPlan]:
     """Flattens the product without its epilogue. Raises Unsupported if the kernel does not fit."""
-    labels = spec.labels._replace(terms=())
     may_round = spec.result_dtype == jnp.bfloat16 and not spec.epilogue
     dtype = spec.result_dtype if may_round else spec.sum_dtype
-    sums_only = replace(spec, labels=labels, epilogue=(), result_dtype=dtype)
+    sums_only = replace(spec.sums_only, result_dtype=dtype)
     flat = flatten(sums_only, Inputs(inputs.a, inputs.b))
     cpu.check(flat.problem)  # first, so that a dense product needs no extension
     plan = cpu.plan(flat.problem, instruction_set(spec.options.cpu_vectors))

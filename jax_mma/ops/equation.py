@@ -108,7 +108,7 @@ def equation_for(
         for array, _ in terms.values()
     )
     leaves, structure = jax.tree.flatten(Inputs(a, b, arrays))
-    inputs = structure.unflatten(vary_alike(leaves))
+    inputs = jax.tree.unflatten(structure, vary_alike(leaves))
 
     # A scale can take the cotangent of the sums out of f16's range, but not out of bf16's.
     only_adds = set(terms) <= {"bias", "c", "beta"}

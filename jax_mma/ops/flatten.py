@@ -33,7 +33,7 @@ class Flat:
 
 
 class _Side(NamedTuple):
-    """An operand whose labels end with its matrix: `free` and the contracted ones, in either order."""
+    """An operand whose labels end with `free` and the contracted ones, in either order."""
 
     name: str
     operand: Operand
@@ -195,7 +195,7 @@ def _readable_operand(
     is_free: Callable[[str], bool],
     passes: list[str],
 ) -> Operand:
-    """Kernels read blocks and groups only along the contracted axis. A backward product has them across."""
+    """Kernels read blocks and groups only along K, and a backward product has them across."""
     if isinstance(operand, Quantized):
         counts = zip(labels, operand.shape, operand.scale.shape, strict=True)
         if "".join(label for label, size, count in counts if size != count) != contracted:

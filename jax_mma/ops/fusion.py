@@ -65,7 +65,7 @@ def evaluate(expression: Expression, inputs: Sequence[jax.Array]) -> jax.Array:
             case "convert_element_type":
                 value = arguments[0].astype(step.type)
             case "round":
-                value = jnp.round(*arguments)
+                value = jnp.round(arguments[0])
             case "and" | "or" | "not":
                 value = getattr(lax, f"bitwise_{step.operation}")(*arguments)
             case _:
@@ -109,9 +109,10 @@ class _Builder:
         def read(atom: Any) -> _Value:
             if not isinstance(atom, Literal):
                 return known[atom]
-            if atom.aval.shape:
+            aval: Any = atom.aval
+            if aval.shape:
                 raise NotFusable("it captures arrays")
-            return np.asarray(atom.val, atom.aval.dtype)
+            return np.asarray(atom.val, aval.dtype)
 
         for equation in closed.jaxpr.eqns:
             results = self._apply(equation, [read(atom) for atom in equation.invars])
@@ -127,9 +128,9 @@ class _Builder:
         if len(equation.outvars) != 1 or not arguments:
             raise NotFusable(f"it uses {name}")
         aval, first = equation.outvars[0].aval, equation.invars[0].aval
+        # Its dimensions ascend, so between equal shapes it moves nothing.
         if name == "broadcast_in_dim" and first.shape in ((), aval.shape):
-            if first.shape == () or parameters["broadcast_dimensions"] == tuple(range(aval.ndim)):
-                return arguments[:1]
+            return arguments[:1]
         if name == "convert_element_type" and aval.dtype == first.dtype:
             return arguments
         if name == "convert_element_type" and not isinstance(arguments[0], int):

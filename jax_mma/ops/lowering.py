@@ -105,9 +105,8 @@ def _absorb_transposes(
         sharding = aval.sharding.update(spec=PartitionSpec(*_swapped(tuple(aval.sharding.spec))))
         values[first_leaf] = source
         avals[first_leaf] = aval.update(shape=_swapped(aval.shape), sharding=sharding)
-        labels = spec.labels._replace(
-            **{side: "".join(_swapped(tuple(getattr(spec.labels, side))))}
-        )
+        swapped: dict[str, Any] = {side: "".join(_swapped(tuple(getattr(spec.labels, side))))}
+        labels = spec.labels._replace(**swapped)
         spec = replace(spec, labels=labels)
         if quantized:
             swapped_scales.append(first_leaf + 1)

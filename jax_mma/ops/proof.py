@@ -52,8 +52,9 @@ def prove(plan: Plan, device: Device, binary: bytes) -> None:
         wrong, total = thread.submit(_count_wrong, _small(plan), plan, device, binary).result()
     if wrong:
         raise RuntimeError(
-            f"jax_mma's {plan.config.instruction.name} kernel ({plan.summary}) got {wrong} of {total} "
-            f"elements of a test product wrong on this {device.prover.device_kind}, so it will not "
+            f"jax_mma's {plan.config.instruction.name} kernel ({plan.summary}) got {wrong} of "
+            f"{total} elements of a test product wrong on this {device.prover.device_kind}, so it "
+            "will not "
             'be used. Pass backend="xla", and please report this message.'
         )
     cache.write(_PASSED, *key)
@@ -125,7 +126,7 @@ def _example(
     """Values, which every operand type holds, and scales, both as [extent, depth]."""
     shape = (operand.extent, depth)
     values = random.choice(
-        np.float32([1, 2] if operand.type == dtypes.U8 else [-2, -1, 1, 2]), shape
+        np.array([1, 2] if operand.type == dtypes.U8 else [-2, -1, 1, 2], np.float32), shape
     )
     values *= random.random(shape) < density
     if operand.layout is Layout.SPARSE:

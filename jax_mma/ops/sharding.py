@@ -69,8 +69,9 @@ def multiply_on_auto_mesh(
 
     rule, factors = _sharding_rule(spec, inputs)
     product.def_partition(partial(_partition, spec, device, mesh), sharding_rule=rule, **factors)
-    # The program holds only the address of the callback. Where JAX leaves that out of its persistent
-    # cache's key, two different products would share an entry unless something else told them apart.
+    # The program holds only the address of the callback. Where JAX leaves that out of its
+    # persistent cache's key, two different products would share an entry unless something else told
+    # them apart.
     identity = repr((spec, device.target, device.call_name, package_digest()))
     with set_xla_metadata(jax_mma=hashlib.sha256(identity.encode()).hexdigest()):
         return product(*leaves)

@@ -28,8 +28,8 @@ class Inputs(NamedTuple):
 class Labels(NamedTuple):
     """A letter for each logical axis, as in einsum.
 
-    A label that the result lacks is contracted, and is in both operands. A term's labels are some of
-    the result's, in the same order.
+    A label that the result lacks is contracted, and is in both operands. A term's labels are some
+    of the result's, in the same order.
     """
 
     a: str
@@ -74,7 +74,7 @@ class Options(NamedTuple):
 
 
 class Definition(NamedTuple):
-    """An epilogue as the caller wrote it. The names, those of reference.epilogue, follow the terms."""
+    """An epilogue as the caller wrote it. The terms have reference.epilogue's names."""
 
     term_names: tuple[str, ...]
     activation: Activation | None
@@ -89,8 +89,8 @@ class Spec:
     result_dtype: DType
     options: Options
     epilogue: Expression = ()  # empty if the sums are only converted
-    # For derivatives, which must follow any custom rule of the activation. Equal expressions compile
-    # to the same code, so it takes no part in comparisons.
+    # For derivatives, which must follow any custom rule of the activation. Equal expressions
+    # compile to the same code, so it takes no part in comparisons.
     definition: Definition | None = field(default=None, compare=False, repr=False)
     result_spec: PartitionSpec | None = None  # over Explicit mesh axes, if the caller asked
     # Set where f32 sums only serve an epilogue, so that backward products have the caller's type.
@@ -116,7 +116,7 @@ class Spec:
 
 
 def align(array: jax.Array, labels: str, wanted: str) -> jax.Array:
-    """Transposes `array` into the order of `wanted`, with an axis of one for each label it lacks."""
+    """Puts `array` in the order of `wanted`, with an axis of one for each label that it lacks."""
     ordered = array.transpose([labels.index(label) for label in wanted if label in labels])
     return jax.lax.expand_dims(
         ordered, [i for i, label in enumerate(wanted) if label not in labels]

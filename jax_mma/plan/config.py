@@ -71,7 +71,7 @@ class Form:
 
 @dataclass(frozen=True)
 class Plan:
-    """Its launch names the buffers "weight", "indices", "scales", "tokens", "term0"... and "result"."""
+    """The launch names the buffers weight, indices, scales, tokens, term0... and result."""
 
     problem: Problem  # what the kernel computes
     target: Target

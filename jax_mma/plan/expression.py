@@ -1,4 +1,4 @@
-"""An elementwise function as data, so that it can be hashed, rendered as C++ and replayed in JAX."""
+"""An elementwise function as data, which can be hashed, rendered as C++ and replayed in JAX."""
 
 from typing import Literal, NamedTuple, cast
 

@@ -73,8 +73,8 @@ class Roles:
 def possible_roles(problem: Problem, tiling: Tiling | None) -> list[Roles]:
     """The natural ones first.
 
-    b is the weight unless it is narrow. Swapping whenever the tokens outnumber the rows would double
-    the binaries and gain nothing.
+    b is the weight unless it is narrow. Swapping whenever the tokens outnumber the rows would
+    double the binaries and gain nothing.
     """
     b_is_narrow = problem.b.extent <= _NARROW and problem.b.extent < problem.a.extent
     choices = (tiling.weight_is_a,) if tiling else (b_is_narrow, not b_is_narrow)

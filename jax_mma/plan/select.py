@@ -50,8 +50,8 @@ def _pinned(name: str, problem: Problem, target: Target) -> list[Instruction]:
     typed = [row for row in rows if {row.a_type.stored, row.b_type.stored} == types]
     if not typed:
         raise Unsupported(
-            f"{name} does not multiply {problem.a.type} by {problem.b.type} on {target} or elsewhere, "
-            "and a pin never widens the operands"
+            f"{name} does not multiply {problem.a.type} by {problem.b.type} on {target} or "
+            "elsewhere, and a pin never widens the operands"
         )
     available = [row for row in typed if target.name in row.targets]
     if not available:

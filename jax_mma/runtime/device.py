@@ -130,8 +130,8 @@ def stand_in(
 ) -> AbstractContextManager[None]:
     """Makes products on the CPU run `target`'s kernels, through a library with the driver's API.
 
-    The choice is part of jit's cache key, so `compile` must be hashable. A process can open only one
-    such library for each vendor.
+    The choice is part of jit's cache key, so `compile` must be hashable. A process can open only
+    one such library for each vendor.
     """
     platform = platform_of(target)
     _register_stand_in(platform, driver_library)

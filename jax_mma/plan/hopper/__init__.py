@@ -82,7 +82,7 @@ def _xla_advantage(problem: Problem, product: Product) -> str | None:
 def _best_roles(
     problem: Problem, rows: Sequence[Instruction], tiling: Tiling | None
 ) -> tuple[Roles, Product, list[Instruction]]:
-    """The kernel converts the weight itself, but tokens need a pass. So it should be a small one."""
+    """The kernel converts the weight itself, but tokens need a pass, which should be small."""
     options, refusal = [], None
     for roles in possible_roles(problem, tiling):
         try:

@@ -182,7 +182,7 @@ class HopperConfig:
 @lru_cache(maxsize=1024)
 def configs_for(product: Product) -> tuple[HopperConfig, ...]:
     """The best config of each tile that the product fits."""
-    tiles = TILES
+    tiles: tuple[tuple[int, int], ...] = TILES
     if product.token_layout is Layout.TRANSPOSED:
         tiles = tuple((rows, tokens) for rows, tokens in TILES if tokens % 64 == 0)  # whole panels
     best = (next(_legal_configs(product, rows, tokens), None) for rows, tokens in tiles)

@@ -49,7 +49,8 @@ def plan(
     ]
     if max(sizes) > _MOST_EXTENT or any(_line_bytes(form) >= _MOST_LINE_BYTES for form in forms):
         raise Unsupported(
-            f"the kernel takes no contiguous axis of {_MOST_LINE_BYTES} bytes, and no size above {_MOST_EXTENT}"
+            f"the kernel takes no contiguous axis of {_MOST_LINE_BYTES} bytes, and no size above "
+            f"{_MOST_EXTENT}"
         )
 
     candidates = [
@@ -70,10 +71,9 @@ def plan(
     launch = _launch(roles, config, tiling, *forms)
     pipeline = "cp.async" if product.copies_asynchronously else "register"
     summary = (
-        f"{config.rows} weight rows x {config.tokens} tokens x {config.depth} deep, {config.warps} warps, "
-        f"{config.stages} {pipeline} stages, K split {tiling.splits} ways, {launch.blocks} blocks"
-        + ", the sparse operand expanded tile by tile"
-        * product.expands
+        f"{config.rows} weight rows x {config.tokens} tokens x {config.depth} deep, {config.warps} "
+        f"warps, {config.stages} {pipeline} stages, K split {tiling.splits} ways, {launch.blocks} "
+        "blocks" + ", the sparse operand expanded tile by tile" * product.expands
     )
     return Plan(
         roles.problem,
@@ -147,7 +147,8 @@ def _is_usable(row: Instruction, roles: Roles, pinned: bool) -> bool:
         return False
     if pinned:
         return True
-    # Sources disagree on how mixed widths and 6-bit values lie, and 4-bit ones cannot be transposed.
+    # Sources disagree on how mixed widths and 6-bit values lie, and 4-bit ones cannot be
+    # transposed.
     if sub_byte and ({row.a_type.bits, row.b_type.bits} != {4} or Layout.TRANSPOSED in layouts):
         return False
     return row.c_type.bits >= 32 or (

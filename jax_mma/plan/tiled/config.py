@@ -53,7 +53,7 @@ class Source:
 
     @property
     def is_ready(self) -> bool:
-        """Whether a plain copy serves. Fragments can be read from transposed tiles of wide types."""
+        """Whether a plain copy serves. Fragments of wide types can be read transposed."""
         readable = self.layout is not Layout.TRANSPOSED or self.stored.bits >= 16
         return readable and self.stored == self.element.stored
 
@@ -259,8 +259,8 @@ class TiledConfig:
     def _tile(self, source: Source, extent: int, depth: int) -> SharedTile:
         product = self.product
         transposed = source.layout is Layout.TRANSPOSED and product.copies_asynchronously
-        # Lines an odd multiple of 16 bytes apart spread eight lanes' reads over 32 banks. gfx950's 64
-        # banks, scalar reads down a transposed tile, and wmma's alignment each want twice that.
+        # Lines an odd multiple of 16 bytes apart spread eight lanes' reads over 32 banks. gfx950's
+        # 64 banks, scalar reads down a transposed tile, and wmma's alignment each want twice that.
         wide = product.target_name == "gfx950" or self.instruction.family == "wmma"
         padding = 32 if wide or (transposed and source.element.bits > 16) else 16
         return SharedTile(source.element, extent, depth, transposed, padding)

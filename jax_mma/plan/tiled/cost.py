@@ -1,4 +1,4 @@
-"""A coarse model of the tiled kernel's time, in cycles, to rank tilings. Nothing in it was fitted."""
+"""A coarse model of the tiled kernel's time, in cycles, to rank tilings. None of it is fitted."""
 
 from jax_mma.plan.problem import ceil_div
 from jax_mma.plan.tiled.config import TiledConfig
