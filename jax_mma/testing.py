@@ -14,6 +14,7 @@ from jax_mma.arrays.base import bits_of, todense
 from jax_mma.arrays.quantized import Quantized, as_operand
 from jax_mma.ops.types import is_inexact, precision_of
 from jax_mma.plan.problem import Precision
+from jax_mma.runtime.device import current_device
 
 __all__ = ["assert_matmul_close"]
 
@@ -29,6 +30,7 @@ _OPERAND_BITS = {
     Precision.TF32: 11,
     Precision.BF16_X3: 16,
 }
+_LEAST_NORMAL_F16 = 2.0**-14
 _FP8_SUM_UNIT = 2.0**-13
 _FP8_PROMOTION_DEPTH = 128
 
@@ -103,6 +105,15 @@ def _before_activation(
         return exact, np.zeros_like(magnitudes)
     relative = 0 if exact_sums else _sum_error(a.dtype, b.dtype, left.shape[-1], unit, options)
     error = (relative + 8 * unit) * magnitudes + 4 * unit * (np.abs(addend) + np.abs(bias))
+    if current_device().target.name == "gfx90a":  # it flushes subnormal f16 operands
+        small_left, small_right = (
+            np.abs(each) * (np.abs(each) < _LEAST_NORMAL_F16) for each in (left, right)
+        )
+        error += (
+            np.abs(alpha)
+            * (small_left @ np.abs(right) + np.abs(left) @ small_right)
+            * (jnp.float16 in (a.dtype, b.dtype))
+        )
     # Backends may flush subnormal f32 values.
     return exact, np.asarray(
         error + left.shape[-1] * float(np.finfo(np.float32).tiny) * (unit > 2.0**-53)

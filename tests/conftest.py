@@ -7,6 +7,10 @@ from pathlib import Path
 if not Path("/dev/nvidiactl").exists():
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+    # The suite compiles thousands of tiny programs, and runs each once.
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    )
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 _cache = tempfile.TemporaryDirectory(prefix="jax_mma_tests_")
 os.environ.setdefault("JAX_MMA_CACHE_DIR", _cache.name)

@@ -5,7 +5,6 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 
-import pytest
 from cuda.pathfinder import find_nvidia_binary_utility
 
 from jax_mma.compiler import clang, nvrtc
@@ -37,18 +36,77 @@ def machine_code(config, target):
         return MachineCode(
             text, "", int(re.search(r"private_segment_fixed_size:\s+(\d+)", text)[1])
         )
-    if target.name == "sm_70" and nvrtc.version() >= (13, 0):
-        pytest.skip("sm_70 needs NVRTC 12")
     compiled = nvrtc.compile(source, target)
+    spilled_bytes = int(re.search(r"(\d+) bytes stack frame", compiled.log)[1])
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.binary)
         file.flush()
-        text = subprocess.check_output(
-            [find_nvidia_binary_utility("nvdisasm"), "-c", file.name], text=True
+        command = [find_nvidia_binary_utility("nvdisasm"), "-c", file.name]
+        # The disassembler of CUDA 13 no longer reads sm_70.
+        listing = subprocess.run(
+            command, capture_output=True, text=True, check=target.name != "sm_70"
         )
-    return MachineCode(
-        text, compiled.log, int(re.search(r"(\d+) bytes stack frame", compiled.log)[1])
-    )
+    return MachineCode(listing.stdout, compiled.log, spilled_bytes)
+
+
+def registers_touched_in_flight(listing):
+    """The instructions that use a wgmma's accumulators, or overwrite its inputs, before its wait.
+
+    Assemblers before CUDA 13.3 have been known to emit such code. This follows every branch.
+    """
+    code, labels = [], {}
+    for line in listing.splitlines():
+        if label := re.match(r"(\.L\w+):", line):
+            labels[label[1]] = len(code)
+        elif parts := re.match(r"\s*/\*\w+\*/\s+(@\S+ )?\s*([A-Z][\w.]*)\s*(.*?)\s*;", line):
+            code.append((parts[1], parts[2], [each.strip() for each in parts[3].split(",")]))
+
+    def registers(operand, count=1):
+        found = re.search(r"(?<![A-Z])R(\d+)(\.64)?", operand)
+        return frozenset(
+            range(int(found[1]), int(found[1]) + (2 if found[2] else count)) if found else ()
+        )
+
+    # A state is a position and the groups in flight, the last still open: (accumulators, inputs).
+    empty = (frozenset(), frozenset())
+    offenders, seen, states = set(), set(), [(0, (empty,))]
+    while states:
+        position, groups = state = states.pop()
+        if state in seen or position == len(code):
+            continue
+        seen.add(state)
+        predicate, name, operands = code[position]
+        if "GMMA" in name:
+            inputs = registers(operands[1], 4) if operands[1].startswith("R") else frozenset()
+            if ".SP" in name:
+                inputs |= registers([each for each in operands if re.fullmatch(r"R\d+", each)][-1])
+            sums = registers(operands[0], int(re.search(r"64x(\d+)", name)[1]) // 2)
+            groups = (*groups[-3:-1], (groups[-1][0] | sums, groups[-1][1] | inputs))
+            groups += (empty,) * ("gsb0" in operands)
+        elif name.startswith("WARPGROUP.DEPBAR"):
+            groups = groups[-1 - int(operands[1], 16) :]
+        elif name == "BRA":
+            states.append((labels[re.search(r"\.L\w+", operands[-1])[0]], groups))
+        else:
+            sums, inputs = (frozenset().union(*each) for each in zip(*groups, strict=True))
+            width = (
+                4
+                if re.search(r"\.128|88\.4$", name)
+                else 2
+                if re.search(r"\.64|WIDE|CS2R", name)
+                else 1
+            )
+            destination = next(
+                (each for each in operands[:2] if not re.fullmatch(r"!?U?P[T\d]", each)), ""
+            )
+            writes = re.fullmatch(r"R\d+", destination) and "SETP" not in name
+            if (writes and registers(destination, width) & (sums | inputs)) or any(
+                registers(each) & sums for each in operands
+            ):
+                offenders.add(f"{name} {', '.join(operands)}")
+        if predicate or name not in ("BRA", "EXIT") or len(operands) > 1:
+            states.append((position + 1, groups))
+    return offenders
 
 
 def opcode(row):

@@ -56,7 +56,7 @@ def test_whatever_shapes_the_binary_is_in_the_key(compilations, monkeypatch):
     in_a_new_process(KernelSource("other", SOURCE.headers))
     in_a_new_process(KernelSource("main", (("a.cuh", "other"),)))
     in_a_new_process(target="sm_80")
-    monkeypatch.setattr(nvrtc, "version", lambda: (13, 99))
+    monkeypatch.setattr(nvrtc, "version", lambda _: (13, 99))
     assert in_a_new_process() == b"binary 5"
 
 
@@ -129,9 +129,18 @@ def test_missing_nvrtc(monkeypatch):
     ],
 )
 def test_an_nvrtc_that_cannot_build_for_the_target(monkeypatch, version, target, message):
-    monkeypatch.setattr(nvrtc, "version", lambda: version)
+    monkeypatch.setattr(nvrtc, "version", lambda _: version)
     with pytest.raises(RuntimeError, match=message):
         compile_for(target)
+
+
+@pytest.mark.parametrize(
+    ("plugin", "major"), [("jax_cuda12_plugin", 12), ("jax_cuda13_plugin", 13)]
+)
+def test_nvrtc_follows_jaxs_plugin_where_both_are_installed(monkeypatch, plugin, major):
+    monkeypatch.setattr(nvrtc, "find_spec", lambda name: name == plugin)
+    assert nvrtc.version(TARGETS["sm_90"])[0] == major
+    assert nvrtc.version(TARGETS["sm_70"])[0] == 12
 
 
 def test_missing_clang(monkeypatch, tmp_path):

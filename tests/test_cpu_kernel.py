@@ -213,7 +213,7 @@ def _in_groups(values, groups):
     ("change", "reason"),
     [
         (lambda x, w: (x, w.todense()), "leaves dense products to XLA"),
-        (lambda x, w: (x, w.astype(jnp.float8_e4m3fn)), "takes no float8_e4m3fn weights"),
+        (lambda x, w: (x, w.astype(jnp.uint8)), "takes no uint8 weights"),
         (lambda x, w: (x, _in_groups(w, (4, 8))), "multiple of 32, not 16"),
         (lambda x, w: (_in_groups(x, (2, 2)), w), "group scales only on the sparse operand"),
     ],

@@ -117,8 +117,6 @@ def test_row(random, row, target, place):
 
 @pytest.mark.parametrize(("row", "target"), EVERY_ROW_AND_TARGET)
 def test_the_probe_compiles(row, target):
-    if target == "sm_70" and nvrtc.version() >= (13, 0):
-        pytest.skip("CUDA 13 dropped sm_70")
     target = target_named(target)
     source = probe.source(row, probe.Modifiers(choice=row.index_sets - 1), target)
     if target.vendor == "amd":

@@ -99,7 +99,7 @@ def test_decoding_fills_the_machine_and_a_large_product_multicasts():
 
 
 def test_explain_shows_the_plan_the_evidence_and_each_extra_pass():
-    x, w = array(8, 256), jax.eval_shape(jax_mma.prune, array(256, 128))
+    x, w = array(8, 4096), jax.eval_shape(jax_mma.prune, array(4096, 4096))
     e = jax_mma.explain(x, w, activation=jax.nn.softmax, target="sm_90")
     assert (e.backend, e.instruction) == ("mma", "wgmma.sp.m64n8k32.f32.bf16.bf16")
     assert e.compile()[:4] == b"\x7fELF"

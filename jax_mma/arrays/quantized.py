@@ -22,7 +22,7 @@ from jax_mma.arrays.base import (
 )
 from jax_mma.arrays.blocked import BlockedMatrix, pack
 from jax_mma.arrays.convert import convert
-from jax_mma.arrays.sparse import SparseMatrix
+from jax_mma.arrays.sparse import SparseMatrix, assemble
 
 _FLOAT32 = np.finfo(np.float32)
 
@@ -72,7 +72,7 @@ class Quantized(StructuredMatrix):
 
     def todense(self) -> jax.Array:
         scale = self.repeated_scale(tuple(range(self.ndim))).astype(jnp.float32)
-        return todense(self.values).astype(jnp.float32) * scale
+        return widened(self.values, jnp.float32) * scale
 
     def repeated_scale(self, axes: tuple[int, ...]) -> jax.Array:
         """The scale at full rank, with one element or one for each value along each of `axes`."""
@@ -99,6 +99,13 @@ class Quantized(StructuredMatrix):
 
     def __repr__(self) -> str:
         return f"Quantized(values={self.values!r}, scale={self.scale!r})"
+
+
+def widened(operand: Operand, dtype: DTypeLike) -> jax.Array:
+    """The dense matrix as `dtype`. XLA is slow to move narrow floats, so it converts them first."""
+    if isinstance(operand, SparseMatrix) and not operand.packed_type:
+        operand = operand.with_values(operand.values.astype(dtype))
+    return todense(operand).astype(dtype)
 
 
 def as_operand(value: Any, axis: int = -2) -> Any:
@@ -155,6 +162,10 @@ def quantize(
             f"group_size={group_size} must divide axis {axis} of shape {operand.shape}. Choose a "
             "divisor, or leave it out for one scale per channel."
         )
+    if isinstance(operand, SparseMatrix) and (group_size or 0) % 4:
+        raise ValueError(
+            f"group_size={group_size} would cut 2:4 groups apart. Use a multiple of 4."
+        )
     if bits_of(dtype) == 6 and operand.ndim < 2:
         raise ValueError(
             f"{dtype} is packed as a matrix, but the shape is {operand.shape}. Add an axis."
@@ -170,7 +181,25 @@ def _quantize(
     group_size: int | None,
     scale_dtype: np.dtype[Any],
 ) -> Quantized:
-    dense = todense(x).astype(jnp.float32)
+    if isinstance(x, SparseMatrix):
+        # The kept values are a dense matrix of half the depth, with the same largest magnitudes.
+        kept_axis, kept_group = axis and -2, group_size and group_size // 2
+        values, scale = _scaled(x.stored_values(), dtype, kept_axis, kept_group, scale_dtype)
+        sparse = assemble(values, x.kept_positions(), dtype, x.axis)
+        return Quantized(sparse, scale if x.axis == -2 else scale.mT)
+    values, scale = _scaled(todense(x), dtype, axis, group_size, scale_dtype)
+    return Quantized(pack(values, dtype, axis or -2) if bits_of(dtype) == 6 else values, scale)
+
+
+def _scaled(
+    dense: jax.Array,
+    dtype: np.dtype[Any],
+    axis: int | None,
+    group_size: int | None,
+    scale_dtype: np.dtype[Any],
+) -> tuple[jax.Array, jax.Array]:
+    """The rounded values and their scale."""
+    dense = dense.astype(jnp.float32)
     magnitudes = jnp.where(jnp.isinf(dense), 0, jnp.abs(dense))
     if axis is not None and group_size:
         grouped = (*dense.shape[:axis], dense.shape[axis] // group_size, group_size)
@@ -181,10 +210,7 @@ def _quantize(
     scale = scale_for(largest, dtype, scale_dtype)
 
     whole_scale = Quantized.tree_unflatten(None, (dense, scale)).repeated_scale((axis or -1,))
-    scaled = round_to(dense / whole_scale.astype(jnp.float32), dtype)
-    if isinstance(x, SparseMatrix):
-        return Quantized(x.with_dense(scaled, dtype), scale)
-    return Quantized(pack(scaled, dtype, axis or -2) if bits_of(dtype) == 6 else scaled, scale)
+    return round_to(dense / whole_scale.astype(jnp.float32), dtype), scale
 
 
 def scale_for(largest: jax.Array, dtype: np.dtype[Any], scale_dtype: np.dtype[Any]) -> jax.Array:

@@ -78,9 +78,9 @@ def _compiler(vendor: str, target: Target) -> str:
     needed = vendor == target.vendor
     try:
         if vendor == "amd":
-            return clang.version()
+            return clang.version(target)
         if needed:
             nvrtc.options(target)  # refuses a version that cannot compile for it
-        return "{}.{}".format(*nvrtc.version())
+        return "{}.{}".format(*nvrtc.version(target))
     except (RuntimeError, OSError) as error:
         return f"unusable: {error}" if needed else "missing, and not needed for this device"

@@ -9,14 +9,14 @@ from jax_mma.isa.target import Target
 
 
 def compiler_for(target: Target) -> ModuleType:
-    """The module with `version()`, `options(target)` and `compile(source, target)`."""
+    """The module with `version(target)`, `options(target)` and `compile(source, target)`."""
     return clang if target.vendor == "amd" else nvrtc
 
 
 @lru_cache(maxsize=256)
 def binary_for(source: KernelSource, target: Target) -> bytes:
     compiler = compiler_for(target)
-    key = (source.digest, compiler.version(), compiler.options(target))
+    key = (source.digest, compiler.version(target), compiler.options(target))
     binary = cache.read(*key)
     if binary is None:
         binary = compiler.compile(source, target).binary

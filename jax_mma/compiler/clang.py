@@ -28,7 +28,7 @@ def _tool(name: str) -> tuple[str, ...]:
     return (str(Path(package.origin).with_name("zig")), name)
 
 
-def version() -> str:
+def version(target: Target) -> str:
     return _version_of(_tool("clang"))
 
 

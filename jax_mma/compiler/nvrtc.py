@@ -1,7 +1,9 @@
 """NVIDIA's run-time compiler, through its C interface."""
 
 import ctypes
+import sys
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
@@ -17,30 +19,42 @@ _REMEDY = (
 )
 
 
+def _library_for(target: Target) -> ctypes.CDLL:
+    """Both major versions may be installed, as when PyTorch brings its own.
+
+    CUDA 13 dropped Volta, and a driver that runs JAX's CUDA 12 plugin may be too old for its code.
+    """
+    only_plugin_is_12 = find_spec("jax_cuda12_plugin") and not find_spec("jax_cuda13_plugin")
+    return _library(bool(only_plugin_is_12) or target.name == "sm_70")
+
+
 @cache
-def _library() -> ctypes.CDLL:
+def _library(wants_cuda_12: bool) -> ctypes.CDLL:
+    # The wheel of CUDA 12 has a folder of its own. Otherwise pathfinder takes the newest.
+    wheels = (Path(entry, "nvidia/cuda_nvrtc/lib/libnvrtc.so.12") for entry in sys.path)
+    path = next(filter(Path.exists, wheels), None) if wants_cuda_12 else None
     try:
-        found = load_nvidia_dynamic_lib("nvrtc")
+        path = path or Path(load_nvidia_dynamic_lib("nvrtc").abs_path or "")
     except DynamicLibNotFoundError as error:
         raise RuntimeError(
             f"jax_mma compiles its kernels with NVRTC, which was not found. {_REMEDY}"
         ) from error
     # NVRTC opens its builtins by name, which fails for a wheel's folder unless they are loaded.
-    for builtins in Path(found.abs_path or "").parent.glob("libnvrtc-builtins.so.*"):
+    for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
         ctypes.CDLL(str(builtins))
-    library = ctypes.CDLL(found.abs_path)
+    library = ctypes.CDLL(str(path))
     library.nvrtcGetErrorString.restype = ctypes.c_char_p
     return library
 
 
-def version() -> tuple[int, int]:
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    _check(_library().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor)))
+def version(target: Target) -> tuple[int, int]:
+    library, major, minor = _library_for(target), ctypes.c_int(), ctypes.c_int()
+    _check(library, library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor)))
     return major.value, minor.value
 
 
 def options(target: Target) -> tuple[str, ...]:
-    found = version()
+    found = version(target)
     if found < _OLDEST_VERSION:
         raise RuntimeError(
             "jax_mma needs NVRTC {}.{} or later, but found {}.{}. ".format(*_OLDEST_VERSION, *found)
@@ -48,7 +62,7 @@ def options(target: Target) -> tuple[str, ...]:
         )
     if not target.is_nvidia_from(75) and found >= (13, 0):
         raise RuntimeError(
-            f"CUDA 13 dropped {target}. Install jax[cuda12] in its place, for NVRTC 12, or pass "
+            f"CUDA 13 dropped {target}. Install jax[cuda12], which brings NVRTC 12, or pass "
             'backend="xla".'
         )
     if target.is_nvidia_from(100) and found < (12, 8):
@@ -68,11 +82,12 @@ def options(target: Target) -> tuple[str, ...]:
 
 def compile(source: KernelSource, target: Target) -> Compiled:
     """Always machine code: a driver rejects PTX from a compiler that is newer than itself."""
-    library = _library()
+    library = _library_for(target)
     flags = options(target)
     names, texts = zip(*source.headers, strict=True)
     program = ctypes.c_void_p()
     _check(
+        library,
         library.nvrtcCreateProgram(
             ctypes.byref(program),
             source.main.encode(),
@@ -80,13 +95,13 @@ def compile(source: KernelSource, target: Target) -> Compiled:
             len(names),
             _strings(texts),
             _strings(names),
-        )
+        ),
     )
     try:
         status = library.nvrtcCompileProgram(program, len(flags), _strings(flags))
-        log = _output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-        _check(status, log)
-        return Compiled(_output(program, "CUBIN"), log)
+        log = _output(library, program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        _check(library, status, log)
+        return Compiled(_output(library, program, "CUBIN"), log)
     finally:
         library.nvrtcDestroyProgram(ctypes.byref(program))
 
@@ -95,17 +110,17 @@ def _strings(strings: tuple[str, ...]) -> "ctypes.Array[ctypes.c_char_p]":
     return (ctypes.c_char_p * len(strings))(*(string.encode() for string in strings))
 
 
-def _output(program: ctypes.c_void_p, name: str) -> bytes:
+def _output(library: ctypes.CDLL, program: ctypes.c_void_p, name: str) -> bytes:
     size = ctypes.c_size_t()
-    _check(getattr(_library(), f"nvrtcGet{name}Size")(program, ctypes.byref(size)))
+    _check(library, getattr(library, f"nvrtcGet{name}Size")(program, ctypes.byref(size)))
     buffer = ctypes.create_string_buffer(size.value)
-    _check(getattr(_library(), f"nvrtcGet{name}")(program, buffer))
+    _check(library, getattr(library, f"nvrtcGet{name}")(program, buffer))
     return buffer.raw
 
 
-def _check(status: int, log: str = "") -> None:
+def _check(library: ctypes.CDLL, status: int, log: str = "") -> None:
     if status:
-        name = _library().nvrtcGetErrorString(status).decode()
+        name = library.nvrtcGetErrorString(status).decode()
         raise RuntimeError(
             f'NVRTC failed with {name}. backend="xla" runs the product without it.\n{log}'
         )

@@ -1,17 +1,19 @@
 """Emits the custom call of the CPU kernel, which returns sums and leaves any epilogue to XLA."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mma.arrays.base import Operand, todense
+from jax_mma.arrays.base import Operand, bits_of, todense
 from jax_mma.arrays.blocked import BlockedMatrix
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.sparse import SparseMatrix
 from jax_mma.isa.dtypes import F32
-from jax_mma.ops.flatten import Flat, flatten
+from jax_mma.ops.flatten import Flat, flatten, values_of, with_values
+from jax_mma.ops.reference import contract
 from jax_mma.ops.spec import Inputs, Spec
 from jax_mma.plan import cpu, problem
 from jax_mma.plan.cpu import CpuPlan
@@ -24,13 +26,52 @@ def plan_for_cpu(spec: Spec, inputs: Inputs) -> tuple[Flat, CpuPlan]:
     may_round = spec.result_dtype == jnp.bfloat16 and not spec.epilogue
     dtype = spec.result_dtype if may_round else spec.sum_dtype
     sums_only = replace(spec.sums_only, result_dtype=dtype)
-    flat = flatten(sums_only, Inputs(inputs.a, inputs.b))
+    widenings: list[str] = []
+    a, b = (
+        _readable(name, operand, widenings) for name, operand in zip("ab", inputs, strict=False)
+    )
+    flat = flatten(sums_only, Inputs(a, b))
     cpu.check(flat.problem)  # first, so that a dense product needs no extension
     plan = cpu.plan(flat.problem, instruction_set(spec.options.cpu_vectors))
-    passes = flat.passes + _passes(flat, plan)
+    passes = widenings + flat.passes + _passes(flat, plan)
     if spec.epilogue:
         passes.append("the epilogue is applied to the kernel's sums")
     return replace(flat, passes=passes), plan
+
+
+def multiply_dense_on_cpu(spec: Spec, inputs: Inputs) -> jax.Array:
+    """The sums. XLA's fast bf16 code needs two rows, and for one it converts the weight to f32."""
+    labels = spec.labels
+    operands: list[Any] = [inputs.a, inputs.b]
+    sizes = labels.sizes(inputs)
+    own = [labels.a, labels.b]
+    vectors = [
+        side
+        for side in (0, 1)
+        if all(sizes[label] == 1 for label in own[side] if label not in own[1 - side])
+    ]
+    pair = labels.unused() if inputs.a.dtype == jnp.bfloat16 and len(vectors) == 1 else ""
+    if pair:
+        [side] = vectors
+        operands[side], own[side] = jnp.stack([operands[side]] * 2), pair + own[side]
+    subscripts = f"{own[0]},{own[1]}->{pair}{labels.result}"
+    sums = contract(subscripts, operands[0], operands[1], spec.sum_dtype, spec.options.precision)
+    return sums[0] if pair else sums
+
+
+def _readable(name: str, operand: Operand, passes: list[str]) -> Operand:
+    """The kernel's only narrow weights are int8. Widening others costs less than expanding them."""
+    values = values_of(operand)
+    if not isinstance(values, SparseMatrix) or bits_of(values.dtype) > 8:
+        return operand
+    if values.dtype == jnp.int4:
+        dtype = "int8"
+    elif values.dtype.name.startswith("float"):
+        dtype = "bfloat16"
+    else:
+        return operand
+    passes.append(f"{name} is copied: converted to {dtype}")
+    return with_values(operand, values.astype(dtype))
 
 
 def call_cpu_kernel(flat: Flat, plan: CpuPlan) -> jax.Array:

@@ -162,7 +162,7 @@ def _side(
         return label not in other_labels
 
     operand = _readable_operand(name, operand, labels, other, contracted, is_free, passes)
-    if isinstance(_values(operand), BlockedMatrix):
+    if isinstance(values_of(operand), BlockedMatrix):
         return _Side(
             name, operand, labels, labels[-2:].replace(contracted, ""), labels[-2] == contracted
         )
@@ -178,11 +178,11 @@ def _side(
     return _Side(name, operand, labels, _suffix(labels.removesuffix(contracted), is_free), False)
 
 
-def _values(operand: Operand) -> Any:
+def values_of(operand: Operand) -> Any:
     return operand.values if isinstance(operand, Quantized) else operand
 
 
-def _with_values(operand: Operand, values: Operand) -> Operand:
+def with_values(operand: Operand, values: Operand) -> Operand:
     return Quantized(values, operand.scale) if isinstance(operand, Quantized) else values  # type: ignore[arg-type]
 
 
@@ -203,14 +203,14 @@ def _readable_operand(
             return operand.todense().astype(
                 jnp.bfloat16 if other.dtype == jnp.bfloat16 else jnp.float32
             )
-    values = _values(operand)
+    values = values_of(operand)
     if isinstance(values, BlockedMatrix):
         if labels[values.axis] != contracted or not is_free(labels[-3 - values.axis]):
             passes.append(f"{name} is expanded")
-            return _with_values(operand, todense(values))
+            return with_values(operand, todense(values))
         if isinstance(values, SparseMatrix) and not values.has_native_blocks:
             passes.append(f"{name} is laid out anew for its type, as `astype` would do once")
-            return _with_values(operand, values.astype(values.dtype))
+            return with_values(operand, values.astype(values.dtype))
     return operand
 
 
@@ -255,7 +255,7 @@ def _merge_batch_axes(
 def _stack(
     side: _Side, matrices: int, extent: int, depth: int, strides: tuple[int, ...], passes: list[str]
 ) -> tuple[Operand, planned.Operand]:
-    values = _values(side.operand)
+    values = values_of(side.operand)
     # A single row or token is contiguous along the depth either way.
     transposed = side.transposed and extent > 1
     dense_layout = Layout.TRANSPOSED if transposed else Layout.DEPTH_MAJOR

@@ -13,7 +13,8 @@ from jax_mma.arrays.base import StructuredMatrix
 from jax_mma.arrays.blocked import BlockedMatrix
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.isa.target import TARGETS
-from jax_mma.ops.local import multiply_in_jax, multiply_on_device
+from jax_mma.ops.cpu_call import multiply_dense_on_cpu
+from jax_mma.ops.local import finish, multiply_in_jax, multiply_on_device
 from jax_mma.ops.primitive import matmul_p
 from jax_mma.ops.sharding import multiply_on_auto_mesh, multiply_on_explicit_mesh
 from jax_mma.ops.spec import Spec
@@ -43,11 +44,18 @@ def _implementation(
         return partial(multiply_on_explicit_mesh, spec, device, sharding)
     if device.target.vendor == "cpu" and plain and inputs.a.dtype == inputs.b.dtype and not insists:
         # XLA partitions its own product, and the program then needs no callback to be cached.
-        return lambda *leaves: multiply_in_jax(spec, spec.inputs(leaves), sharding)
+        return partial(_multiply_plainly, spec, sharding)
     if count > 1:
         known_mesh = AbstractMesh((count,), ("devices",)) if mesh.empty else mesh
         return partial(multiply_on_auto_mesh, spec, device, known_mesh, sharding)
     return lambda *leaves: multiply_on_device(spec, device, spec.inputs(leaves))
+
+
+def _multiply_plainly(spec: Spec, sharding: Any, *leaves: jax.Array) -> jax.Array:
+    inputs = spec.inputs(leaves)
+    if sharding is not None:
+        return multiply_in_jax(spec, inputs, sharding)
+    return finish(spec, multiply_dense_on_cpu(spec, inputs), inputs.terms)
 
 
 def _automatic_devices(axis_context: Any) -> int:

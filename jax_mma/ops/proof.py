@@ -31,8 +31,9 @@ from jax_mma.plan.problem import Layout, Problem, round_up
 from jax_mma.plan.select import select
 from jax_mma.runtime.device import Device
 
-# Long enough to go round the deepest ring of stages.
-_DEPTH = 3584
+# It goes round the deepest ring of stages, and ends inside a stage and a block of 2:4 values.
+_DEPTH = 3560
+_BATCH = 2
 # A sum then has few non-zero products: an activation does not saturate, and no sum is rounded.
 _NONZERO_TOKENS = 16 / _DEPTH
 _PASSED = b"passed"
@@ -44,36 +45,40 @@ def prove(plan: Plan, device: Device, binary: bytes) -> None:
     """Raises RuntimeError if the kernel is wrong. A pass is remembered on disk."""
     if device.prover is None or has_run_on_hardware(plan):
         return
-    key = ("proof", hashlib.sha256(binary).hexdigest(), plan.tiling, device.prover.device_kind)
+    problem = _small(plan)
+    shape = plan.tiling, problem.b.extent
+    key = ("proof", hashlib.sha256(binary).hexdigest(), shape, device.prover.device_kind)
     if cache.read(*key) == _PASSED:
         return
     # A new thread has none of the caller's traces, meshes or JAX settings.
     with ThreadPoolExecutor(1) as thread:
-        wrong, total = thread.submit(_count_wrong, _small(plan), plan, device, binary).result()
+        wrong, total = thread.submit(_count_wrong, problem, plan, device, binary).result()
     if wrong:
         raise RuntimeError(
             f"jax_mma's {plan.config.instruction.name} kernel ({plan.summary}) got {wrong} of "
             f"{total} elements of a test product wrong on this {device.prover.device_kind}, so it "
-            "will not "
-            'be used. Pass backend="xla", and please report this message.'
+            'will not be used. Pass backend="xla", and please report this message.'
         )
     cache.write(_PASSED, *key)
 
 
 def _small(plan: Plan) -> Problem:
-    """The same kind of problem: one cluster's patch, and a ragged edge along the weight's rows."""
+    """The same kind of problem, of two patches and two matrices, and ragged along every axis."""
     problem, tiling = plan.problem, plan.tiling
     rows, tokens = tiling.rows * tiling.cluster_rows + 32, tiling.tokens * tiling.cluster_tokens
     a_extent, b_extent = (rows, tokens) if tiling.weight_is_a else (tokens, rows)
-    unbatched = (0,) * len(problem.batch)
+    # Whether the result's lines are aligned decides which code stores them.
+    b_extent -= 3 * bool(problem.b.extent * problem.result_type.bits % 128)
+    outer_axes = len(problem.batch) - 1
+    shared, own = (0,) * (outer_axes + 1), (0,) * outer_axes + (1,)
     groups = [each.scales.group_depth for each in (problem.a, problem.b) if each.scales]
     return replace(
         problem,
-        a=replace(problem.a, extent=a_extent, batch_strides=unbatched),
-        b=replace(problem.b, extent=b_extent, batch_strides=unbatched),
+        a=replace(problem.a, extent=a_extent - 3, batch_strides=own),
+        b=replace(problem.b, extent=b_extent, batch_strides=own),
         depth=round_up(_DEPTH, max(groups, default=1)),
-        batch=(1,) * len(problem.batch),
-        terms=tuple(replace(term, batch_strides=unbatched) for term in problem.terms),
+        batch=(1,) * outer_axes + (_BATCH,),
+        terms=tuple(replace(term, batch_strides=shared) for term in problem.terms),
     )
 
 
@@ -86,15 +91,12 @@ def _count_wrong(problem: Problem, plan: Plan, device: Device, binary: bytes) ->
     weight_is_a = plan.tiling.weight_is_a
     a = _example(random, problem.a, problem.depth, 1 if weight_is_a else _NONZERO_TOKENS)
     b = _example(random, problem.b, problem.depth, _NONZERO_TOKENS if weight_is_a else 1)
-    sums = _scaled(*a) @ _scaled(*b).T
+    sums = _scaled(*a) @ _scaled(*b).mT
     terms = [
         _powers_of_two(
             random,
             term.type,
-            (
-                sums.shape[0] if term.varies_along_a else 1,
-                sums.shape[1] if term.varies_along_b else 1,
-            ),
+            (problem.a.extent**term.varies_along_a, problem.b.extent**term.varies_along_b),
         )
         for term in problem.terms
     ]
@@ -105,7 +107,7 @@ def _count_wrong(problem: Problem, plan: Plan, device: Device, binary: bytes) ->
         expected = convert(
             fusion.evaluate(problem.epilogue, [sums, *terms]), problem.result_type.name
         )
-        return call_kernel(small_plan, device, binary, inputs)[0], expected
+        return call_kernel(small_plan, device, binary, inputs), expected
 
     with jax.enable_x64(problem.sum_type == dtypes.F64):
         results = actual_and_expected(*jax.device_put((a, b, terms, sums), device.prover))
@@ -123,8 +125,8 @@ def _count_wrong(problem: Problem, plan: Plan, device: Device, binary: bytes) ->
 def _example(
     random: np.random.Generator, operand: planned.Operand, depth: int, density: float
 ) -> tuple[Array, Array]:
-    """Values, which every operand type holds, and scales, both as [extent, depth]."""
-    shape = (operand.extent, depth)
+    """Values, which every operand type holds, and scales, both as [matrix, extent, depth]."""
+    shape = (_BATCH, operand.extent, depth)
     values = random.choice(
         np.array([1, 2] if operand.type == dtypes.U8 else [-2, -1, 1, 2], np.float32), shape
     )
@@ -133,17 +135,17 @@ def _example(
         keeps = random.permuted(np.tile([True, True, False, False], (values.size // 4, 1)), axis=1)
         values *= keeps.reshape(shape)
     if operand.scales is None:
-        return values, np.ones((operand.extent, 1), np.float32)
+        return values, np.ones((1, 1, 1), np.float32)
     groups = depth // operand.scales.group_depth
-    return values, _powers_of_two(random, operand.scales.type, (operand.extent, groups))
+    return values, _powers_of_two(random, operand.scales.type, (*shape[:2], groups))
 
 
 def _scaled(values: Array, scale: Array) -> Array:
-    return values * np.repeat(scale.astype(np.float32), values.shape[1] // scale.shape[1], axis=1)
+    return values * np.repeat(scale.astype(np.float32), values.shape[2] // scale.shape[2], axis=2)
 
 
 def _powers_of_two(
-    random: np.random.Generator, element: NumberType, shape: tuple[int, int]
+    random: np.random.Generator, element: NumberType, shape: tuple[int, ...]
 ) -> Array:
     return random.choice([1, 2] if element.integer else [0.25, 0.5, 1], shape).astype(
         _dtype(element)
@@ -156,13 +158,13 @@ def _dtype(element: NumberType) -> np.dtype[Any]:
 
 def _stored(operand: planned.Operand, values: jax.Array, scale: jax.Array) -> Operand:
     def laid_out(array: jax.Array, layout: Layout) -> jax.Array:
-        return (array.T if layout is Layout.TRANSPOSED else array)[None]
+        return array.mT if layout is Layout.TRANSPOSED else array
 
     stored: Operand
     if operand.layout is Layout.SPARSE:
-        stored = prune(values[None], axis=-1).astype(_dtype(operand.type))
+        stored = prune(values, axis=-1).astype(_dtype(operand.type))
     elif operand.layout is Layout.PACKED:
-        stored = pack(values[None], _dtype(operand.type), axis=-1)
+        stored = pack(values, _dtype(operand.type), axis=-1)
     else:
         stored = laid_out(values, operand.layout).astype(_dtype(operand.type))
     if operand.scales is None:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding
 
-from jax_mma.arrays.base import Operand, bits_of, todense
-from jax_mma.arrays.quantized import Quantized
+from jax_mma.arrays.base import Operand, bits_of
+from jax_mma.arrays.quantized import Quantized, widened
 from jax_mma.ops.types import DType, is_inexact, is_narrow
 from jax_mma.plan.problem import Precision
 
@@ -27,15 +27,19 @@ def contract(
     scaled = isinstance(a, Quantized) or isinstance(b, Quantized)
     has_f32 = any(each.dtype == jnp.float32 for each in (a, b))
     may_round = precision.allows_tf32 and (has_f32 or not scaled)
-    dense = todense(a), todense(b)
-    common = _common_dtype(dense[0].dtype, dense[1].dtype, sum_dtype)
+    common = _common_dtype(*(_dense_dtype(each) for each in (a, b)), sum_dtype)
     return jnp.einsum(
         subscripts,
-        *(each.astype(common) for each in dense),
+        widened(a, common),
+        widened(b, common),
         precision=lax.Precision.DEFAULT if may_round else lax.Precision.HIGHEST,
         preferred_element_type=sum_dtype,
         out_sharding=sharding,
     )
+
+
+def _dense_dtype(operand: Operand) -> DType:
+    return jnp.dtype(jnp.float32) if isinstance(operand, Quantized) else operand.dtype
 
 
 def _common_dtype(a: DType, b: DType, sum_dtype: DType) -> DType:
