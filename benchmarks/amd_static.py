@@ -12,7 +12,12 @@ _ITERATIONS = 20
 
 
 def matrix_share(loop: str, target: str) -> float:
-    command = ["llvm-mca", "-mtriple=amdgcn-amd-amdhsa", f"-mcpu={target}", f"-iterations={_ITERATIONS}"]
+    command = [
+        "llvm-mca",
+        "-mtriple=amdgcn-amd-amdhsa",
+        f"-mcpu={target}",
+        f"-iterations={_ITERATIONS}",
+    ]
     report = subprocess.run(command, input=loop, capture_output=True, text=True, check=True).stdout
     [total] = re.findall(r"Total Cycles:\s+(\d+)", report)
     # Each instruction's line has its micro-operations, its latency and its reciprocal throughput.
@@ -22,11 +27,16 @@ def matrix_share(loop: str, target: str) -> float:
 
 def main() -> None:
     columns = [(target, sparse) for target in _TARGETS for sparse in (False, True)]
-    print("| Types |", *(f"{target} {'2:4' if sparse else 'dense'} |" for target, sparse in columns))
+    print(
+        "| Types |", *(f"{target} {'2:4' if sparse else 'dense'} |" for target, sparse in columns)
+    )
     print("|---|" + "--:|" * len(columns))
     for kind in _KINDS:
         plans = [plan_for(target, *KINDS[kind], sparse) for target, sparse in columns]
-        shares = [matrix_share(machine_code(each.config, each.target).main_loop(), each.target.name) for each in plans]
+        shares = [
+            matrix_share(machine_code(each.config, each.target).main_loop(), each.target.name)
+            for each in plans
+        ]
         print(f"| {kind} |", *(f"{share:.0%} |" for share in shares))
 
 

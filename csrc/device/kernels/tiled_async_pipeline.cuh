@@ -13,11 +13,9 @@ class AsyncPipeline {
   using Tokens = typename Config::Tokens;
   static constexpr bool kSparse = Config::Instruction::kSparse;
 
-  template <class Shape, uint32_t kExtent>
-  using Source = Pieces<Shape, kExtent, Config::kDepth, Config::kThreads>;
   template <class Operand>
-  using Values =
-      Source<decltype(value_piece<typename Operand::Stored, Operand::kLayout>()), Operand::kExtent>;
+  using Values = Pieces<decltype(value_piece<typename Operand::Stored, Operand::kLayout>()),
+                        Operand::kExtent, Config::kDepth, Config::kThreads>;
 
  public:
   static constexpr uint32_t kIndexFlipLeft = kIndexFlip;  // a copy cannot undo it
@@ -86,7 +84,9 @@ class AsyncPipeline {
   }
 
   Values<Weight> weight_;
-  Source<IndexPiece<8>, Config::kRows> indices_;
+  // Unused for a dense weight, whose stage may be shallower than an index word.
+  Pieces<IndexPiece<8>, Config::kRows, round_up(Config::kDepth, kIndexWordDepth), Config::kThreads>
+      indices_;
   Values<Tokens> tokens_;
 };
 

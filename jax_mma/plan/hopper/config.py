@@ -113,6 +113,8 @@ class HopperConfig:
         if product.weight_in_registers:
             weight += 4 * product.arithmetic.weight_parts * self.round_depth // self.instruction.k
         weight += 8 * (product.arithmetic.weight_parts > 1)  # for what remains of a split value
+        if product.weight_in_registers and product.weight_layout is Layout.TRANSPOSED:
+            weight += 8 * (not product.promotes)  # for the words that are being transposed
         for_each_row = sum(not by_token for _, _, by_token in product.output.terms)
         if product.group_depth:
             for_each_row += 2 + 2 * self.depth // self.round_depth  # a pointer, two steps of scales
@@ -185,6 +187,8 @@ def configs_for(product: Product) -> tuple[HopperConfig, ...]:
     tiles: tuple[tuple[int, int], ...] = TILES
     if product.token_layout is Layout.TRANSPOSED:
         tiles = tuple((rows, tokens) for rows, tokens in TILES if tokens % 64 == 0)  # whole panels
+    if product.sparse and product.arithmetic.token_type.bits == 8:
+        tiles = tuple(tile for tile in tiles if tile != (256, 192))  # it would spill one register
     best = (next(_legal_configs(product, rows, tokens), None) for rows, tokens in tiles)
     return tuple(config for config in best if config)
 

@@ -216,13 +216,20 @@ class TiledConfig:
         product, row = self.product, self.instruction
         lanes = product.target.warp_threads
         values = self.rows * self.tokens // self.threads
-        accumulators = values * row.c_type.bits // 32
+        accumulators = values * max(row.c_type.bits, 32) // 32  # f16 pairs are unpacked at the end
 
-        # Volta's blocks and wmma's f16 fragments hold each element twice.
-        copies = 2 if row.family == "wmma" or (row.family == "mma" and row.blocks > 1) else 1
+        # Compilers repack the operands of the old 8-row shapes and of 6-bit types, and wmma's f16
+        # fragments hold each element twice.
+        widths = (row.a_type.bits, row.b_type.bits)
+        repacked = 6 in widths or (row.family == "mma" and row.m == 8 and max(widths) <= 16)
+        copies = 2 if repacked or row.family == "wmma" else 1
         copies *= max(product.weight.parts, product.tokens.parts)  # compilers load them together
         others = copies * self.fragment_bytes * self.repeats * row.k // self.depth // (4 * lanes)
-        others += _SPARE_REGISTERS + (values if product.arithmetic.promoted_type else 0)
+        others += _SPARE_REGISTERS * (1 + repacked)
+        if product.arithmetic.promoted_type:
+            # NVIDIA's compiler starts a stage's next round before it has promoted the last.
+            rounds = self.depth > self.round_depth or product.arithmetic.products > 1
+            others += values * (2 if rounds and product.target.vendor == "nvidia" else 1)
         if not product.copies_asynchronously:
             others += sum(
                 map(
