@@ -109,7 +109,7 @@ def registers_touched_in_flight(listing):
     return offenders
 
 
-def opcode(row):
+def opcode(row, target):
     """A pattern for the machine instruction of a catalog row."""
     a, b, c = row.a_type, row.b_type, row.c_type
     if row.builtin:
@@ -127,4 +127,6 @@ def opcode(row):
         return rf"{unit}GMMA{sparse}\.64x{row.n}x{row.k}{sums}{types}"
     # wmma, and f64 on some targets, become several smaller instructions.
     shape = r"[\dx]+" if row.family == "wmma" or a.bits == 64 else f"{row.m}{row.n}{row.k}"
+    if shape == "8816" and target.is_nvidia_from(100):
+        shape = "16816"  # Blackwell pads it to the next larger shape
     return rf"{unit}MMA{sparse}\.{shape}{sums}{types}"

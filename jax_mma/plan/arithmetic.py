@@ -6,7 +6,7 @@ Every conversion chosen here is exact, except that f32 is cut to the precision t
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from jax_mma.isa.dtypes import BF16, F16, F32, F64, S4, S8, S32, TF32, NumberType
+from jax_mma.isa.dtypes import BF16, E5M2, E5M2_FNUZ, F16, F32, F64, S4, S8, S32, TF32, NumberType
 from jax_mma.isa.instruction import Instruction
 from jax_mma.plan.problem import Precision, Unsupported, ceil_div
 from jax_mma.plan.roles import Roles
@@ -90,6 +90,10 @@ def _candidates(
         return
     if not wide_types:
         yield Arithmetic(S8 if weight == S4 else weight, S8 if tokens == S4 else tokens)
+        # Widening to f16 takes the fewest instructions. But there the smallest e5m2 values are
+        # subnormal, and gfx90a would flush them.
+        if not {weight, tokens} & {E5M2, E5M2_FNUZ}:
+            yield Arithmetic(F16, F16)
     # bf16 and f16 each hold every value of every narrower type.
     if wide_types <= {BF16}:
         yield Arithmetic(BF16, BF16)

@@ -259,3 +259,9 @@ def test_functions_that_amd_has_no_library_for(matmul, target, function):
         # exp(-x^2) magnifies the rounding of its argument by x^2.
         tolerance = 1e-6 * (1 + np.minimum(np.nan_to_num(f64(values)), 9).clip(-9) ** 2 / 4)
         assert np.isclose(result, np.float32(expected), tolerance, 1e-37, equal_nan=True).all()
+
+
+@on_targets(["sm_70"])
+def test_integer_sums_stay_exact_when_f16_sums_are_allowed(matmul, target):
+    x, w = np.full((8, 256), 127, np.int8), np.full((256, 8), 255, np.uint8)
+    assert_exact(matmul(x, w, precision="F16_F16_F16"), np.full((8, 8), 127 * 255 * 256))

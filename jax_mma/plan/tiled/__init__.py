@@ -121,7 +121,7 @@ def _product(roles: Roles, target: Target, rows: Sequence[Instruction], pinned: 
             raise
         arithmetic, fitting = choose_arithmetic(roles, dense)
 
-    wants_f16_sums = roles.problem.precision is Precision.F16_SUMS
+    wants_f16_sums = _wants_f16_sums(roles)
     instruction = min(
         fitting, key=lambda row: (wants_f16_sums and row.c_type != F16, preference(row))
     )
@@ -151,9 +151,13 @@ def _is_usable(row: Instruction, roles: Roles, pinned: bool) -> bool:
     # transposed.
     if sub_byte and ({row.a_type.bits, row.b_type.bits} != {4} or Layout.TRANSPOSED in layouts):
         return False
-    return row.c_type.bits >= 32 or (
-        row.c_type == F16 and roles.problem.precision is Precision.F16_SUMS
-    )
+    return row.c_type.bits >= 32 or (row.c_type == F16 and _wants_f16_sums(roles))
+
+
+def _wants_f16_sums(roles: Roles) -> bool:
+    """Never for two narrow operands, whose integer sums must be exact."""
+    widest = max(roles.weight.type.bits, roles.tokens.type.bits)
+    return roles.problem.precision is Precision.F16_SUMS and widest > 8
 
 
 def _sources(roles: Roles, arithmetic: Arithmetic) -> tuple[Source, Source]:

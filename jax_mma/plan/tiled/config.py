@@ -16,9 +16,9 @@ from jax_mma.plan.roles import Output
 # Weight rows by tokens, each with the grids of warps that could share it, the preferred one first.
 TILES = {
     (128, 8): ((4, 1),),
-    (128, 16): ((4, 1),),
-    (128, 32): ((4, 1),),
-    (64, 64): ((2, 2), (1, 1)),
+    (128, 16): ((4, 1), (8, 1)),
+    (128, 32): ((4, 1), (8, 1)),
+    (64, 64): ((2, 2), (1, 1), (2, 4)),
     (128, 64): ((2, 2), (4, 2), (2, 1)),
     (128, 128): ((2, 2), (4, 2)),
     (256, 128): ((2, 2), (4, 2)),
@@ -26,7 +26,7 @@ TILES = {
 }
 
 _MOST_STAGES = 4
-# For addresses, counters and a conversion's temporaries. The tests check that no config spills.
+# For addresses, counters and a conversion's temporaries. The tests check the default plans.
 _SPARE_REGISTERS = 40
 _EXPANSION_REGISTERS = 24
 
