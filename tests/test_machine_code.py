@@ -29,6 +29,12 @@ KINDS = {
     "f32 highest": ("float32", "float32", None, {"precision": "highest"}),
     "f64": ("float64", "float64", None, {}),
     "int8": ("int8", "int8", None, {}),
+    "int8 bias": (
+        "int8",
+        "int8",
+        None,
+        {"alpha": 3, "bias": jax.ShapeDtypeStruct((SIZE,), "int32")},
+    ),
     "fp8": (
         "float8_e4m3fn",
         "float8_e4m3fn",

@@ -27,9 +27,7 @@ def plan_for_cpu(spec: Spec, inputs: Inputs) -> tuple[Flat, CpuPlan]:
     dtype = spec.result_dtype if may_round else spec.sum_dtype
     sums_only = replace(spec.sums_only, result_dtype=dtype)
     widenings: list[str] = []
-    a, b = (
-        _readable(name, operand, widenings) for name, operand in zip("ab", inputs, strict=False)
-    )
+    a, b = _readable("a", inputs.a, widenings), _readable("b", inputs.b, widenings)
     flat = flatten(sums_only, Inputs(a, b))
     cpu.check(flat.problem)  # first, so that a dense product needs no extension
     plan = cpu.plan(flat.problem, instruction_set(spec.options.cpu_vectors))

@@ -102,7 +102,7 @@ def equation_for(
     dtype = natural if preferred_dtype is None else preferred_dtype
     grouped = isinstance(a, Quantized) or isinstance(b, Quantized)
     sum_dtype = types.sum_dtype(a.dtype, b.dtype, dtype, options.precision, grouped=grouped)
-    epilogue_dtype = types.epilogue_dtype(sum_dtype, [array for array, _ in terms.values()])
+    epilogue_dtype = types.epilogue_dtype(sum_dtype, [array for array, _ in terms.values()], dtype)
     arrays = tuple(
         array.astype(epilogue_dtype) if jax.typeof(array).weak_type else array
         for array, _ in terms.values()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 
@@ -27,7 +28,7 @@ def contract(
     scaled = isinstance(a, Quantized) or isinstance(b, Quantized)
     has_f32 = any(each.dtype == jnp.float32 for each in (a, b))
     may_round = precision.allows_tf32 and (has_f32 or not scaled)
-    common = _common_dtype(*(_dense_dtype(each) for each in (a, b)), sum_dtype)
+    common = _common_dtype(_dense_dtype(a), _dense_dtype(b), sum_dtype)
     return jnp.einsum(
         subscripts,
         widened(a, common),
@@ -58,6 +59,18 @@ def epilogue(
     sums: jax.Array, terms: Mapping[str, jax.Array], activation: Activation | None
 ) -> jax.Array:
     """The sums and the terms have one type."""
+    values = _with_terms(sums, terms)
+    if terms and sums.dtype == jnp.int32:
+        # Integers wrap, but stay right modulo 2^32. So an estimate in floats shows any overflow.
+        floats = {name: term.astype(jnp.float32) for name, term in terms.items()}
+        lost = _with_terms(sums.astype(jnp.float32), floats) - values.astype(jnp.float32)
+        limits = jnp.iinfo(jnp.int32)
+        values = jnp.where(lost > 2.0**31, np.int32(limits.max), values)
+        values = jnp.where(lost < -(2.0**31), np.int32(limits.min), values)
+    return activation(values) if activation else values
+
+
+def _with_terms(sums: jax.Array, terms: Mapping[str, jax.Array]) -> jax.Array:
     values = sums
     for name in ("a_scale", "b_scale", "alpha"):
         if name in terms:
@@ -72,4 +85,4 @@ def epilogue(
         values = values + terms["c"]
     if "bias" in terms:
         values = values + terms["bias"]
-    return activation(values) if activation else values
+    return values

@@ -100,9 +100,12 @@ def sum_dtype(a: DType, b: DType, result: DType, precision: Precision, *, groupe
     return np.result_type(least, *wide)
 
 
-def epilogue_dtype(sums: DType, terms: list[jax.Array]) -> DType:
-    """Integer sums stay exact unless a float term enters. A Python number widens nothing."""
-    if not any(is_inexact(each) for each in (sums, *(term.dtype for term in terms))):
-        return sums
-    wide = [term for term in terms if is_inexact(term.dtype) and bits_of(term.dtype) > 32]
+def epilogue_dtype(sums: DType, terms: list[jax.Array], result: DType) -> DType:
+    """Integers, unless a term or the result is a float. A Python number widens nothing."""
+    if not any(is_inexact(each) for each in (sums, result, *(term.dtype for term in terms))):
+        return jnp.result_type(sums, *(term for term in terms if term.dtype == np.int64))
+    wide: list[Any] = [
+        term for term in terms if is_inexact(term.dtype) and bits_of(term.dtype) > 32
+    ]
+    wide += [result] if is_inexact(result) and bits_of(result) > 32 else []
     return jnp.result_type(sums if is_inexact(sums) else _FLOAT32, *wide)

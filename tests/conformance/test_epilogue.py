@@ -140,3 +140,20 @@ def test_integer_epilogues_are_exact(backend):
 def test_fractions_make_an_integer_product_float(backend, options):
     ones = jnp.ones((1, 3), jnp.int8)
     assert_exact(backend.matmul(ones, ones.T, **options), [[1.5]], "float32")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"alpha": 1e6}, [2**31 - 1, -(2**31)]),
+        ({"alpha": 1e6, "preferred_element_type": jnp.int8}, [127, -128]),
+        ({"alpha": 2**20, "preferred_element_type": jnp.float32}, [2.0**40, -(2.0**40)]),
+        ({"activation": jnp.square, "preferred_element_type": jnp.float32}, [2.0**40, 2.0**40]),
+        ({"bias": np.int32([2**31 - 2, 2**31 - 2])}, [2**31 - 1, 2**31 - 2 - 2**20]),
+        # Out of range only on the way.
+        ({"alpha": 2**12, "beta": 3, "c": np.int32([-(2**30) - 1, 2**30])}, [2**30 - 3, -(2**30)]),
+    ],
+)
+def test_an_integer_epilogue_never_wraps(backend, options, expected):
+    x, w = np.full((1, 256), 64, np.int8), np.full((256, 2), [64, -64], np.int8)  # sums of 2^20
+    assert_exact(backend.matmul(x, w, **options), [expected])
