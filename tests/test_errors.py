@@ -26,6 +26,9 @@ def huge(*shape):
 CASES = {
     r"contracted sizes 8 and 4 differ.*transpose_b": lambda: matmul(ones(2, 8), ones(4, 8)),
     r"batch axes do not broadcast": lambda: matmul(ones(2, 1, 4), ones(3, 4, 1)),
+    r"wide unsigned bias.*Convert it": lambda: matmul(
+        ones(4, dtype="int8"), ones(4, dtype="int8"), bias=np.uint32(2**31)
+    ),
     r"an operand is a scalar": lambda: matmul(2.0, ones(4)),
     r"bias of shape \(3,\) does not broadcast to.*\(3, 2\)": lambda: matmul(
         ones(3, 4), ones(4, 2), bias=ones(3)

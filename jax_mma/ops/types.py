@@ -103,6 +103,11 @@ def sum_dtype(a: DType, b: DType, result: DType, precision: Precision, *, groupe
 def epilogue_dtype(sums: DType, terms: list[jax.Array], result: DType) -> DType:
     """Integers, unless a term or the result is a float. A Python number widens nothing."""
     if not any(is_inexact(each) for each in (sums, result, *(term.dtype for term in terms))):
+        if sums.kind == "i" and any(term.dtype in (np.uint32, np.uint64) for term in terms):
+            raise TypeError(
+                f"{sums} sums cannot hold every value of a wide unsigned bias, c, alpha or beta. "
+                "Convert it to a signed integer or a float."
+            )
         return jnp.result_type(sums, *(term for term in terms if term.dtype == np.int64))
     wide: list[Any] = [
         term for term in terms if is_inexact(term.dtype) and bits_of(term.dtype) > 32
