@@ -70,6 +70,7 @@ class Quantized(StructuredMatrix):
         scale = self.scale.mT if self.scale.ndim == self.ndim else self.scale
         return self.tree_unflatten(None, (self.values.mT, scale))
 
+    @jax.jit
     def todense(self) -> jax.Array:
         scale = self.repeated_scale(tuple(range(self.ndim))).astype(jnp.float32)
         return widened(self.values, jnp.float32) * scale

@@ -34,6 +34,7 @@ class SparseMatrix(BlockedMatrix):
 
     depth_per_value: ClassVar[int] = 2
 
+    @jax.jit
     def todense(self) -> jax.Array:
         kept = self.stored_values()
         kept = reshape_axes(kept, -2, -1, kept.shape[-2] // 2, 2)
