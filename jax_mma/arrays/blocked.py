@@ -112,8 +112,10 @@ def _permute(
 class PackedMatrix(BlockedMatrix):
     """A dense matrix of 6-bit floats. `todense` gives their values exactly, as bf16."""
 
+    @jax.jit
     def todense(self) -> jax.Array:
-        return self.stored_values() if self.axis == -2 else self.stored_values().mT
+        values = self.stored_values()
+        return values if self.axis == -2 else values.mT
 
 
 def pack(dense: jax.Array, dtype: DTypeLike, axis: int) -> PackedMatrix:
