@@ -5,8 +5,8 @@ import subprocess
 from typing import Any
 
 from jax_mma.plan.tiled.config import TiledConfig
-from tests.machine_code import machine_code
-from tests.test_machine_code import plan_for
+from tests.codegen.test_machine_code import plan_for
+from tests.support.machine_code import machine_code
 
 _TARGETS = ("gfx942", "gfx950")
 _ITERATIONS = 20

@@ -38,7 +38,7 @@ _LIMITS = {
 }
 _DEFAULT_STAGES = ("build", "card", "lane_maps", "first_use", "conformance", "benchmarks")
 _SUITES = {
-    "lane_maps": "tests/test_lane_maps.py",
+    "lane_maps": "tests/kernels/test_lane_maps.py",
     "conformance": "tests/conformance",
     "memcheck": "tests/conformance",
     "racecheck": "tests/conformance",

@@ -20,7 +20,7 @@ import numpy as np  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
-from tests.backends import BACKENDS, KERNEL_BACKENDS, VECTOR_BACKENDS  # noqa: E402
+from tests.support.backends import BACKENDS, KERNEL_BACKENDS, VECTOR_BACKENDS  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)

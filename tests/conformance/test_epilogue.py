@@ -10,7 +10,7 @@ from jax import lax
 
 import jax_mma
 from tests.emulator import emulate
-from tests.oracle import assert_exact, f64, masked, normal, small_integers
+from tests.support.oracle import assert_exact, f64, masked, normal, small_integers
 
 F32 = {"preferred_element_type": jnp.float32}
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 import jax_mma
-from tests.backends import running_on
-from tests.oracle import assert_exact, f64, masked, small_integers
+from tests.support.backends import running_on
+from tests.support.oracle import assert_exact, f64, masked, small_integers
 
 
 def first_and_other_targets(row):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jax_mma
-from tests.backends import BACKENDS
-from tests.oracle import W, X, assert_exact, dtype_named, f64
+from tests.support.backends import BACKENDS
+from tests.support.oracle import W, X, assert_exact, dtype_named, f64
 
 
 def bf16(values):

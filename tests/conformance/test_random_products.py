@@ -10,7 +10,7 @@ import jax_mma
 from jax_mma.isa.target import TARGETS
 from tests.conformance.test_types import NARROW, WIDE
 from tests.emulator import emulate
-from tests.oracle import dtype_named, normal
+from tests.support.oracle import dtype_named, normal
 
 
 @st.composite

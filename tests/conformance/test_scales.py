@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jax_mma
-from tests.oracle import assert_exact, dtype_named, f64, masked, normal, small_integers
+from tests.support.oracle import assert_exact, dtype_named, f64, masked, normal, small_integers
 
 F32 = {"preferred_element_type": jnp.float32}
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_mma
-from tests.oracle import assert_exact, f64, masked, small_integers
+from tests.support.oracle import assert_exact, f64, masked, small_integers
 
 F32 = {"preferred_element_type": jnp.float32}
 

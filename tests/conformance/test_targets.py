@@ -11,9 +11,9 @@ import jax_mma
 from jax_mma.ops.arguments import pinned_tiling
 from jax_mma.plan.tiled.tiles import TILES
 from jax_mma.plan.tiling import Tiling
-from tests.backends import running_on
 from tests.conformance.test_scales import quantized
-from tests.oracle import (
+from tests.support.backends import running_on
+from tests.support.oracle import (
     assert_exact,
     dtype_named,
     every_finite_value,

@@ -8,7 +8,7 @@ import jax_mma
 from jax_mma.ops.arguments import pinned_tiling
 from jax_mma.plan.hopper.config import TILES
 from jax_mma.plan.tiling import Tiling
-from tests.oracle import assert_exact, f64, masked, small_integers
+from tests.support.oracle import assert_exact, f64, masked, small_integers
 
 
 def check(backend, random, tiling, *, sparse, rows, tokens, depth, dtype="bfloat16", batch=()):

@@ -9,7 +9,7 @@ import pytest
 from jax.lax import DotAlgorithmPreset as Preset
 
 import jax_mma
-from tests.oracle import (
+from tests.support.oracle import (
     assert_exact,
     dtype_named,
     every_finite_value,

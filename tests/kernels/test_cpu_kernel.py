@@ -1,0 +1,414 @@
+"""The 2:4 kernel for CPUs, with each instruction set that this processor has."""
+
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+
+import _jax_mma_cpu
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import jax_mma
+from jax_mma.plan.cpu import INSTRUCTION_SETS
+from jax_mma.runtime.cpu import CPU_CALL, register_cpu_call, supported_instruction_sets
+from jax_mma.settings import cpu_vectors
+from tests.support.oracle import (
+    W,
+    X,
+    assert_exact,
+    dtype_named,
+    f64,
+    masked,
+    normal,
+    small_integers,
+)
+from tests.support.paths import ROOT
+
+# As (tokens, weight). Together they reach every kernel of every build.
+TYPE_PAIRS = [
+    ("float32", "float32"),
+    ("float16", "float16"),
+    ("bfloat16", "bfloat16"),
+    ("float32", "bfloat16"),
+    ("int8", "int8"),
+    ("uint8", "int8"),
+    ("bfloat16", "int8"),
+    ("float16", "int8"),
+    ("int8", "int4"),
+    ("uint8", "int4"),
+    ("bfloat16", "int4"),
+    ("float32", "int4"),
+    ("bfloat16", "float8_e4m3fn"),
+    ("float32", "float8_e4m3fn"),
+    ("bfloat16", "float8_e5m2"),
+    ("float16", "float8_e5m2"),
+]
+FLOAT_PAIRS = [pair for pair in TYPE_PAIRS if "float" in pair[0]]
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def vectors(request):
+    if request.param not in supported_instruction_sets():
+        pytest.skip(f"this processor lacks {request.param}")
+    return request.param
+
+
+@pytest.fixture
+def multiply(vectors):
+    """Only the product is in the setting's scope, so that the sets share all other compilations."""
+
+    def multiply(a, b, **options):
+        with cpu_vectors(vectors):
+            return jax_mma.matmul(a, b, backend="mma", **options)
+
+    return multiply
+
+
+@cache
+def integer_weight(dtype, depth=548, rows=531):
+    """By default, several steps and a part of a block deep, and too wide for one task."""
+    random = np.random.default_rng(1)
+    dense = masked(random, small_integers(random, (depth, rows), dtype))
+    return dense, jax_mma.compress(dense)
+
+
+def sum_type(token_type):
+    return "int32" if "int" in token_type else "float32"
+
+
+def call_directly(weight, tokens, *scales, sums=None, **changes):
+    """The custom call itself, for what the planner would never ask of it."""
+    register_cpu_call()
+    sums = sums or jax.ShapeDtypeStruct((1, len(tokens), weight.shape[1]), jnp.float32)
+    attributes = {
+        "instruction_set": "portable",
+        "batch": np.int64([1]),
+        "weight_strides": np.int64([0]),
+        "token_strides": np.int64([0]),
+        "most_threads": np.int64(1),
+    }
+    operands = (weight.values[None], weight.indices[None], tokens[None], *scales)
+    return np.asarray(jax.ffi.ffi_call(CPU_CALL, sums)(*operands, **attributes | changes))
+
+
+@pytest.mark.parametrize(("token_type", "weight_type"), TYPE_PAIRS)
+def test_every_size_of_tile_is_exact(multiply, random, token_type, weight_type):
+    dense, sparse = integer_weight(weight_type)
+    batches = [small_integers(random, (count, 548), token_type) for count in (1, 2, 3, 7, 11, 77)]
+    product = partial(multiply, preferred_element_type=sum_type(token_type))
+    results = jax.jit(lambda batches, weight: [product(x, weight) for x in batches])(
+        batches, sparse
+    )
+    for x, result in zip(batches, results, strict=True):
+        assert_exact(result, f64(x) @ f64(dense))
+
+
+@pytest.mark.parametrize(("tokens", "depth", "rows"), [(1, 4, 1), (1, 8, 32771), (129, 260, 17)])
+def test_extreme_shapes_on_either_side(multiply, random, tokens, depth, rows):
+    dense, sparse = integer_weight("bfloat16", depth, rows)
+    x = small_integers(random, (tokens, depth))
+    assert_exact(multiply(x, sparse), f64(x) @ f64(dense), "bfloat16")
+    assert_exact(multiply(sparse.T, x.T), (f64(x) @ f64(dense)).T, "bfloat16")
+
+
+@pytest.mark.parametrize(("token_type", "weight_type"), FLOAT_PAIRS)
+def test_a_pruned_position_is_absent(multiply, random, token_type, weight_type):
+    dense = masked(random, np.ones((36, 19), dtype_named(weight_type)))
+    for poison in (np.inf, np.nan):
+        x = np.where(np.eye(36), poison, 1).astype(dtype_named(token_type))
+        assert_exact(multiply(x, jax_mma.compress(dense)), np.where(dense, poison, 18))
+
+
+def test_every_f16_weight_is_widened_exactly(multiply):
+    values = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    dense = np.zeros((4, values.size), np.float16)
+    dense[0, ::2], dense[1, 1::2] = values[::2], values[1::2]
+    result = multiply(np.ones(4, np.float32), jax_mma.prune(dense))
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        assert_exact(result, f64(values))
+
+
+@pytest.mark.parametrize(
+    ("token_type", "weight_type"),
+    [pair for pair in TYPE_PAIRS if pair[1] in ("float8_e4m3fn", "float8_e5m2", "int4")],
+)
+def test_every_narrow_value_is_read_exactly_at_every_place(multiply, token_type, weight_type):
+    values = np.arange(16 if weight_type == "int4" else 256, dtype=np.uint8)
+    values = values.view(dtype_named(weight_type))
+    # A column has one value, so that Inf and NaN spoil no other.
+    places = np.flatnonzero(np.arange(64) % 4 < 2)
+    dense = np.zeros((64, len(places), len(values)), values.dtype)
+    dense[places, np.arange(len(places))] = values
+    x = np.arange(1, 65).astype(dtype_named(token_type))
+    sparse = jax_mma.prune(dense.reshape(64, -1))
+    result = multiply(x, sparse, preferred_element_type=sum_type(token_type))
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        assert_exact(result, np.outer(places + 1, f64(values)).ravel())
+
+
+@pytest.mark.parametrize("token_type", ["int8", "uint8"])
+def test_integer_sums_stay_exact_beyond_the_range_of_f32(multiply, random, token_type):
+    limits = np.iinfo(token_type)
+    x = random.choice([limits.min, limits.max], (3, 16388)).astype(token_type)
+    x[0], x[1] = limits.min, limits.max
+    dense = masked(random, random.choice(np.int8([-128, -127, -127, 127]), (16388, 5)))
+    assert_exact(multiply(x, jax_mma.compress(dense)), f64(x) @ f64(dense), "int32")
+
+
+def test_sums_are_rounded_to_bf16_as_xla_rounds_them(multiply, random):
+    ties = 1 + np.arange(8) * 2.0**-8
+    special = [np.inf, -np.inf, np.nan, np.finfo(np.float32).max, 0]
+    values = np.float32([*ties, *-ties, *special, *random.standard_normal(200)])
+    sparse = jax_mma.prune(np.pad(values[None], [(0, 3), (0, 0)]))
+    result = multiply(np.ones(4, np.float32), sparse, preferred_element_type=jnp.bfloat16)
+    np.testing.assert_array_equal(f64(result), f64(jnp.asarray(values).astype(jnp.bfloat16)))
+
+
+@pytest.mark.parametrize(
+    ("token_type", "weight_type", "group"),
+    [
+        ("bfloat16", "int8", 32),
+        ("int8", "int8", 96),
+        ("float32", "int8", 288),
+        # These groups and their steps start in either half of a stored block.
+        ("bfloat16", "int4", 32),
+        ("int8", "int4", 96),
+        ("float32", "int4", 288),
+        ("bfloat16", "float8_e4m3fn", 32),
+        ("bfloat16", "float8_e4m3fn", 16),
+    ],
+)
+def test_group_scales_on_either_side(multiply, random, token_type, weight_type, group):
+    dense, sparse = integer_weight(weight_type, 576, 37)
+    scale = np.float32(2.0 ** random.integers(-2, 3, (576 // group, 37)))
+    weight, x = jax_mma.Quantized(sparse, scale), small_integers(random, (5, 576), token_type)
+    expected = f64(x) @ (f64(dense) * np.repeat(scale, group, 0))
+    assert_exact(multiply(x, weight), expected)
+    assert_exact(multiply(weight.T, x.T), expected.T)
+
+
+@pytest.mark.parametrize("weight_type", ["int8", "int4"])
+def test_batches_of_scaled_weights_broadcast(multiply, random, weight_type):
+    dense = masked(random, small_integers(random, (3, 96, 21), weight_type))
+    scale = np.float32(2.0 ** random.integers(-2, 3, (3, 3, 21)))
+    x = small_integers(random, (2, 1, 5, 96), "float32")
+    result = multiply(x, jax_mma.Quantized(jax_mma.compress(dense), scale))
+    assert_exact(result, f64(x) @ (f64(dense) * np.repeat(scale, 32, 1)))
+
+
+def test_the_number_of_threads_changes_no_bit(vectors, random):
+    weight = jax_mma.prune(normal(random, (548, 531), "float32"))
+    x = normal(random, (3, 548), "float32")
+    x[2] *= 2.0**-126  # threads that differed in flushing subnormals would show here
+    first, *rest = (
+        call_directly(weight, x, instruction_set=vectors, most_threads=np.int64(threads))
+        for threads in (1, 2, 7)
+    )
+    assert all(each.tobytes() == first.tobytes() for each in rest)
+    jax_mma.testing.assert_matmul_close(first[0], x, weight)
+
+
+def test_more_callers_than_threads_all_finish(random):
+    dense, sparse = integer_weight("float32")
+    x = small_integers(random, (200, 548), "float32")
+    product = jax.jit(lambda x, weight: [jax_mma.matmul(x * i, weight) for i in (1, 2, 3)])
+    with ThreadPoolExecutor(16) as pool:
+        results = list(pool.map(lambda _: np.asarray(product(x, sparse)[2]), range(32)))
+    for result in results:
+        assert_exact(result, 3 * f64(x) @ f64(dense))
+
+
+@pytest.mark.parametrize(("token_type", "weight_type"), TYPE_PAIRS)
+def test_scratch_is_only_the_size_of_tokens_and_sums(token_type, weight_type):
+    if "float8" in weight_type and supported_instruction_sets() == ["portable"]:
+        pytest.skip("the portable kernel reads a copy of fp8")
+    x = jax.ShapeDtypeStruct((16, 4096), dtype_named(token_type))
+    weight = jax.eval_shape(
+        jax_mma.prune, jax.ShapeDtypeStruct((4096, 4096), dtype_named(weight_type))
+    )
+    if "int" in weight_type and "float" in token_type:
+        groups = 64 if weight_type == "int4" else 1
+        weight = jax_mma.Quantized(weight, np.ones((groups, 4096), np.float32))
+    memory = jax.jit(jax_mma.matmul).lower(x, weight).compile().memory_analysis()
+    assert memory.temp_size_in_bytes <= 2 * 16 * 4096 * 4
+
+
+def test_explain_describes_the_kernel(vectors):
+    _, sparse = integer_weight("float16")
+    with cpu_vectors(vectors):
+        explanation = jax_mma.explain(sparse.T, np.ones((548, 2), np.float16), bias=1.0)
+    assert (explanation.backend, explanation.instruction) == ("mma", None)
+    assert f"{vectors}\n" in str(explanation) and "f32 multiply-adds" in str(explanation)
+    assert explanation.passes == (
+        "b is transposed",
+        "b is converted to float32",
+        "the sums are transposed",
+        "the epilogue is applied to the kernel's sums",
+    )
+    with pytest.raises(ValueError, match="compiled when jax_mma was installed"):
+        explanation.compile()
+
+
+def _in_groups(values, groups):
+    return jax_mma.Quantized(values, np.ones(groups, np.float32))
+
+
+@pytest.mark.parametrize(
+    ("weight_type", "tokens", "copied"),
+    [
+        ("float8_e4m3fn", 128, False),
+        ("float8_e4m3fn", 129, True),
+        ("float8_e4m3fnuz", 1, True),
+        ("float8_e3m4", 1, True),
+        ("float4_e2m1fn", 1, True),
+        ("int4", 129, False),
+    ],
+)
+def test_which_narrow_weights_are_copied(vectors, multiply, random, weight_type, tokens, copied):
+    dense, sparse = integer_weight(weight_type, 64, 8)
+    x = small_integers(random, (tokens, 64))
+    with cpu_vectors(vectors):
+        passes = jax_mma.explain(x, sparse, backend="mma").passes
+    copied |= vectors == "portable" and weight_type != "int4"
+    assert ("b is copied: converted to bfloat16" in passes) == copied
+    assert_exact(multiply(x, sparse), f64(x) @ f64(dense))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda x, w: (x, w.todense()), "leaves dense products to XLA"),
+        (lambda x, w: (x, w.astype(jnp.uint8)), "takes no uint8 weights"),
+        (lambda x, w: (x, _in_groups(w, (4, 8))), "multiple of 32, not 16"),
+        (lambda x, w: (_in_groups(x, (2, 2)), w), "group scales only on the sparse operand"),
+    ],
+)
+def test_what_the_kernel_lacks_runs_on_xla(change, reason):
+    a, b = change(np.ones((2, 64), np.int8), integer_weight("int8", 64, 8)[1])
+    explanation = jax_mma.explain(a, b)
+    assert explanation.backend == "xla" and reason in explanation.reason
+    jax_mma.testing.assert_matmul_close(jax_mma.matmul(a, b), a, b)
+    with pytest.raises(ValueError, match=reason):
+        jax_mma.matmul(a, b, backend="mma")
+
+
+def test_a_slow_instruction_set_leaves_many_tokens_to_xla():
+    _, sparse = integer_weight("float32")
+    few, many = (jax.ShapeDtypeStruct((count, 548), jnp.float32) for count in (16, 4096))
+    with cpu_vectors("portable"):
+        assert jax_mma.explain(few, sparse).backend == "mma"
+        assert jax_mma.explain(many, sparse).reason.startswith("XLA is faster")
+        assert jax_mma.explain(many, sparse, backend="mma").backend == "mma"
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_the_setting_does_not_go_stale_in_jit(devices):
+    mesh = jax.make_mesh((devices,), ("rows",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    _, sparse = integer_weight("float32", 64, 8)
+    columns = NamedSharding(mesh, PartitionSpec(None, "rows"))
+    sparse = jax.device_put(sparse, jax_mma.shardings(sparse, columns))
+    product = jax.jit(jax_mma.matmul)
+    for name in supported_instruction_sets():
+        with cpu_vectors(name):
+            lowered = product.lower(np.ones((2, 64), np.float32), sparse)
+        assert f'instruction_set = "{name}"' in lowered.compile().as_text()
+
+
+def test_the_environment_names_the_default():
+    code = "from jax_mma.settings import cpu_vectors; print(cpu_vectors.value)"
+    environment = os.environ | {"JAX_MMA_CPU_VECTORS": "portable"}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=environment, cwd=ROOT)
+    assert printed.split() == [b"portable"]
+
+
+def test_a_set_that_the_processor_lacks_is_refused():
+    with cpu_vectors("sve"), pytest.raises(ValueError, match=r"'sve'.* runs only .*portable"):
+        jax_mma.matmul(X, jax_mma.compress(W.T))
+
+
+@pytest.mark.parametrize("fault", ["missing", "stale"])
+def test_an_unusable_extension_warns_and_is_not_called(monkeypatch, fault):
+    if fault == "missing":
+        monkeypatch.setitem(sys.modules, "_jax_mma_cpu", None)
+    else:
+        monkeypatch.setattr(_jax_mma_cpu, "INTERFACE_VERSION", 0)
+    with pytest.warns(RuntimeWarning, match="install jax_mma again"):
+        assert jax_mma.explain(X, jax_mma.compress(W.T)).backend == "xla"
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"instruction_set": "sve"}, "compiled for sve, which this processor lacks"),
+        ({"tokens": np.ones((2, 128), np.float32)}, "do not fit each other"),
+        ({"tokens": np.ones(64, np.float32)}, "wrong rank"),
+        ({"tokens": np.ones((2, 64), np.float16)}, "does not multiply these types"),
+        ({"tokens": np.ones((2, 64), np.uint8)}, "type that it does not know"),
+        ({"scales": [np.ones((1, 8, 8), np.float32)]}, "scales .* do not fit"),
+        ({"sums": jax.ShapeDtypeStruct((1, 2, 9), np.float32)}, "do not fit each other"),
+        ({"batch": np.int64([2])}, "batch .* does not fit"),
+        (
+            {
+                "sums": jax.ShapeDtypeStruct((2, 2, 8), np.float32),
+                "batch": np.int64([2]),
+                "weight_strides": np.int64([1]),
+            },
+            "batch .* does not fit",
+        ),
+    ],
+)
+def test_a_malformed_call_raises(changes, message):
+    arguments = {"tokens": np.ones((2, 64), np.float32), "scales": []} | changes
+    tokens, scales = arguments.pop("tokens"), arguments.pop("scales")
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        call_directly(integer_weight("float32", 64, 8)[1], tokens, *scales, **arguments)
+
+
+@pytest.fixture(scope="module")
+def sanitized_environment(tmp_path_factory):
+    """One in which Python imports a build of the extension with ASan. It needs GCC."""
+    import nanobind
+
+    build = tmp_path_factory.mktemp("sanitized")
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    settings = {
+        # Watching the scope of every variable in the unrolled loops takes minutes to compile.
+        "CMAKE_CXX_FLAGS": "-fsanitize=address -fno-sanitize-address-use-after-scope",
+        "CMAKE_LIBRARY_OUTPUT_DIRECTORY": build / "modules",
+        "Python_EXECUTABLE": sys.executable,
+        "nanobind_DIR": nanobind.cmake_dir(),
+    }
+    definitions = [f"-D{name}={value}" for name, value in settings.items()]
+    subprocess.run(["cmake", "-S", ROOT, "-B", build, *definitions], check=True)
+    subprocess.run(["cmake", "--build", build, "--target", "_jax_mma_cpu", "-j2"], check=True)
+
+    # Python itself has no C++ runtime, and ASan must find one at start-up to intercept `throw`.
+    runtimes = [
+        subprocess.check_output([*compiler, f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    environment = os.environ | {
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
+        "PYTHONPATH": str(build / "modules"),
+    }
+    where = [sys.executable, "-c", "import _jax_mma_cpu; print(_jax_mma_cpu.__file__)"]
+    assert subprocess.check_output(where, env=environment, text=True).startswith(str(build))
+    return environment
+
+
+@pytest.mark.sweep
+def test_under_asan(sanitized_environment, vectors):
+    """The conformance suite, and the tests above."""
+    others = [name for name in INSTRUCTION_SETS if name != vectors and vectors in name]
+    chosen = " and not ".join([vectors, "asan", "every_pair_of_types", *others])
+    command = [sys.executable, "-m", "pytest", "-xq", "--capture=sys", "-m", "", "-k", chosen]
+    subprocess.run(
+        [*command, "tests/conformance", __file__], env=sanitized_environment, cwd=ROOT, check=True
+    )

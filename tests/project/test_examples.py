@@ -1,0 +1,82 @@
+"""Runs the examples, and the code in the documentation."""
+
+import re
+import runpy
+
+import jax
+import pytest
+
+from jax_mma.support import support_table
+from tests.support.paths import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.fixture
+def run(capsys):
+    def run(name):
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def figures(printed):
+    return [line.rpartition(": ")[2] for line in printed.splitlines()]
+
+
+def test_quickstart(run):
+    printed = run("quickstart.py")
+    assert "takes 56% of the dense bytes" in printed
+    assert "instruction: wgmma.sp." in printed
+
+
+def test_tensor_parallel_mlp(run):
+    if jax.default_backend() != "cpu":
+        pytest.skip("it expects the eight host devices")
+    devices, all_reduces, difference = figures(run("tensor_parallel_mlp.py"))
+    assert (devices, all_reduces) == ("8", "1")
+    assert float(difference) <= 2.0**-5  # one unit of bf16 for results below 8
+
+
+def test_fine_tuning_lowers_the_loss_and_keeps_the_pattern(run):
+    before, after, same_pattern = figures(run("fine_tune.py"))
+    assert float(after) < float(before) / 10
+    assert same_pattern == "True"
+
+
+def test_flax_layer(run):
+    assert figures(run("flax_layer.py")) == [
+        "9.0 bits for each weight",
+        "3.25 bits for each weight",
+    ]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text(encoding="utf-8")
+    exec("\n".join(re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)), {})
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize(
+    "targets",
+    [
+        ["sm_90"],
+        *(
+            pytest.param(each, marks=pytest.mark.sweep)
+            for each in (
+                ["sm_70", "sm_75"],
+                ["sm_80", "sm_89"],
+                ["gfx908", "gfx90a"],
+                ["gfx942", "gfx950"],
+                ["gfx1201"],
+            )
+        ),
+    ],
+    ids="-".join,
+)
+def test_the_support_table_is_what_the_planner_says(targets):
+    assert support_table(targets) in (ROOT / "docs" / "support.md").read_text(encoding="utf-8")

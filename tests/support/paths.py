@@ -1,0 +1,6 @@
+"""Where the tests find the checkout and their stored files."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+VERSION_1 = ROOT / "tests" / "data" / "version_1.safetensors"
