@@ -98,7 +98,7 @@ def _backend(job: Job, row: Row) -> AbstractContextManager[None]:
     from tests.emulator import Fault, emulate
 
     entry = "void wait_until_full() const {"
-    hang = Fault("tile/ring.cuh", entry, entry + ' for (;;) asm volatile("");')
+    hang = Fault("sm90/pipeline.cuh", entry, entry + ' for (;;) asm volatile("");')
     return emulate("sm_90", fault=hang if row.case == job.planted_hang else None)
 
 

@@ -25,16 +25,23 @@ namespace jax_mma {{
 
 using Kernel = {kernel}<Config>;
 
-JAX_MMA_KERNEL(jax_mma_kernel, Kernel::Parameters, Config::kThreads, Config::kBlocksPerCore) {{
+JAX_MMA_KERNEL(jax_mma_kernel, Kernel::Parameters, Config::kThreads, Config::kCtasPerSm) {{
   Kernel::run(parameters);
 }}
 
 }}  // namespace jax_mma
 """
 
+_LAYOUTS = {
+    Layout.DEPTH_MAJOR: "kKMajor",
+    Layout.TRANSPOSED: "kMnMajor",
+    Layout.SPARSE: "kSparse",
+    Layout.PACKED: "kPacked",
+}
+
 _HOPPER_TILES = {
-    Layout.DEPTH_MAJOR: "DepthMajorTile",
-    Layout.TRANSPOSED: "TransposedTile",
+    Layout.DEPTH_MAJOR: "KMajorTile",
+    Layout.TRANSPOSED: "MnMajorTile",
     Layout.SPARSE: "BlockedTile",
     Layout.PACKED: "BlockedTile",
 }
@@ -53,22 +60,28 @@ def render(config: KernelConfig, target: Target) -> KernelSource:
             a_transposed=product.weight_layout is Layout.TRANSPOSED,
             b_transposed=product.token_layout is Layout.TRANSPOSED,
         )
-        return instantiate("HopperKernel", ["hopper"], _hopper_members(config), instruction, target)
+        return instantiate(
+            "Sm90Kernel", ["sm90/kernel.cuh"], _hopper_members(config), instruction, target
+        )
     assert isinstance(config, TiledConfig)
     pipeline = "async" if config.product.copies_asynchronously else "register"
     members = _tiled_members(config) | {"Pipeline": f"{pipeline.title()}Pipeline<Config>"}
     instruction = warp_instruction_header(config.instruction)
     return instantiate(
-        "TiledKernel", ["tiled", f"tiled_{pipeline}_pipeline"], members, instruction, target
+        "WarpMmaKernel",
+        ["warp_mma/kernel.cuh", f"warp_mma/{pipeline}_pipeline.cuh"],
+        members,
+        instruction,
+        target,
     )
 
 
 def instantiate(
     kernel: str, files: list[str], members: Members, instruction: str, target: Target
 ) -> KernelSource:
-    """The source of `kernel<Config>`, from files of kernels/ and the text of instruction.cuh."""
+    """The source of `kernel<Config>`, from include paths and the text of instruction.cuh."""
     main = _MAIN.format(
-        includes="\n".join(f'#include "kernels/{name}.cuh"' for name in files),
+        includes="\n".join(f'#include "{name}"' for name in files),
         config="\n".join(
             _declaration("Config", {"Instruction": "jax_mma::Instruction", **members})
         ),
@@ -87,9 +100,7 @@ def _declaration(name: str, value: "str | int | bool | Layout | list[str] | Memb
         case str():
             return [f"using {name} = {value};"]
         case Layout():
-            return [
-                f"static constexpr Layout {name} = Layout::k{value.name.title().replace('_', '')};"
-            ]
+            return [f"static constexpr Layout {name} = Layout::{_LAYOUTS[value]};"]
     cpp_type = "bool" if isinstance(value, bool) else "uint32_t"
     return [f"static constexpr {cpp_type} {name} = {_literal(value)};"]
 
@@ -105,7 +116,7 @@ def _output_members(output: Output) -> Members:
     )
     return {
         "kBatchAxes": output.batch_axes,
-        "kOutputRowsContiguous": output.rows_contiguous,
+        "kOutputMMajor": output.rows_contiguous,
         "OutputElement": output.type.cpp,
         "Terms": f"TermList<{', '.join(terms)}>",
         "EpilogueValue": CPP_TYPES[output.epilogue[0].type],
@@ -119,18 +130,18 @@ def _output_members(output: Output) -> Members:
 def _common_members(config: HopperConfig | TiledConfig) -> Members:
     product = config.product
     return {
-        "kRows": config.rows,
-        "kTokens": config.tokens,
-        "kDepth": config.depth,
-        "kRoundDepth": config.round_depth,
+        "kTileM": config.rows,
+        "kTileN": config.tokens,
+        "kTileK": config.depth,
+        "kIntervalK": config.round_depth,
         "kStages": config.stages,
-        "kSharedBytes": config.shared_bytes,
+        "kSmemBytes": config.shared_bytes,
         "kThreads": config.threads,
         "kPromotes": product.arithmetic.promoted_type is not None,
-        "kFinestGrade": product.arithmetic.finest_grade,
-        "kGroupDepth": product.group_depth,
+        "kMaxOrder": product.arithmetic.finest_grade,
+        "kGroupSize": product.group_depth,
         "ScaleElement": product.scale_type.cpp,
-        "Sum": (product.arithmetic.promoted_type or config.instruction.c_type).cpp,
+        "Accumulator": (product.arithmetic.promoted_type or config.instruction.c_type).cpp,
         **_output_members(product.output),
     }
 
@@ -147,14 +158,14 @@ def _hopper_members(config: HopperConfig) -> Members:
         "kOutputBuffers": config.output_buffers,
         "kCanSplit": config.can_split,
         "kConsumers": config.consumers,
-        "kBlocksPerCore": config.blocks_per_core,
+        "kCtasPerSm": config.blocks_per_core,
         "kProducerRegisters": config.producer_registers,
         "kConsumerRegisters": config.consumer_registers,
-        "kWeightInRegisters": product.weight_in_registers,
-        "kWeightParts": arithmetic.weight_parts,
-        "kTokenParts": arithmetic.token_parts,
-        "WeightTile": f"{weight_tile}<{weight_type}, kRows, {config.stored_weight_depth}>",
-        "TokenTile": f"{token_tile}<{arithmetic.token_type.cpp}, kTokens, kDepth>",
+        "kAInRegisters": product.weight_in_registers,
+        "kAParts": arithmetic.weight_parts,
+        "kBParts": arithmetic.token_parts,
+        "ATile": f"{weight_tile}<{weight_type}, kTileM, {config.stored_weight_depth}>",
+        "BTile": f"{token_tile}<{arithmetic.token_type.cpp}, kTileN, kTileK>",
     }
 
 
@@ -162,14 +173,14 @@ def _tiled_members(config: TiledConfig) -> Members:
     product = config.product
     return {
         **_common_members(config),
-        "kStepDepth": config.step_depth,
-        "kRowWarps": config.row_warps,
-        "kTokenWarps": config.token_warps,
-        "kBlocksPerCore": 1,
+        "kIterationK": config.step_depth,
+        "kWarpsM": config.row_warps,
+        "kWarpsN": config.token_warps,
+        "kCtasPerSm": 1,
         "kProducts": product.arithmetic.products,
         "kChiplets": product.target.chiplets,
-        "Weight": _operand_members(config, product.weight, config.weight_tile, product.expands),
-        "Tokens": _operand_members(config, product.tokens, config.token_tile, False),
+        "A": _operand_members(config, product.weight, config.weight_tile, product.expands),
+        "B": _operand_members(config, product.tokens, config.token_tile, False),
         "Fragments": _fragment_members(config),
     }
 
@@ -180,13 +191,13 @@ def _operand_members(
     arguments = ", ".join(map(_literal, (tile.extent, tile.depth, tile.transposed, tile.padding)))
     unit_extent, unit_depth = config.unit(source, tile.extent)
     return {
-        "kUnitExtent": unit_extent,
-        "kUnitDepth": unit_depth,
+        "kThreadTileMn": unit_extent,
+        "kThreadTileK": unit_depth,
         "Stored": source.stored.cpp,
         "Element": source.element.cpp,
-        "Tile": f"SharedTile<Element, {arguments}>",
+        "Tile": f"SmemTile<Element, {arguments}>",
         "kLayout": source.layout,
-        "kExtent": tile.extent,
+        "kTileMn": tile.extent,
         "kParts": source.parts,
         "kExpands": expands,
     }

@@ -15,7 +15,7 @@ _HEADER = """\
 #pragma once
 
 #include "{include}"
-#include "tile/numbers.cuh"
+#include "common/numbers.cuh"
 
 namespace jax_mma {{
 
@@ -49,9 +49,9 @@ _WMMA_MEMORY = """
   static JAX_MMA_DEVICE void load_c(Accumulator& c, uint32_t start, uint32_t stride) {{
     {load_c}
   }}
-  template <bool kRowsContiguous>
+  template <bool kMMajor>
   static JAX_MMA_DEVICE void store(uint32_t start, uint32_t stride, const Accumulator& c) {{
-    if constexpr (kRowsContiguous) {{
+    if constexpr (kMMajor) {{
       {store_columns}
     }} else {{
       {store_rows}

@@ -6,7 +6,7 @@ from jax_mma.isa.instruction import Instruction
 _HEADER = """\
 #pragma once
 
-#include "tile/numbers.cuh"
+#include "common/numbers.cuh"
 
 namespace jax_mma {{
 

@@ -30,7 +30,7 @@ class Modifiers(NamedTuple):
 def source(row: Instruction, modifiers: Modifiers, target: Target) -> KernelSource:
     members: Members = {
         "kThreads": _threads(row, target),
-        "kBlocksPerCore": 1,
+        "kCtasPerSm": 1,
         "kN": row.n,
         "kK": row.k,
         **{f"k{role}Bytes": operand_of(row, role).nbytes for role in ROLES},
@@ -40,9 +40,9 @@ def source(row: Instruction, modifiers: Modifiers, target: Target) -> KernelSour
     }
     if row.family == "wgmma":
         header = wgmma_header(row, a_in_registers=True, a_transposed=False, b_transposed=False)
-        return instantiate("WgmmaProbe", ["fragment_wgmma"], members, header, target)
+        return instantiate("WgmmaProbe", ["fragment/wgmma.cuh"], members, header, target)
     kernel = "WmmaProbe" if row.family == "wmma" else "RegisterProbe"
-    return instantiate(kernel, ["fragment"], members, warp_instruction_header(row), target)
+    return instantiate(kernel, ["fragment/warp.cuh"], members, warp_instruction_header(row), target)
 
 
 def run(

@@ -58,7 +58,7 @@ def _in_dense_form(operand: Operand, layout: Layout, form: Form) -> jax.Array:
 
 
 def _bf16_parts(array: jax.Array, count: int) -> jax.Array:
-    """As [matrix, part, ...]. Like take_part of csrc/device/tile/conversion.cuh."""
+    """As [matrix, part, ...]. Like take_part of csrc/device/common/conversion.cuh."""
     largest = float(jnp.finfo(jnp.bfloat16).max)
     rest, parts = array.astype(jnp.float32), []
     for _ in range(count):

@@ -38,7 +38,7 @@ JAX_MMA_KERNEL(jax_mma_kernel, Parameters, {bound}, 1) {{
   const auto& buffers = parameters.buffers;
   const uint32_t thread = thread_index(), lane = lane_index(), warp = thread / kWarpThreads;
   const uint32_t rank = cluster_rank();
-  const SharedAddress shared = emulator::shared_memory();  // also in less than a warp
+  const SmemAddress shared = emulator::smem_start();  // also in less than a warp
   {body}
 }}
 }}

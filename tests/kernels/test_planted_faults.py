@@ -12,44 +12,44 @@ from tests.support.oracle import assert_exact, f64, masked, small_integers
 
 SWAPPED_LANES = {
     "sm_90": Fault(
-        "tile/operands.cuh",
-        "piece = arch::lane_index() % 8;",
-        "piece = arch::lane_index() % 8 ^ 2;",
+        "sm90/operands.cuh",
+        "matrix_row = arch::lane_index() % 8;",
+        "matrix_row = arch::lane_index() % 8 ^ 2;",
     ),
     "gfx942": Fault(
-        "tile/shared_tiles.cuh",
+        "warp_mma/stage.cuh",
         "run_offset(arch::lane_index(), 0)",
         "run_offset(arch::lane_index() ^ 16, 0)",
     ),
 }
-ASYNC, REGISTER = "kernels/tiled_async_pipeline.cuh", "kernels/tiled_register_pipeline.cuh"
+ASYNC, REGISTER = "warp_mma/async_pipeline.cuh", "warp_mma/register_pipeline.cuh"
 
 # The target, whether the weight is sparse, and the fault.
 RACES = {
     "no wait for a full stage": (
         "sm_90",
         True,
-        Fault("kernels/hopper.cuh", "ring.wait_until_full();", ""),
+        Fault("sm90/kernel.cuh", "pipeline.wait_until_full();", ""),
     ),
     "no wait for an empty stage": (
         "sm_90",
         True,
-        Fault("tile/ring.cuh", "arch::mbarrier_wait(empty(index_), lap_parity_ ^ 1);", ""),
+        Fault("sm90/pipeline.cuh", "arch::mbarrier_wait(empty(index_), phase_ ^ 1);", ""),
     ),
     "a wait one group short": (
         "sm_90",
         False,
         Fault(
-            "kernels/hopper_stage.cuh",
+            "sm90/stage.cuh",
             "wgmma_wait<kGroupsInFlight>",
             "wgmma_wait<kGroupsInFlight + 1>",
         ),
     ),
-    "no proxy fence": ("sm_90", True, Fault("tile/output.cuh", "arch::fence_async_proxy();", "")),
+    "no proxy fence": ("sm_90", True, Fault("sm90/output.cuh", "arch::fence_async_proxy();", "")),
     "no barrier before the sums": (
         "sm_90",
         True,
-        Fault("kernels/hopper.cuh", "arch::sync_threads(kConsumerBarrier, kConsumerThreads);", ""),
+        Fault("sm90/kernel.cuh", "arch::sync_threads(kConsumerBarrier, kConsumerThreads);", ""),
     ),
     "a wait one stage short": (
         "sm_80",
@@ -59,12 +59,12 @@ RACES = {
     "no barrier in the loop": (
         "gfx942",
         True,
-        Fault(REGISTER, "arch::sync_block();\n        stage = other;", "stage = other;"),
+        Fault(REGISTER, "arch::sync_cta();\n        stage = other;", "stage = other;"),
     ),
     "a store past the edge": (
         "gfx942",
         True,
-        Fault("tile/warp_output.cuh", "line >= lines || ", ""),
+        Fault("warp_mma/output.cuh", "line >= lines || ", ""),
     ),
 }
 
@@ -104,7 +104,7 @@ def test_the_first_use_proof_refuses_a_wrong_lane_map_every_time(random, target)
 
 
 def test_the_first_use_proof_sees_the_lesser_parts_of_f32():
-    fault = Fault("kernels/tiled_warp.cuh", "promote(sum, of(lesser_), 1, true);", ";")
+    fault = Fault("warp_mma/warp_tile.cuh", "promote(sum, of(correction_), 1, true);", ";")
     x = np.ones((8, 64), np.float32)
     with emulate("gfx950", prove=True):
         assert_exact(jax_mma.matmul(x, x.T), np.full((8, 8), 64))

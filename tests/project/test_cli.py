@@ -184,7 +184,7 @@ def test_check_on_a_cpu(jax_mma):
 
 def test_check_goes_on_after_a_planted_fault_and_reports_it(jax_mma):
     # The last index set is read from the wrong bits. The pinned GEMM does not use this kernel.
-    fault = Fault("kernels/fragment.cuh", "multiply<Config::kSet,", "multiply<Config::kSet % 3,")
+    fault = Fault("fragment/warp.cuh", "multiply<Config::kSet,", "multiply<Config::kSet % 3,")
     with emulate("gfx942", fault=fault):
         printed = jax_mma(f"check {SMFMAC}", status=1)
     progress, report = printed.split("```text")
@@ -196,7 +196,7 @@ def test_check_goes_on_after_a_planted_fault_and_reports_it(jax_mma):
 
 @pytest.mark.sweep
 def test_check_finds_a_fault_in_the_gemm_kernel(jax_mma):
-    fault = Fault("kernels/tiled_warp.cuh", "indices[down]);", "0x44444444);")
+    fault = Fault("warp_mma/warp_tile.cuh", "metadata_[kFragmentM]);", "0x44444444);")
     with emulate("gfx942", fault=fault):
         assert f"FAILED matmul {SMFMAC}" in jax_mma(f"check {SMFMAC}", status=1)
         assert "FAILED format sparse_bf16" in jax_mma("check sparse_bf16 72", status=1)

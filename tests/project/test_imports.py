@@ -47,12 +47,17 @@ def test_the_oracle_does_not_use_the_package():
 
 
 def test_device_layers():
-    order = ["arch", "tile", "kernels"]
+    # What each folder may include of the others. No kernel family depends on another.
+    below = {
+        "arch": set(),
+        "common": {"arch"},
+        "sm90": {"arch", "common"},
+        "warp_mma": {"arch", "common"},
+        "fragment": {"arch", "common", "sm90"},
+    }
     for path in (ROOT / "csrc" / "device").rglob("*.cuh"):
-        layer, text = (
-            path.relative_to(ROOT / "csrc" / "device").parts[0],
-            path.read_text(encoding="utf-8"),
-        )
+        layer = path.relative_to(ROOT / "csrc" / "device").parts[0]
+        text = path.read_text(encoding="utf-8")
         for included in re.findall(r'#include "(\w+)/', text):
-            assert order.index(included) <= order.index(layer), path
+            assert included in below[layer] | {layer}, path
         assert layer == "arch" or not re.search(r"\basm\b|__builtin_|#include <", text), path

@@ -1,4 +1,4 @@
-"""The compile-time choices of csrc/device/kernels/hopper.cuh, and the resources that they need."""
+"""The compile-time choices of csrc/device/sm90/kernel.cuh, and the resources that they need."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""The compile-time choices of csrc/device/kernels/tiled.cuh, and their shared memory."""
+"""The compile-time choices of csrc/device/warp_mma/kernel.cuh, and their shared memory."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -99,7 +99,7 @@ class Product:
 
 @dataclass(frozen=True)
 class SharedTile:
-    """The arguments of its namesake in csrc/device/tile/shared_tiles.cuh."""
+    """The arguments of its namesake in csrc/device/warp_mma/stage.cuh."""
 
     element: NumberType
     extent: int

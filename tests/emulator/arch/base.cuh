@@ -8,12 +8,12 @@
 #define JAX_MMA_DEVICE inline
 
 // The parameter is passed by reference, which is what __grid_constant__ amounts to.
-#define JAX_MMA_KERNEL(name, Parameters, threads, blocks_per_sm)                              \
+#define JAX_MMA_KERNEL(name, Parameters, threads, ctas_per_sm)                                \
   static void name##_body(const Parameters& parameters);                                      \
   extern "C" [[gnu::visibility("default")]] const ::jax_mma::emulator::Kernel name{           \
       ::jax_mma::emulator::kProcessor,                                                        \
       [](const void* parameter) { name##_body(*static_cast<const Parameters*>(parameter)); }, \
-      sizeof(Parameters), threads, blocks_per_sm};                                            \
+      sizeof(Parameters), threads, ctas_per_sm};                                              \
   static void name##_body(const Parameters& parameters)
 
 namespace jax_mma::arch {
@@ -25,10 +25,10 @@ JAX_MMA_DEVICE To bit_cast(From value) {
   return __builtin_bit_cast(To, value);
 }
 
-using emulator::block_count;
-using emulator::block_index;
+using emulator::cta_count;
+using emulator::cta_index;
 using emulator::elect_one;
-using emulator::sync_block;
+using emulator::sync_cta;
 using emulator::sync_threads;
 using emulator::sync_warp;
 using emulator::thread_index;

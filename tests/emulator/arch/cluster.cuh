@@ -6,14 +6,14 @@
 namespace jax_mma::arch {
 
 using emulator::cluster_rank;
-using emulator::in_block;
+using emulator::map_to_cta;
 using emulator::sync_cluster;
 
 struct alignas(16) Words4 {
   uint32_t word[4];
 };
 
-JAX_MMA_DEVICE Words4 load_from_cluster(SharedAddress address) {
+JAX_MMA_DEVICE Words4 load_from_cluster(SmemAddress address) {
   Words4 loaded;
   emulator::load_from_cluster(address, &loaded, sizeof(loaded));
   return loaded;

@@ -5,12 +5,12 @@
 
 namespace jax_mma::arch {
 
-using SharedAddress = uint32_t;
+using SmemAddress = uint32_t;
 
-JAX_MMA_DEVICE SharedAddress shared_memory() {
+JAX_MMA_DEVICE SmemAddress smem_start() {
   // NVIDIA's has a shuffle, so that the whole warp must be here.
   if (emulator::kProcessor.sm) warp_index();
-  return emulator::shared_memory();
+  return emulator::smem_start();
 }
 
 template <class T>
@@ -18,16 +18,16 @@ constexpr bool kIsOneAccess = sizeof(T) <= 16 && (sizeof(T) & (sizeof(T) - 1)) =
 
 template <class T>
   requires kIsOneAccess<T>
-JAX_MMA_DEVICE T load_shared(SharedAddress address) {
+JAX_MMA_DEVICE T load_smem(SmemAddress address) {
   T value;
-  emulator::load_shared(address, &value, sizeof(T));
+  emulator::load_smem(address, &value, sizeof(T));
   return value;
 }
 
 template <class T>
   requires kIsOneAccess<T>
-JAX_MMA_DEVICE void store_shared(SharedAddress address, T value) {
-  emulator::store_shared(address, &value, sizeof(T));
+JAX_MMA_DEVICE void store_smem(SmemAddress address, T value) {
+  emulator::store_smem(address, &value, sizeof(T));
 }
 
 template <class T>
@@ -52,18 +52,18 @@ JAX_MMA_DEVICE void store_global(T* address, T value) {
 
 template <uint32_t kCount, bool kTranspose>
   requires(kCount == 1 || kCount == 2 || kCount == 4)
-JAX_MMA_DEVICE void load_matrices(uint32_t* fragments, SharedAddress row) {
+JAX_MMA_DEVICE void load_matrices(uint32_t* fragments, SmemAddress row) {
   emulator::load_matrices(row, fragments, kCount, kTranspose);
 }
 
-JAX_MMA_DEVICE uint32_t load_matrix_transposed(SharedAddress row) {
+JAX_MMA_DEVICE uint32_t load_matrix_transposed(SmemAddress row) {
   uint32_t fragment;
   load_matrices<1, true>(&fragment, row);
   return fragment;
 }
 
 template <bool kTranspose>
-JAX_MMA_DEVICE void store_matrices(SharedAddress row, uint32_t first, uint32_t second) {
+JAX_MMA_DEVICE void store_matrices(SmemAddress row, uint32_t first, uint32_t second) {
   uint32_t fragments[] = {first, second};
   emulator::store_matrices(row, fragments, 2, kTranspose);
 }

@@ -24,20 +24,20 @@ JAX_MMA_DEVICE void prefetch_tensor_map(const TensorMap& map) {
   emulator::prefetch_tensor_map(&map);
 }
 
-JAX_MMA_DEVICE void tma_load(SharedAddress destination, const TensorMap& map, BoxOrigin origin,
-                             SharedAddress barrier, CachePolicy) {
+JAX_MMA_DEVICE void tma_load(SmemAddress destination, const TensorMap& map, BoxOrigin origin,
+                             SmemAddress barrier, CachePolicy) {
   emulator::tma_load(destination, &map, origin, barrier);
 }
 
-JAX_MMA_DEVICE void tma_load_multicast(SharedAddress destination, const TensorMap& map,
-                                       BoxOrigin origin, SharedAddress barrier, uint16_t blocks,
+JAX_MMA_DEVICE void tma_load_multicast(SmemAddress destination, const TensorMap& map,
+                                       BoxOrigin origin, SmemAddress barrier, uint16_t blocks,
                                        CachePolicy) {
   emulator::tma_load_multicast(destination, &map, origin, barrier, blocks);
 }
 
 using emulator::fence_async_proxy;
 
-JAX_MMA_DEVICE void tma_store(const TensorMap& map, BoxOrigin origin, SharedAddress source) {
+JAX_MMA_DEVICE void tma_store(const TensorMap& map, BoxOrigin origin, SmemAddress source) {
   emulator::tma_store(&map, origin, source);
 }
 

@@ -18,18 +18,18 @@ JAX_MMA_DEVICE void wgmma_wait() {
 // The machine finds accumulators in memory, so that is where they are pinned.
 template <class T>
   requires(sizeof(T) == 4)
-JAX_MMA_DEVICE void pin_register(T& value) {
+JAX_MMA_DEVICE void fence_operand(T& value) {
   asm volatile("" ::"r"(&value) : "memory");
 }
 
 template <uint32_t kRegisters>
-JAX_MMA_DEVICE void shrink_registers() {
-  emulator::shrink_registers(kRegisters);
+JAX_MMA_DEVICE void dealloc_registers() {
+  emulator::dealloc_registers(kRegisters);
 }
 
 template <uint32_t kRegisters>
-JAX_MMA_DEVICE void grow_registers() {
-  emulator::grow_registers(kRegisters);
+JAX_MMA_DEVICE void alloc_registers() {
+  emulator::alloc_registers(kRegisters);
 }
 
 }  // namespace jax_mma::arch

@@ -11,7 +11,7 @@ thread_local Cluster* current_cluster;
 // setmaxnreg.
 uint32_t entry_registers(const Kernel& kernel) {
   constexpr uint32_t kRegistersPerSm = 65536;
-  return std::min(kRegistersPerSm / (kernel.max_threads * kernel.blocks_per_sm) / 8 * 8, 255u);
+  return std::min(kRegistersPerSm / (kernel.max_threads * kernel.ctas_per_sm) / 8 * 8, 255u);
 }
 
 void exit_thread(Thread& thread) {

@@ -20,29 +20,29 @@ struct Kernel {
   Processor processor;
   void (*run)(const void* parameter);
   unsigned parameter_bytes;
-  unsigned max_threads, blocks_per_sm;  // the launch bounds
+  unsigned max_threads, ctas_per_sm;  // the launch bounds
 };
 
 // threads.cc
 unsigned thread_index();
-unsigned block_index();
-unsigned block_count();
+unsigned cta_index();
+unsigned cta_count();
 unsigned cluster_rank();
 unsigned warp_index();
 bool elect_one();
 void sync_warp();
 void sync_threads(unsigned id, unsigned threads);
-void sync_block();
+void sync_cta();
 void sync_cluster();
-void shrink_registers(unsigned registers);
-void grow_registers(unsigned registers);
+void dealloc_registers(unsigned registers);
+void alloc_registers(unsigned registers);
 
 // memory.cc
-unsigned shared_memory();
-unsigned in_block(unsigned address, unsigned rank);
-void load_shared(unsigned address, void* value, unsigned bytes);
+unsigned smem_start();
+unsigned map_to_cta(unsigned address, unsigned rank);
+void load_smem(unsigned address, void* value, unsigned bytes);
 void load_from_cluster(unsigned address, void* value, unsigned bytes);
-void store_shared(unsigned address, const void* value, unsigned bytes);
+void store_smem(unsigned address, const void* value, unsigned bytes);
 void load_global(const void* address, void* value, unsigned bytes);
 void store_global(void* address, const void* value, unsigned bytes);
 void load_matrices(unsigned row, unsigned* fragments, unsigned count, bool transpose);

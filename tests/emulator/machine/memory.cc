@@ -46,15 +46,13 @@ void move_matrices(const char* instruction, const Operation& operation, MatrixOp
 
 }  // namespace
 
-unsigned shared_memory() {
-  return in_block(this_thread().processor().shared_start, cluster_rank());
-}
+unsigned smem_start() { return map_to_cta(this_thread().processor().shared_start, cluster_rank()); }
 
-unsigned in_block(unsigned address, unsigned rank) {
+unsigned map_to_cta(unsigned address, unsigned rank) {
   return rank << kRankShift | offset_of(address);
 }
 
-void load_shared(unsigned address, void* value, unsigned bytes) {
+void load_smem(unsigned address, void* value, unsigned bytes) {
   const Thread& thread = this_thread();
   std::memcpy(value, thread.access(thread.own_block(address), address, bytes, kLoad), bytes);
 }
@@ -65,7 +63,7 @@ void load_from_cluster(unsigned address, void* value, unsigned bytes) {
   std::memcpy(value, thread.access(owner, address, bytes, kLoad), bytes);
 }
 
-void store_shared(unsigned address, const void* value, unsigned bytes) {
+void store_smem(unsigned address, const void* value, unsigned bytes) {
   const Thread& thread = this_thread();
   std::memcpy(thread.access(thread.own_block(address), address, bytes, kStore), value, bytes);
 }

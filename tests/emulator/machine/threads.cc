@@ -26,8 +26,8 @@ void set_registers(Meeting::Instruction instruction, Action action) {
 }  // namespace
 
 unsigned thread_index() { return this_thread().index; }
-unsigned block_index() { return this_thread().block.index; }
-unsigned block_count() { return this_thread().block.cluster.launch.blocks; }
+unsigned cta_index() { return this_thread().block.index; }
+unsigned cta_count() { return this_thread().block.cluster.launch.blocks; }
 unsigned cluster_rank() { return this_thread().block.rank; }
 
 unsigned warp_index() {
@@ -59,7 +59,7 @@ void sync_threads(unsigned id, unsigned threads) {
   });
 }
 
-void sync_block() {
+void sync_cta() {
   Thread& thread = this_thread();
   Warp& warp = thread.warp;
   warp.meeting.attend({"the block's barrier"}, warp.lanes, [&] {
@@ -73,7 +73,7 @@ void sync_cluster() {
   cluster.barrier.pass(thread.warp, {"barrier.cluster"}, cluster.threads.size());
 }
 
-void shrink_registers(unsigned registers) {
+void dealloc_registers(unsigned registers) {
   set_registers({"setmaxnreg.dec", registers}, [&](Block& block, uint32_t held) {
     require(registers <= held, "cannot shrink from ", held, " registers to ", registers);
     block.spare_registers += held - registers;
@@ -81,7 +81,7 @@ void shrink_registers(unsigned registers) {
   });
 }
 
-void grow_registers(unsigned registers) {
+void alloc_registers(unsigned registers) {
   set_registers({"setmaxnreg.inc", registers}, [&](Block& block, uint32_t held) {
     require(registers >= held, "cannot grow from ", held, " registers to ", registers);
     while (block.spare_registers < registers - held) block.register_waiters.wait();

@@ -14,8 +14,8 @@ WGMMA = wgmma_header(
 # Warp 4 of each of two blocks loads half a tile into both, twice, through a ring of one stage.
 # The warpgroup sums the tile's products with itself, and stores the sums through shared memory.
 PIPELINE = """
-  const SharedAddress tile = shared, staged = shared + 8192;
-  const SharedAddress full = shared + 12288, empty = full + 8;
+  const SmemAddress tile = shared, staged = shared + 8192;
+  const SmemAddress full = shared + 12288, empty = full + 8;
   if (thread == 0) {
     mbarrier_init(full, 1);
     mbarrier_init(empty, 8);
@@ -39,9 +39,9 @@ PIPELINE = """
       multiply(d, descriptor, descriptor);
       wgmma_commit();
       wgmma_wait<0>();
-      if (lane < 2) mbarrier_arrive(in_block(empty, lane));
+      if (lane < 2) mbarrier_arrive(map_to_cta(empty, lane));
     }
-    for (int i = 0; i < 4; ++i) store_shared(staged + 16 * thread + 4 * i, d[i]);
+    for (int i = 0; i < 4; ++i) store_smem(staged + 16 * thread + 4 * i, d[i]);
     fence_async_proxy();
     sync_threads(1, 128);
     if (thread == 0) {
@@ -92,7 +92,7 @@ SPOILT_LINES = [
     ("sync_cluster(); /* start */", "", "races with an earlier mbarrier_init"),
     (
         "sync_cluster(); /* start */",
-        "load_from_cluster(in_block(tile, 1));",
+        "load_from_cluster(map_to_cta(tile, 1));",
         "before that block has started",
     ),
     ("sync_cluster(); /* end */", "", "block . exits while .* in use by warp"),
@@ -101,7 +101,11 @@ SPOILT_LINES = [
     ("(full, 8192)", "(full, 4096)", "more bytes are loaded than expected"),
     ("(full, 8192)", "(full, 8208)", "threads 0 to 127 wait on .* 8192 of 8208 bytes"),
     ("(full, 8192)", "(full, 1 << 20)", r"more than 2\^20 - 1 bytes"),
-    ("mbarrier_wait(full, step);", "mbarrier_wait(in_block(full, 0), step);", "not in this block"),
+    (
+        "mbarrier_wait(full, step);",
+        "mbarrier_wait(map_to_cta(full, 0), step);",
+        "not in this block",
+    ),
     ("staged + 16 * thread", "full", "overwrites the barrier"),
     # Loads
     (
@@ -120,7 +124,7 @@ SPOILT_LINES = [
     # Products
     ("wgmma_wait<0>();", "wgmma_wait<1>();", "TMA load .* races with an earlier wgmma"),
     ("wgmma_commit();", "", "TMA load .* races with an earlier wgmma"),
-    ("wgmma_commit();", "wgmma_commit(); store_shared(tile, 0);", "store .* earlier wgmma"),
+    ("wgmma_commit();", "wgmma_commit(); store_smem(tile, 0);", "store .* earlier wgmma"),
     ("wgmma_commit();", "wgmma_commit(); d[1] *= 2;", "written while its wgmma was in flight"),
     ("wgmma_commit();", "for (int i = 0; i <= !warp; ++i) wgmma_commit();", "numbers of groups"),
     ("wgmma_fence();", "", "wgmma_fence is missing before the first"),
@@ -142,7 +146,7 @@ SPOILT_LINES = [
         "needs a proxy fence, and then a barrier",
     ),
     ("sync_threads(1, 128);", "sync_threads(1, 160);", "at bar.sync, which 4 of 5 warps"),
-    ("tma_store_commit();", "store_shared(staged, 0);", "store .* earlier TMA store"),
+    ("tma_store_commit();", "store_smem(staged, 0);", "store .* earlier TMA store"),
     ("tma_store_wait_read<0>", "tma_store_wait_read<1>", "exits while .* TMA stores of thread 0"),
     ("{0, 0, rank}", "{0, -1u, rank}", "negative coordinates"),
     ("{0, 0, rank}", "{0, 0, 0}", "never wrote byte 2048 of result 0"),
@@ -157,11 +161,11 @@ def test_a_spoilt_pipeline_is_reported(old, new, message):
 
 
 FAULTY_KERNELS = [
-    ("load_shared<int>(0);", "block 0, thread 0: the load at shared offset 0x0 .* out of range"),
-    ("load_shared<int>(shared + 16384);", "out of range"),
-    ("load_shared<Words4>(shared + 8);", "not aligned to 16 bytes"),
-    ("if (lane == 0) store_shared(shared, warp);", r"store .* earlier store \(warp 0"),
-    ("if (warp) store_shared(shared, 0); else load_shared<int>(shared);", "earlier load"),
+    ("load_smem<int>(0);", "block 0, thread 0: the load at shared offset 0x0 .* out of range"),
+    ("load_smem<int>(shared + 16384);", "out of range"),
+    ("load_smem<Words4>(shared + 8);", "not aligned to 16 bytes"),
+    ("if (lane == 0) store_smem(shared, warp);", r"store .* earlier store \(warp 0"),
+    ("if (warp) store_smem(shared, 0); else load_smem<int>(shared);", "earlier load"),
     ("load_global(buffers[0] + 4);", "outside the operands, at byte 16 of operand 0"),
     ("load_global(buffers[0] - 1);", "outside the operands"),
     ("load_global((uint32_t*)((char*)buffers[0] + 2));", "not aligned to 4 bytes"),
@@ -169,16 +173,16 @@ FAULTY_KERNELS = [
     ("mbarrier_init(shared, 0);", "cannot count 0 arrivals"),
     ("mbarrier_init(shared, 1); mbarrier_wait(shared, 2);", "parity 2"),
     ("prefetch_tensor_map(maps[0]);", "never encoded"),
-    ("tma_load(shared, maps[0], {}, in_block(shared, 1), 0);", "which is in another block"),
+    ("tma_load(shared, maps[0], {}, map_to_cta(shared, 1), 0);", "which is in another block"),
     ("if (lane) elect_one();", "needs a whole warp"),
-    ("if (lane) shared_memory();", "shfl.sync needs a whole warp"),
+    ("if (lane) smem_start();", "shfl.sync needs a whole warp"),
     ("sync_threads(lane % 2, 128);", "passes 1 to bar.sync where other lanes passed 0"),
     ("sync_threads(0, 100);", "whole warps"),
-    ("if (warp) shrink_registers<40>();", "which 96 of 128 threads of the warpgroup"),
-    ("shrink_registers<20>();", "multiple of 8 from 24"),
-    ("shrink_registers<176>();", "cannot shrink from 168"),
-    ("grow_registers<160>();", "cannot grow from 168"),
-    ("if (warp < 8) grow_registers<240>(); else shrink_registers<40>();", "has 56 to spare"),
+    ("if (warp) dealloc_registers<40>();", "which 96 of 128 threads of the warpgroup"),
+    ("dealloc_registers<20>();", "multiple of 8 from 24"),
+    ("dealloc_registers<176>();", "cannot shrink from 168"),
+    ("alloc_registers<160>();", "cannot grow from 168"),
+    ("if (warp < 8) alloc_registers<240>(); else dealloc_registers<40>();", "has 56 to spare"),
     (
         """if (warp >= 4) return;
         float d[6] = {};
@@ -197,7 +201,7 @@ def test_a_faulty_kernel_is_reported(body, message):
 
 def test_an_access_to_a_block_that_has_exited_is_reported():
     # The last block to reach a barrier is the first to leave it.
-    body = "sync_cluster(); if (rank == 0) load_from_cluster(in_block(shared, 1));"
+    body = "sync_cluster(); if (rank == 0) load_from_cluster(map_to_cta(shared, 1));"
     with pytest.raises(DriverError, match="after that block has exited"):
         launch(body, blocks=2, cluster=2, threads=1)
 

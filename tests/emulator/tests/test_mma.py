@@ -285,12 +285,12 @@ def run_wmma(statements, memory, offset=0, lane_offset=0, stride=128, warps=1):
       }} }}"""
     body = """
       for (uint32_t i = lane; warp == 0 && i < 3072; i += 32) {
-        store_shared(shared + 4 * i, buffers[0][i]);
+        store_smem(shared + 4 * i, buffers[0][i]);
       }
-      sync_block();
+      sync_cta();
       multiply(shared + buffers[1][0] + buffers[1][1] * lane, buffers[1][2]);
       for (uint32_t i = lane; i < 3072; i += 32) {
-        store_global(buffers[2] + i, load_shared<uint32_t>(shared + 4 * i));
+        store_global(buffers[2] + i, load_smem<uint32_t>(shared + 4 * i));
       }
     """
     after = np.zeros_like(memory)

@@ -39,8 +39,8 @@ def as_floats(words, dtype):
 
 def test_indices():
     body = """
-      const uint32_t values[] = {block_index(), block_count(), rank, warp_index(), lane};
-      uint32_t* mine = out + 5 * (64 * block_index() + thread);
+      const uint32_t values[] = {cta_index(), cta_count(), rank, warp_index(), lane};
+      uint32_t* mine = out + 5 * (64 * cta_index() + thread);
       for (uint32_t value : values) store_global(mine++, value);
     """
     expected = [[b, 4, b % 2, t // 32, t % 32] for b in range(4) for t in range(64)]
@@ -55,17 +55,17 @@ def test_one_lane_of_each_warp_is_elected():
 
 def test_each_block_starts_with_nan_in_shared_memory():
     body = """
-      store_global(out + block_index(), load_shared<uint32_t>(shared));
-      store_shared(shared, 0u);
+      store_global(out + cta_index(), load_smem<uint32_t>(shared));
+      store_smem(shared, 0u);
     """
     assert words_from(body, 2, blocks=2, threads=1).tolist() == [0xFFFFFFFF] * 2
 
 
 def test_blocks_of_a_cluster_read_each_others_memory():
     body = """
-      store_shared(shared, Words4{{0, 0, 0, 10 + rank}});
+      store_smem(shared, Words4{{0, 0, 0, 10 + rank}});
       sync_cluster();
-      store_global(out + rank, load_from_cluster(in_block(shared, (rank + 1) % 3)).word[3]);
+      store_global(out + rank, load_from_cluster(map_to_cta(shared, (rank + 1) % 3)).word[3]);
       sync_cluster();
     """
     assert words_from(body, 3, blocks=3, cluster=3, threads=1).tolist() == [11, 12, 10]
@@ -77,16 +77,16 @@ def test_barriers_do_not_wait_for_threads_that_have_exited():
 
 def test_a_ring_hands_values_from_one_warp_to_another():
     body = """
-      const SharedAddress full = shared + 8, empty = shared + 16;
+      const SmemAddress full = shared + 8, empty = shared + 16;
       if (thread == 0) mbarrier_init(full, 1), mbarrier_init(empty, 1);
       sync_threads(0, 64);
       for (uint32_t i = 0; i < 5 && lane == 0; ++i) {
         if (warp == 1) {
           mbarrier_wait(empty, ~i & 1);
-          store_shared(shared, i * i);
+          store_smem(shared, i * i);
         } else {
           mbarrier_wait(full, i & 1);
-          store_global(out + i, load_shared<uint32_t>(shared));
+          store_global(out + i, load_smem<uint32_t>(shared));
         }
         mbarrier_arrive(warp == 1 ? full : empty);
       }
@@ -95,12 +95,12 @@ def test_a_ring_hands_values_from_one_warp_to_another():
 
 
 def test_registers_pass_between_warpgroups():
-    launch("if (warp < 8) grow_registers<232>(); else shrink_registers<40>();", threads=384)
+    launch("if (warp < 8) alloc_registers<232>(); else dealloc_registers<40>();", threads=384)
 
 
 def test_ldmatrix_transposes():
     body = """
-      store_shared(shared + 4 * lane, 2 * lane | (2 * lane + 1) << 16);
+      store_smem(shared + 4 * lane, 2 * lane | (2 * lane + 1) << 16);
       sync_warp();
       store_global(out + lane, load_matrix_transposed(lane < 8 ? shared + 16 * (7 - lane) : 0));
     """
@@ -115,7 +115,7 @@ def test_stmatrix(transpose):
       store_matrices<{int(transpose)}>(lane < 16 ? shared + 16 * lane : 0, pair, pair + 0x400040);
       sync_warp();
       for (uint32_t i = lane; i < 64; i += 32) {{
-        store_global(out + i, load_shared<uint32_t>(shared + 4 * i));
+        store_global(out + i, load_smem<uint32_t>(shared + 4 * i));
       }}
     """
     stored = words_from(body, 64, threads=32).view(np.uint16).reshape(2, 8, 8)
@@ -137,14 +137,14 @@ def test_tma_load_swizzles_and_fills_with_zeros(swizzle, line, column):
     width = swizzle // 2 or 24
     body = """
       const uint32_t* given = buffers[1];
-      const SharedAddress barrier = shared + 8192;
+      const SmemAddress barrier = shared + 8192;
       mbarrier_init(barrier, 1);
       fence_mbarrier_init();
       mbarrier_arrive_expecting(barrier, given[2]);
       tma_load(shared, maps[0], {given[0], given[1], 1}, barrier, cache_policy(false));
       mbarrier_wait(barrier, 0);
       for (uint32_t i = 0; i < given[2] / 4; ++i) {
-        store_global(out + i, load_shared<uint32_t>(shared + 4 * i));
+        store_global(out + i, load_smem<uint32_t>(shared + 4 * i));
       }
     """
     loaded = words_from(
@@ -164,7 +164,7 @@ def test_tma_store_unswizzles_and_stays_inside_the_tensor(swizzle):
     box = np.arange(8 * width, dtype=np.uint32).reshape(8, width)
     result = np.zeros((1, 5, width - 4), np.uint32)
     body = """
-      for (uint32_t i = 0; i < buffers[1][0]; ++i) store_shared(shared + 4 * i, buffers[0][i]);
+      for (uint32_t i = 0; i < buffers[1][0]; ++i) store_smem(shared + 4 * i, buffers[0][i]);
       fence_async_proxy();
       tma_store(maps[0], {0, 0, 0}, shared);
       tma_store_commit();
@@ -183,14 +183,14 @@ def test_tma_store_unswizzles_and_stays_inside_the_tensor(swizzle):
 def test_multicast_reaches_the_named_blocks():
     tensor = np.full((1, 1, 4), 7, np.uint32)
     body = """
-      const SharedAddress barrier = shared + 128;
+      const SmemAddress barrier = shared + 128;
       mbarrier_init(barrier, 1);
       fence_mbarrier_init();
       sync_cluster();
       if (rank == 0) tma_load_multicast(shared, maps[0], {0, 0, 0}, barrier, 0b101, 0);
       mbarrier_arrive_expecting(barrier, rank == 1 ? 0 : 16);
       mbarrier_wait(barrier, 0);
-      store_global(out + rank, load_shared<uint32_t>(shared));
+      store_global(out + rank, load_smem<uint32_t>(shared));
     """
     maps = [TensorMap(tensor, (1, 1, 4))]
     seen = words_from(body, 3, operands=[tensor], maps=maps, blocks=3, cluster=3, threads=1)

@@ -17,11 +17,11 @@ COPIES = """
   copy_async(shared + 1024 + 16 * thread, thread % 2 ? nullptr : source + thread, thread % 2 == 0);
   copy_async_commit(); /* second */
   copy_async_wait<1>();
-  sync_block(); /* first */
-  store_global(result + thread, load_shared<Words4>(shared + 16 * (63 - thread)));
+  sync_cta(); /* first */
+  store_global(result + thread, load_smem<Words4>(shared + 16 * (63 - thread)));
   copy_async_wait<0>();
-  sync_block();
-  store_global(result + 64 + thread, load_shared<Words4>(shared + 1024 + 16 * (63 - thread)));
+  sync_cta();
+  store_global(result + 64 + thread, load_smem<Words4>(shared + 1024 + 16 * (63 - thread)));
 """
 
 
@@ -46,7 +46,7 @@ def test_cp_async_copies_or_fills_with_zeros():
         ("wait<1>", "wait<2>", "load .* races with an earlier cp.async"),
         ("copy_async_commit(); /* second */", "", "load .* races with an earlier cp.async"),
         ("copy_async_wait<1>", "if (lane) copy_async_wait<1>", "the copies of thread"),
-        ("sync_block(); /* first */", "sync_warp();", "races with an earlier load"),
+        ("sync_cta(); /* first */", "sync_warp();", "races with an earlier load"),
         ("copy_async_wait<0>();", "copy_async(shared, source, true);", "cp.async .* races with"),
         ("copy_async_wait<0>();", "return;", "exits while .* the copies of thread"),
         ("source + thread, true", "source + thread + 1, true", "outside the operands"),
@@ -63,7 +63,7 @@ def test_a_spoilt_copy_is_reported(old, new, message):
 @pytest.mark.parametrize(("count", "transpose"), [(2, True), (4, False)])
 def test_ldmatrix_loads_several_matrices(count, transpose):
     body = f"""
-      store_shared(shared + 16 * lane, load_global(reinterpret_cast<Words4*>(buffers[0]) + lane));
+      store_smem(shared + 16 * lane, load_global(reinterpret_cast<Words4*>(buffers[0]) + lane));
       sync_warp();
       uint32_t fragments[{count}];
       load_matrices<{count}, {int(transpose)}>(fragments, shared + 16 * lane);
@@ -94,9 +94,9 @@ def test_rounding(target, expression, expected):
 @pytest.mark.parametrize(("target", "width"), [("gfx942", 64), ("gfx1201", 32)])
 def test_waves_have_the_targets_width_and_lds_starts_at_zero(target, width):
     body = """
-      store_shared(16 * thread, Words4{{warp_index(), lane, shared, block_index()}});
-      sync_block();
-      const Words4 opposite = load_shared<Words4>(16 * (127 - thread));
+      store_smem(16 * thread, Words4{{warp_index(), lane, shared, cta_index()}});
+      sync_cta();
+      const Words4 opposite = load_smem<Words4>(16 * (127 - thread));
       store_global(reinterpret_cast<Words4*>(buffers[0]) + thread, opposite);
     """
     result = np.ones((128, 4), np.uint32)
@@ -105,16 +105,16 @@ def test_waves_have_the_targets_width_and_lds_starts_at_zero(target, width):
 
 
 def test_the_blocks_barrier_does_not_wait_for_warps_that_have_exited():
-    launch("if (warp % 2 == 0) sync_block();", target="gfx942", threads=256)
+    launch("if (warp % 2 == 0) sync_cta();", target="gfx942", threads=256)
 
 
 @pytest.mark.parametrize(
     ("target", "body", "message"),
     [
-        ("gfx942", "if (lane == 0) store_shared(0, 0);", r"earlier store \(warp 0"),
-        ("gfx942", "load_shared<int>(16384);", "out of range"),
+        ("gfx942", "if (lane == 0) store_smem(0, 0);", r"earlier store \(warp 0"),
+        ("gfx942", "load_smem<int>(16384);", "out of range"),
         ("gfx942", "if (lane < 32) warp_index();", "needs a whole warp"),
-        ("sm_80", "if (warp) sync_block(); else sync_threads(1, 64);", "which 3 of 4 warps"),
+        ("sm_80", "if (warp) sync_cta(); else sync_threads(1, 64);", "which 3 of 4 warps"),
         ("sm_75", "copy_async_commit();", "sm_75 has no cp.async"),
         ("sm_70", "load_matrix_transposed(shared);", "sm_70 has no ldmatrix"),
         ("sm_89", "store_matrices<false>(shared, 0, 0);", "sm_89 has no stmatrix"),
@@ -140,7 +140,7 @@ def test_an_illegal_launch_is_refused(target, options, message):
 
 
 def test_lds_needs_no_opt_in():
-    launch("load_shared<int>(163836);", target="gfx950", shared_bytes=163840)
+    launch("load_smem<int>(163836);", target="gfx950", shared_bytes=163840)
 
 
 def test_every_gpu_target_is_emulated_with_the_shared_memory_that_the_planner_assumes():

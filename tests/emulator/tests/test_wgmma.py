@@ -16,7 +16,7 @@ A_START, TILE_BYTES = 1024, 24576
 
 ONE_PRODUCT = f"""
   for (uint32_t word = thread; word < {2 * TILE_BYTES // 4}; word += 128) {{
-    store_shared(shared + 4 * word, buffers[0][word]);
+    store_smem(shared + 4 * word, buffers[0][word]);
   }}
   fence_async_proxy();
   sync_threads(0, 128);

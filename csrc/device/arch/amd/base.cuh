@@ -9,10 +9,10 @@
 
 // Opens the definition of a kernel that takes one struct, `parameters`. The compiler fits the
 // registers to the waves that each of a compute unit's four SIMDs then holds.
-#define JAX_MMA_KERNEL(name, Parameters, threads, blocks_per_core)                           \
+#define JAX_MMA_KERNEL(name, Parameters, threads, ctas_per_sm)                               \
   extern "C" __attribute__((                                                                 \
       amdgpu_kernel, visibility("protected"), amdgpu_flat_work_group_size(threads, threads), \
-      amdgpu_waves_per_eu((threads / target::kWarpThreads * blocks_per_core + 3) / 4))) void \
+      amdgpu_waves_per_eu((threads / target::kWarpThreads * ctas_per_sm + 3) / 4))) void     \
   name(const Parameters parameters)
 
 namespace jax_mma::arch {
@@ -26,7 +26,7 @@ JAX_MMA_DEVICE To bit_cast(From value) {
 
 JAX_MMA_DEVICE uint32_t thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 JAX_MMA_DEVICE uint32_t lane_index() { return thread_index() % kWarpThreads; }
-JAX_MMA_DEVICE uint32_t block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+JAX_MMA_DEVICE uint32_t cta_index() { return __builtin_amdgcn_workgroup_id_x(); }
 
 // In a scalar register, so that addresses derived from it stay there.
 JAX_MMA_DEVICE uint32_t warp_index() {
@@ -40,7 +40,7 @@ JAX_MMA_DEVICE void sync_warp() {
 }
 
 // It orders only shared memory, so that loads from global memory stay in flight across it.
-JAX_MMA_DEVICE void sync_block() {
+JAX_MMA_DEVICE void sync_cta() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");

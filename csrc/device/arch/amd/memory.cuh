@@ -6,7 +6,7 @@
 namespace jax_mma::arch {
 
 // A byte address in the local data share.
-using SharedAddress = uint32_t;
+using SmemAddress = uint32_t;
 
 namespace detail {
 
@@ -25,25 +25,25 @@ struct Bits<1> {
 };
 
 template <class T>
-using InShared = __attribute__((address_space(3), may_alias)) typename Bits<sizeof(T)>::Type;
+using InSmem = __attribute__((address_space(3), may_alias)) typename Bits<sizeof(T)>::Type;
 template <class T>
 using InGlobal = __attribute__((address_space(1), may_alias)) typename Bits<sizeof(T)>::Type;
 
-extern "C" __attribute__((address_space(3), aligned(16))) uint8_t dynamic_shared_memory[];
+extern "C" __attribute__((address_space(3), aligned(16))) uint8_t dynamic_smem[];
 
 }  // namespace detail
 
 // Addresses count from the start of the block's dynamic shared memory.
-JAX_MMA_DEVICE SharedAddress shared_memory() { return 0; }
+JAX_MMA_DEVICE SmemAddress smem_start() { return 0; }
 
 template <class T>
-JAX_MMA_DEVICE T load_shared(SharedAddress address) {
-  return bit_cast<T>(*(const detail::InShared<T>*)(detail::dynamic_shared_memory + address));
+JAX_MMA_DEVICE T load_smem(SmemAddress address) {
+  return bit_cast<T>(*(const detail::InSmem<T>*)(detail::dynamic_smem + address));
 }
 
 template <class T>
-JAX_MMA_DEVICE void store_shared(SharedAddress address, T value) {
-  *(detail::InShared<T>*)(detail::dynamic_shared_memory + address) =
+JAX_MMA_DEVICE void store_smem(SmemAddress address, T value) {
+  *(detail::InSmem<T>*)(detail::dynamic_smem + address) =
       bit_cast<typename detail::Bits<sizeof(T)>::Type>(value);
 }
 
@@ -79,6 +79,6 @@ JAX_MMA_DEVICE void store_global(T* address, T value) {
 
 // Never defined: target::kLoadsMatrices is false.
 template <uint32_t kCount, bool kTranspose>
-void load_matrices(uint32_t* fragments, SharedAddress row);
+void load_matrices(uint32_t* fragments, SmemAddress row);
 
 }  // namespace jax_mma::arch

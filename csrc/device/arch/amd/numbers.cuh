@@ -12,7 +12,7 @@ struct f16 {
   uint16_t bits;
 };
 
-// The compiler expands these inline. tile/math.cuh builds the rest from them.
+// The compiler expands these inline. common/math.cuh builds the rest from them.
 JAX_MMA_DEVICE float fabsf(float x) { return __builtin_fabsf(x); }
 JAX_MMA_DEVICE float copysignf(float x, float sign) { return __builtin_copysignf(x, sign); }
 JAX_MMA_DEVICE float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }

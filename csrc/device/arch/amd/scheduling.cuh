@@ -20,7 +20,7 @@ JAX_MMA_DEVICE uint32_t same_in_all_lanes(uint32_t value) {
 // within it three others follow each of those, which is how many issue while the shortest one runs.
 // Left alone, or asked for this over a whole loop, the compiler bunches each kind together.
 template <uint32_t kProducts>
-JAX_MMA_DEVICE void interleave_products() {
+JAX_MMA_DEVICE void interleave_mmas() {
   constexpr int kVector = 0x2, kScalar = 0x4, kMatrix = 0x8, kGlobalRead = 0x20, kShared = 0x80;
 #pragma unroll
   for (uint32_t i = 0; i < kProducts; ++i) {

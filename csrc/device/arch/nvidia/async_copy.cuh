@@ -6,7 +6,7 @@
 namespace jax_mma::arch {
 
 // If the source is not `present`, zeros arrive and nothing is read.
-JAX_MMA_DEVICE void copy_async(SharedAddress destination, const void* source, bool present) {
+JAX_MMA_DEVICE void copy_async(SmemAddress destination, const void* source, bool present) {
   // A size in place of the predicate would cost several instructions for each copy.
   asm volatile(
       "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"

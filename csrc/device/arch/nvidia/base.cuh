@@ -8,9 +8,9 @@
 
 // Opens the definition of a kernel that takes one struct, `parameters`. The launch bounds also fix
 // the register count at entry, without which the assembler drops `setmaxnreg`.
-#define JAX_MMA_KERNEL(name, Parameters, threads, blocks_per_sm) \
-  extern "C" __global__ __launch_bounds__(                       \
-      threads, blocks_per_sm) void name(const __grid_constant__ Parameters parameters)
+#define JAX_MMA_KERNEL(name, Parameters, threads, ctas_per_sm) \
+  extern "C" __global__ __launch_bounds__(                     \
+      threads, ctas_per_sm) void name(const __grid_constant__ Parameters parameters)
 
 namespace jax_mma::arch {
 
@@ -26,8 +26,8 @@ JAX_MMA_DEVICE To bit_cast(From value) {
 
 JAX_MMA_DEVICE uint32_t thread_index() { return threadIdx.x; }
 JAX_MMA_DEVICE uint32_t lane_index() { return threadIdx.x % kWarpThreads; }
-JAX_MMA_DEVICE uint32_t block_index() { return blockIdx.x; }
-JAX_MMA_DEVICE uint32_t block_count() { return gridDim.x; }
+JAX_MMA_DEVICE uint32_t cta_index() { return blockIdx.x; }
+JAX_MMA_DEVICE uint32_t cta_count() { return gridDim.x; }
 
 // The whole warp must call this. The shuffle tells the compiler that all lanes agree, so that
 // addresses derived from the index stay in uniform registers.
@@ -42,7 +42,7 @@ JAX_MMA_DEVICE bool elect_one() {
 }
 
 JAX_MMA_DEVICE void sync_warp() { __syncwarp(); }
-JAX_MMA_DEVICE void sync_block() { __syncthreads(); }
+JAX_MMA_DEVICE void sync_cta() { __syncthreads(); }
 
 // Waits until `threads` threads, in whole warps, have reached hardware barrier `id` (0 to 15).
 JAX_MMA_DEVICE void sync_threads(uint32_t id, uint32_t threads) {

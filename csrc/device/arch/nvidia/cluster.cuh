@@ -17,8 +17,8 @@ JAX_MMA_DEVICE void sync_cluster() {
 }
 
 // The same place in the shared memory of block `rank`.
-JAX_MMA_DEVICE SharedAddress in_block(SharedAddress address, uint32_t rank) {
-  SharedAddress mapped;
+JAX_MMA_DEVICE SmemAddress map_to_cta(SmemAddress address, uint32_t rank) {
+  SmemAddress mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
   return mapped;
 }
@@ -27,8 +27,8 @@ struct alignas(16) Words4 {
   uint32_t word[4];
 };
 
-// `address` comes from in_block.
-JAX_MMA_DEVICE Words4 load_from_cluster(SharedAddress address) {
+// `address` comes from map_to_cta.
+JAX_MMA_DEVICE Words4 load_from_cluster(SmemAddress address) {
   Words4 loaded;
   asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(loaded.word[0]), "=r"(loaded.word[1]), "=r"(loaded.word[2]),

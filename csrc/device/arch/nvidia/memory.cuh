@@ -6,13 +6,13 @@
 namespace jax_mma::arch {
 
 // A byte address in the shared window. In a cluster its upper bits hold the block's rank.
-using SharedAddress = uint32_t;
+using SmemAddress = uint32_t;
 
 // The start of the block's dynamic shared memory, aligned to 1024 bytes. The whole warp must call
 // this. Without the shuffle the assembler rereads a slow special register in every loop iteration.
-JAX_MMA_DEVICE SharedAddress shared_memory() {
-  extern __shared__ __align__(1024) uint8_t dynamic_shared_memory[];
-  const auto start = static_cast<SharedAddress>(__cvta_generic_to_shared(dynamic_shared_memory));
+JAX_MMA_DEVICE SmemAddress smem_start() {
+  extern __shared__ __align__(1024) uint8_t dynamic_smem[];
+  const auto start = static_cast<SmemAddress>(__cvta_generic_to_shared(dynamic_smem));
   return __shfl_sync(~0u, start, 0);
 }
 
@@ -35,12 +35,12 @@ using BitsOf = typename Bits<sizeof(T)>::Type;
 
 // T is any trivial type of 1, 2, 4, 8 or 16 bytes, and the address is aligned to its size.
 template <class T>
-JAX_MMA_DEVICE T load_shared(SharedAddress address) {
+JAX_MMA_DEVICE T load_smem(SmemAddress address) {
   return bit_cast<T>(*static_cast<const detail::BitsOf<T>*>(__cvta_shared_to_generic(address)));
 }
 
 template <class T>
-JAX_MMA_DEVICE void store_shared(SharedAddress address, T value) {
+JAX_MMA_DEVICE void store_smem(SmemAddress address, T value) {
   *static_cast<detail::BitsOf<T>*>(__cvta_shared_to_generic(address)) =
       bit_cast<detail::BitsOf<T>>(value);
 }
@@ -71,7 +71,7 @@ JAX_MMA_DEVICE void store_global(T* address, T value) {
 // The warp loads kCount 8x8 matrices of 16-bit elements, or their transposes. Lanes 8i to 8i + 7
 // name the 16-byte rows of matrix i.
 template <uint32_t kCount, bool kTranspose>
-JAX_MMA_DEVICE void load_matrices(uint32_t* fragments, SharedAddress row) {
+JAX_MMA_DEVICE void load_matrices(uint32_t* fragments, SmemAddress row) {
 #define JAX_MMA_LDMATRIX(count, operands, ...)                                           \
   if constexpr (kCount == count && kTranspose) {                                         \
     asm volatile("ldmatrix.sync.aligned.m8n8.x" #count ".trans.shared.b16 " operands ";" \
@@ -92,7 +92,7 @@ JAX_MMA_DEVICE void load_matrices(uint32_t* fragments, SharedAddress row) {
 #undef JAX_MMA_LDMATRIX
 }
 
-JAX_MMA_DEVICE uint32_t load_matrix_transposed(SharedAddress row) {
+JAX_MMA_DEVICE uint32_t load_matrix_transposed(SmemAddress row) {
   uint32_t fragment;
   load_matrices<1, true>(&fragment, row);
   return fragment;
@@ -101,7 +101,7 @@ JAX_MMA_DEVICE uint32_t load_matrix_transposed(SharedAddress row) {
 // The warp stores two 8x8 matrices of 16-bit elements. Lanes 0 to 7 name the 16-byte rows in memory
 // of the first, and lanes 8 to 15 those of the second.
 template <bool kTranspose>
-JAX_MMA_DEVICE void store_matrices(SharedAddress row, uint32_t first, uint32_t second) {
+JAX_MMA_DEVICE void store_matrices(SmemAddress row, uint32_t first, uint32_t second) {
   if constexpr (kTranspose) {
     asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row),
                  "r"(first), "r"(second)

@@ -21,6 +21,6 @@ JAX_MMA_DEVICE const uint8_t* as_base(const uint8_t* address) {
 JAX_MMA_DEVICE uint32_t same_in_all_lanes(uint32_t value) { return value; }
 
 template <uint32_t kProducts>
-JAX_MMA_DEVICE void interleave_products() {}
+JAX_MMA_DEVICE void interleave_mmas() {}
 
 }  // namespace jax_mma::arch

@@ -32,8 +32,8 @@ JAX_MMA_DEVICE void prefetch_tensor_map(const TensorMap& map) {
 }
 
 // Elements outside the tensor arrive as zeros, and the whole box counts towards `barrier`.
-JAX_MMA_DEVICE void tma_load(SharedAddress destination, const TensorMap& map, BoxOrigin origin,
-                             SharedAddress barrier, CachePolicy policy) {
+JAX_MMA_DEVICE void tma_load(SmemAddress destination, const TensorMap& map, BoxOrigin origin,
+                             SmemAddress barrier, CachePolicy policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
@@ -42,8 +42,8 @@ JAX_MMA_DEVICE void tma_load(SharedAddress destination, const TensorMap& map, Bo
 }
 
 // The same load into every block whose rank is set in `blocks`, each with its own barrier.
-JAX_MMA_DEVICE void tma_load_multicast(SharedAddress destination, const TensorMap& map,
-                                       BoxOrigin origin, SharedAddress barrier, uint16_t blocks,
+JAX_MMA_DEVICE void tma_load_multicast(SmemAddress destination, const TensorMap& map,
+                                       BoxOrigin origin, SmemAddress barrier, uint16_t blocks,
                                        CachePolicy policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -61,7 +61,7 @@ JAX_MMA_DEVICE void fence_async_proxy() {
 }
 
 // Elements outside the tensor are skipped.
-JAX_MMA_DEVICE void tma_store(const TensorMap& map, BoxOrigin origin, SharedAddress source) {
+JAX_MMA_DEVICE void tma_store(const TensorMap& map, BoxOrigin origin, SmemAddress source) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
       "r"(origin.column), "r"(origin.line), "r"(origin.matrix), "r"(source)

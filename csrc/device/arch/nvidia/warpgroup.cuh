@@ -22,18 +22,18 @@ JAX_MMA_DEVICE void wgmma_wait() {
 }
 
 // Emits nothing. It keeps the compiler from moving a use of `value` across a fence or a wait.
-JAX_MMA_DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-JAX_MMA_DEVICE void pin_register(int32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
-JAX_MMA_DEVICE void pin_register(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+JAX_MMA_DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+JAX_MMA_DEVICE void fence_operand(int32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+JAX_MMA_DEVICE void fence_operand(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 template <uint32_t kRegisters>
-JAX_MMA_DEVICE void shrink_registers() {
+JAX_MMA_DEVICE void dealloc_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 // Waits until other warpgroups have given up enough registers.
 template <uint32_t kRegisters>
-JAX_MMA_DEVICE void grow_registers() {
+JAX_MMA_DEVICE void alloc_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 

@@ -1,0 +1,171 @@
+// Exact conversion of weights into the types that matrix instructions multiply.
+#pragma once
+
+#include "common/pairs.cuh"
+
+namespace jax_mma {
+
+JAX_MMA_DEVICE constexpr uint32_t in_both_halves(uint32_t bits) { return bits * 0x00010001u; }
+
+template <class T>
+struct HalfFormat {
+  static_assert(kIsHalf<T>);
+  static constexpr uint32_t kMantissaBits = is_same_v<T, bf16> ? 7 : 10;
+  static constexpr uint32_t kBias = is_same_v<T, bf16> ? 127 : 15;
+  static constexpr uint32_t kSigns = in_both_halves(0x8000);
+
+  static JAX_MMA_DEVICE constexpr uint32_t power_of_two(uint32_t exponent) {
+    return in_both_halves((kBias + exponent) << kMantissaBits);
+  }
+
+  static JAX_MMA_DEVICE uint32_t subtract(uint32_t a, uint32_t b) {
+    return arch::multiply_add_pairs<T>(b, power_of_two(0) | kSigns, a);
+  }
+};
+
+// An integer written into the mantissa of 2^mantissa_bits adds itself to that power. Subtracting
+// the power again costs less than a conversion instruction.
+template <class To, class From>
+JAX_MMA_DEVICE uint32_t widen_integers(Pair<From> pair) {
+  using Format = HalfFormat<To>;
+  constexpr uint32_t kPower = Format::power_of_two(Format::kMantissaBits);
+  constexpr uint32_t kTopBit = in_both_halves(1 << (kBitsOf<From> - 1));
+  constexpr uint32_t kLowBits = kTopBit - in_both_halves(1);
+  if constexpr (kBitsOf<From> <= Format::kMantissaBits) {
+    // Flipping the sign bit adds an offset that makes the integer non-negative.
+    constexpr uint32_t kZero = kPower | (is_same_v<From, uint8_t> ? 0 : kTopBit);
+    return Format::subtract(arch::mask_and_flip(pair.halves, kTopBit | kLowBits, kZero), kZero);
+  } else if constexpr (is_same_v<From, int8_t>) {
+    // bf16 has no room for the eighth bit, but there it doubles the power from 128 to 256.
+    return Format::subtract(arch::mask_and_flip(pair.halves, kLowBits, kPower),
+                            arch::mask_and_flip(pair.halves, kTopBit, kPower));
+  } else {
+    return Format::subtract(widen_integers<To>(Pair<int8_t>{pair.halves ^ kTopBit}),
+                            kPower | Format::kSigns);
+  }
+}
+
+// Exponent and mantissa move into the wider fields as they are, and a product with a power of two
+// corrects the bias. That treats subnormals rightly too.
+template <class To, class From>
+JAX_MMA_DEVICE uint32_t widen_by_rebiasing(Pair<From> pair) {
+  using Format = HalfFormat<To>;
+  constexpr uint32_t kMagnitudeBits = kBitsOf<From> - 1;
+  const uint32_t magnitudes = pair.halves & in_both_halves((1 << kMagnitudeBits) - 1);
+  uint32_t fields = magnitudes << (Format::kMantissaBits - From::kMantissaBits) |
+                    (pair.halves << (15 - kMagnitudeBits) & Format::kSigns);
+  if constexpr (From::kSpecials != Specials::kNone) {
+    constexpr bool kFnuz = From::kSpecials == Specials::kNanIsNegativeZero;
+    const uint32_t unless_nan = arch::mask_and_flip(
+        pair.halves, in_both_halves(kFnuz ? 0xFF : 0x7F), in_both_halves(kFnuz ? 0x80 : 0x7F));
+    // Anything but zero carries the ones away.
+    const uint32_t nans = (unless_nan + in_both_halves(0x7FFF)) & in_both_halves(0x7F00);
+    fields |= is_same_v<To, f16> ? nans : nans | nans >> 2;  // bf16's exponent is longer
+  }
+  return arch::multiply_add_pairs<To>(fields, Format::power_of_two(Format::kBias - From::kBias),
+                                      Format::kSigns);
+}
+
+template <class T>
+constexpr bool kWidensInHardware =
+    (target::kWidensOcp && (is_same_v<T, e4m3> || is_same_v<T, e5m2>)) ||
+    (target::kWidensFnuz && (is_same_v<T, e4m3_fnuz> || is_same_v<T, e5m2_fnuz>));
+
+// Two values of 8 bits or fewer as bf16 or f16.
+template <class To, class From>
+JAX_MMA_DEVICE uint32_t widen_pair(Pair<From> pair) {
+  if constexpr (kIsInteger<From> && is_same_v<To, bf16> && !target::kComputesInBf16) {
+    const auto widened = [](uint32_t bits) {
+      constexpr uint32_t kAbove = 32 - kBitsOf<From>;
+      const int32_t value =
+          is_same_v<From, uint8_t> ? bits & 0xFF : static_cast<int32_t>(bits << kAbove) >> kAbove;
+      return static_cast<float>(value);
+    };
+    return repack_exactly<To>(Pair<float>{widened(pair.halves), widened(pair.halves >> 16)});
+  } else if constexpr (kIsInteger<From>) {
+    return widen_integers<To>(pair);
+  } else if constexpr (kWidensInHardware<From> && !(is_same_v<From, e5m2> && is_same_v<To, f16>)) {
+    return repack_exactly<To>(Pair<float>{arch::fp8_to_float<From::kExponentBits, 0>(pair.halves),
+                                          arch::fp8_to_float<From::kExponentBits, 2>(pair.halves)});
+  } else if constexpr (is_same_v<From, e4m3> && target::kConvertsFp8) {
+    const auto bytes = static_cast<uint16_t>(arch::permute_bytes(pair.halves, 0, 0x20));
+    return repack_exactly<To>(Pair<f16>{arch::e4m3_pair_to_f16(bytes)});
+  } else if constexpr (is_same_v<From, e5m2>) {
+    // It is f16's upper byte.
+    return repack_exactly<To>(Pair<f16>{arch::permute_bytes(pair.halves, 0, 0x2404)});
+  } else if constexpr (is_same_v<From, e5m2_fnuz> && is_same_v<To, f16>) {
+    // Its largest exponent is finite, which in f16's field it would not be. So this goes through
+    // f32.
+    const auto widened = [](uint32_t code) {
+      const float magnitude = arch::bit_cast<float>((code & 0x7F) << 21) * 0x1p111f;
+      return (code & 0xFF) == 0x80 ? arch::to_float(f16{0x7FFF})
+             : code & 0x80         ? -magnitude
+                                   : magnitude;
+    };
+    return arch::pack<To>(widened(pair.halves), widened(pair.halves >> 16));
+  } else {
+    return widen_by_rebiasing<To>(pair);
+  }
+}
+
+// (nibble ^ 8) - 8 in each byte, offset by 128 so that no byte borrows from the next.
+JAX_MMA_DEVICE uint32_t extend_nibbles(uint32_t bytes) {
+  return (arch::mask_and_flip(bytes, 0x0F0F0F0F, 0x08080808) + 0x78787878) ^ 0x80808080;
+}
+
+// Four successive values for an 8-bit instruction.
+template <class To, class From>
+JAX_MMA_DEVICE uint32_t widen_quad(Pair<From> first, Pair<From> second) {
+  const uint32_t bytes = arch::permute_bytes(first.halves, second.halves, 0x6420);
+  if constexpr (is_same_v<To, From>) {
+    return bytes;
+  } else {
+    static_assert(is_same_v<From, int4_t> && is_same_v<To, int8_t>);
+    return extend_nibbles(bytes);
+  }
+}
+
+// Returns the leading bf16 part of two floats and leaves the exact remainders in `rest`.
+JAX_MMA_DEVICE uint32_t take_part(Pair<float>& rest, bool is_first) {
+  const auto prepared = [&](float value) {
+    // Rounding must not turn the largest finite values into infinities.
+    float finite = is_first ? arch::limit_magnitude(value, arch::to_float(bf16{0x7F7F})) : value;
+    if constexpr (!target::kRoundsToBf16) {
+      finite = arch::bit_cast<float>(arch::bit_cast<uint32_t>(finite) + 0x8000);  // half a unit
+    }
+    // This brings back an infinity or a NaN, and changes nothing else.
+    return is_first ? fmaf(value, 0x1p-100f, finite) : finite;
+  };
+  const Pair<float> values{prepared(rest.first), prepared(rest.second)};
+  const Pair<bf16> part{target::kRoundsToBf16 ? repack<bf16>(values) : upper_halves(values)};
+  const Pair<float> taken = as_floats(part);
+  rest = {rest.first - taken.first, rest.second - taken.second};
+  return part.halves;
+}
+
+// A pair as the sum of kParts pairs of the type that an instruction takes.
+template <class To, uint32_t kParts, class From>
+JAX_MMA_DEVICE Array<Pair<To>, kParts> convert_pair(Pair<From> pair) {
+  if constexpr (is_same_v<To, From>) {
+    return {pair};
+  } else if constexpr (is_same_v<To, int8_t>) {
+    return {Pair<To>{extend_nibbles(pair.halves)}};
+  } else if constexpr (kBitsOf<From> <= 8 && is_same_v<To, float>) {
+    return {as_floats(Pair<bf16>{widen_pair<bf16>(pair)})};
+  } else if constexpr (kBitsOf<From> <= 8) {
+    return {Pair<To>{widen_pair<To>(pair)}};
+  } else if constexpr (is_same_v<To, float>) {
+    return {as_floats(pair)};
+  } else if constexpr (kParts == 1) {
+    return {Pair<To>{repack<To>(pair)}};
+  } else {
+    static_assert(is_same_v<To, bf16>);
+    Pair<float> rest = as_floats(pair);
+    Array<Pair<To>, kParts> parts;
+#pragma unroll
+    for (uint32_t part = 0; part < kParts; ++part) parts[part] = {take_part(rest, part == 0)};
+    return parts;
+  }
+}
+
+}  // namespace jax_mma

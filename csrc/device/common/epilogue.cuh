@@ -1,0 +1,79 @@
+// The arrays that the epilogue reads beside the sum: bias, c, alpha, beta and scales.
+#pragma once
+
+#include "arch/memory.cuh"
+#include "common/math.cuh"
+#include "common/schedule.cuh"
+
+namespace jax_mma {
+
+// A contiguous array that broadcasts against the result.
+template <class Stored, bool kVariesWithM, bool kVariesWithN>
+struct Term {
+  using Element = Stored;
+  static constexpr bool kByM = kVariesWithM, kByN = kVariesWithN;
+};
+
+template <class... Each>
+struct TermList {};
+
+template <uint32_t kBatchAxes>
+struct TermArray {
+  const void* data;
+  BatchMap<kBatchAxes> batch;
+};
+
+template <class Config, class Terms = typename Config::Terms>
+class Epilogue;
+
+// Turns one thread's sums in one row of a tile into results.
+template <class Config, class... Terms>
+class Epilogue<Config, TermList<Terms...>> {
+  using Value = typename Config::EpilogueValue;
+  static constexpr uint32_t kCount = max(sizeof...(Terms), 1);  // C++ has no empty arrays
+
+ public:
+  using Arrays = TermArray<Config::kBatchAxes>[kCount];
+
+  // Reads the terms that are constant along the row. Called before the main loop, which then hides
+  // the latency.
+  JAX_MMA_DEVICE void start_row(const Arrays& arrays, const Schedule& schedule, uint32_t batch,
+                                uint32_t m) {
+    read<false>(arrays, schedule, {batch, m, 0});
+  }
+
+  template <class Accumulator>
+  JAX_MMA_DEVICE auto operator()(Accumulator accumulator, const Arrays& arrays,
+                                 const Schedule& schedule, OutputCoord element) {
+    read<true>(arrays, schedule, element);
+    return Config::epilogue(widen<Value>(accumulator), values_);
+  }
+
+ private:
+  template <bool kByN>
+  JAX_MMA_DEVICE void read(const Arrays& arrays, const Schedule& schedule, OutputCoord element) {
+    uint32_t term = 0;
+    ((read_term<Terms, kByN>(values_[term], arrays[term], schedule, element), ++term), ...);
+  }
+
+  template <class Term, bool kByN>
+  static JAX_MMA_DEVICE void read_term(Value& value, const TermArray<Config::kBatchAxes>& array,
+                                       const Schedule& schedule, OutputCoord element) {
+    if constexpr (Term::kByN == kByN) {
+      const uint32_t size_m = Term::kByM ? schedule.m : 1;
+      const uint32_t size_n = Term::kByN ? schedule.n : 1;
+      // Elements past the edge are never stored, so any readable value serves them.
+      const uint32_t m = min(element.m, size_m - 1);
+      const uint32_t n = min(element.n, size_n - 1);
+      const uint64_t matrix = array.batch.matrix(element.batch);
+      const uint64_t index = Config::kOutputMMajor ? (matrix * size_n + n) * size_m + m
+                                                   : (matrix * size_m + m) * size_n + n;
+      const auto* data = static_cast<const typename Term::Element*>(array.data);
+      value = widen<Value>(arch::load_global(data + index));
+    }
+  }
+
+  Value values_[kCount];
+};
+
+}  // namespace jax_mma

@@ -1,0 +1,35 @@
+// The scales of a weight that has one for each row and group along the contracted axis.
+#pragma once
+
+#include "arch/memory.cuh"
+#include "common/numbers.cuh"
+
+namespace jax_mma {
+
+struct ScaleArray {
+  const void* data;
+  uint32_t groups, group_stride, m_stride;
+};
+
+// One row's scales. They are a small share of the weight, so threads read them one by one from
+// global memory, in whichever order they are stored.
+template <class Element, uint32_t kGroupSize>
+class RowScales {
+ public:
+  RowScales() = default;
+
+  // Rows and depths past the edge are zero in the weight, so any of its scales serves them.
+  JAX_MMA_DEVICE RowScales(const ScaleArray& array, uint32_t matrix, uint32_t rows, uint32_t row)
+      : first_(static_cast<const Element*>(array.data) + uint64_t{matrix} * rows * array.groups +
+               uint64_t{min(row, rows - 1)} * array.m_stride) {}
+
+  JAX_MMA_DEVICE Element at(const ScaleArray& array, uint32_t k) const {
+    const uint32_t group = min(k / kGroupSize, array.groups - 1);
+    return arch::load_global(first_ + uint64_t{group} * array.group_stride);
+  }
+
+ private:
+  const Element* first_;
+};
+
+}  // namespace jax_mma

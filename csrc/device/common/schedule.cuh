@@ -1,0 +1,80 @@
+// Which block computes which tile of the result, and over which part of the contracted axis.
+#pragma once
+
+#include "common/arithmetic.cuh"
+
+namespace jax_mma {
+
+// Finds an operand's matrix from the result's. Axes run from the innermost outwards; an operand
+// that is broadcast along one has stride 0 there.
+template <uint32_t kAxes>
+struct BatchMap {
+  struct {
+    uint32_t extent, stride;
+  } axes[kAxes];
+
+  JAX_MMA_DEVICE uint32_t matrix(uint32_t batch) const {
+    uint32_t index = 0;
+#pragma unroll
+    for (uint32_t axis = 0; axis + 1 < kAxes; ++axis) {
+      index += batch % axes[axis].extent * axes[axis].stride;
+      batch /= axes[axis].extent;
+    }
+    return index + batch * axes[kAxes - 1].stride;
+  }
+};
+
+// A tile of the result, by its first element.
+struct OutputCoord {
+  uint32_t batch, m, n;
+};
+
+// A block's place in its cluster.
+struct CtaCoord {
+  uint32_t m, n, split;
+};
+
+struct Range {
+  uint32_t begin, end;
+};
+
+// A cluster computes a patch of cluster_m x cluster_n tiles, and divides the contracted
+// axis among `splits` such groups of blocks. Clusters take the patches in turn.
+struct Schedule {
+  uint32_t m, n;
+  uint32_t k_iterations;  // iterations of the main loop that cover the contracted axis
+  uint32_t cluster_m, cluster_n, split_k;
+  uint32_t cluster_tiles_m, cluster_tiles_n, cluster_tiles;
+  uint32_t raster_width;  // token patches that are finished before the next row patch starts
+
+  JAX_MMA_DEVICE uint32_t multicast_ctas() const { return cluster_m * cluster_n; }
+  JAX_MMA_DEVICE uint32_t cluster_ctas() const { return multicast_ctas() * split_k; }
+
+  JAX_MMA_DEVICE uint32_t rank(CtaCoord cta) const {
+    return (cta.split * cluster_n + cta.n) * cluster_m + cta.m;
+  }
+
+  // Both sides of a patch are 1 or 2, so shifts and masks replace divisions.
+  JAX_MMA_DEVICE CtaCoord cta(uint32_t rank) const {
+    const uint32_t column = rank >> (cluster_m - 1);
+    return {rank & (cluster_m - 1), column & (cluster_n - 1), column >> (cluster_n - 1)};
+  }
+
+  JAX_MMA_DEVICE Range iterations_of(CtaCoord cta) const {
+    return {k_iterations * cta.split / split_k, k_iterations * (cta.split + 1) / split_k};
+  }
+
+  // Patches that run at the same time form a compact rectangle, so they share operands in L2.
+  template <uint32_t kTileM, uint32_t kTileN>
+  JAX_MMA_DEVICE OutputCoord tile(uint32_t cluster_tile, CtaCoord cta) const {
+    const uint32_t in_matrix = cluster_tile % (cluster_tiles_m * cluster_tiles_n);
+    const uint32_t in_group = in_matrix % (cluster_tiles_m * raster_width);
+    const uint32_t group_start = in_matrix / (cluster_tiles_m * raster_width) * raster_width;
+    const uint32_t group_width = min(raster_width, cluster_tiles_n - group_start);
+    return {cluster_tile / (cluster_tiles_m * cluster_tiles_n),
+            (in_group / group_width * cluster_m + cta.m) * kTileM,
+            ((group_start + in_group % group_width) * cluster_n + cta.n) * kTileN};
+  }
+};
+
+}  // namespace jax_mma

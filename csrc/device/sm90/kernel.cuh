@@ -1,0 +1,266 @@
+// The Hopper kernel: result[row, token] = epilogue(sum over depth of weight * tokens).
+//
+// The weight is wgmma's A operand, the only one that can be sparse. Tokens lie on its N, which runs
+// from 8 to 256, so one kernel serves decoding and training alike.
+//
+// Blocks are persistent. In each, one producer thread keeps a ring of stages filled by TMA, running
+// ahead into the next tile, while consumer warpgroups multiply, each on its own rows of the tile.
+// TMA fills what lies past an edge with zeros and clips stores, so ragged tiles need no special
+// code.
+//
+// The tile's shape is compiled in. Sizes, the cluster's shape and split-K are launch arguments.
+#pragma once
+
+#include "common/epilogue.cuh"
+#include "common/group_scales.cuh"
+#include "common/schedule.cuh"
+#include "sm90/output.cuh"
+#include "sm90/pipeline.cuh"
+#include "sm90/stage.cuh"
+
+namespace jax_mma {
+
+template <class Config>
+class Sm90Kernel {
+ public:
+  struct Parameters {
+    arch::TensorMap a_map, metadata_map, b_map, output_map;
+    OutputArray output;
+    ScaleArray scales;
+    typename Epilogue<Config>::Arrays terms;
+    BatchMap<Config::kBatchAxes> a_batch, b_batch;
+    Schedule schedule;
+    uint32_t a_is_read_once;
+  };
+
+  static JAX_MMA_DEVICE void run(const Parameters& parameters) {
+    const Schedule& schedule = parameters.schedule;
+    const uint32_t warp = arch::warp_index();
+    const arch::SmemAddress smem = arch::smem_start();
+    const Pipeline pipeline(smem, smem + kBarrierOffset);
+    const CtaCoord cta = schedule.cta(arch::cluster_rank());
+
+    if (warp == kProducerWarp && arch::elect_one()) prefetch_tensor_maps(parameters);
+    if (warp == 0) pipeline.initialize(kConsumerWarps * schedule.multicast_ctas());
+    arch::sync_warp();
+    if (schedule.cluster_ctas() > 1) {
+      arch::sync_cluster();
+    } else {
+      arch::sync_threads(kCtaBarrier, Config::kThreads);
+    }
+
+    if (warp >= kProducerWarp) {
+      arch::dealloc_registers<Config::kProducerRegisters>();
+      if (warp == kProducerWarp && arch::elect_one()) produce(parameters, pipeline, cta);
+      arch::sync_warp();
+      if (schedule.split_k > 1) arch::sync_cluster();  // the consumers' in publish_for_split_k
+    } else {
+      arch::alloc_registers<Config::kConsumerRegisters>();
+      consume(parameters, smem, pipeline, cta, warp / 4);
+    }
+
+    // Other blocks may still signal this one's barriers or read its partial sums.
+    if (schedule.cluster_ctas() > 1) arch::sync_cluster();
+  }
+
+ private:
+  using Stage = Sm90Stage<Config>;
+  using Pipeline = TmaPipeline<Config::kStages, Stage::kBytes>;
+  using Accumulators = typename Stage::Accumulators;
+  static constexpr uint32_t kRowRun = Config::ATile::kRowRun;
+  using Writer = OutputWriter<typename Config::OutputElement, Config::kTileN, Config::kOutputMMajor,
+                              kRowRun, Config::kOutputBuffers>;
+
+  static constexpr uint32_t kConsumerThreads = Config::kConsumers * arch::kWarpgroupThreads;
+  static constexpr uint32_t kConsumerWarps = kConsumerThreads / arch::kWarpThreads;
+  static constexpr uint32_t kProducerWarp = kConsumerWarps;
+  using Reduction = SplitKReduction<kConsumerThreads>;
+  enum : uint32_t { kCtaBarrier, kConsumerBarrier, kFirstWriterBarrier };
+
+  // Shared memory holds the ring's stages, each consumer's output buffers, and the ring's barriers.
+  static constexpr uint32_t kOutputOffset = Config::kStages * Stage::kBytes;
+  static constexpr uint32_t kBarrierOffset = kOutputOffset + Config::kConsumers * Writer::kBytes;
+
+  static_assert(Config::kSmemBytes == kBarrierOffset + Pipeline::kBarrierBytes);
+  static_assert(Config::kThreads == kConsumerThreads + arch::kWarpgroupThreads);
+
+  // What a thread keeps for one of its rows while it works on a tile.
+  struct Row {
+    uint32_t index;
+    Epilogue<Config> epilogue;
+    RowScales<typename Config::ScaleElement, Config::kGroupSize> scales;
+  };
+  using Rows = Row[Stage::kSubtiles][2];
+
+  static JAX_MMA_DEVICE void prefetch_tensor_maps(const Parameters& parameters) {
+    arch::prefetch_tensor_map(parameters.a_map);
+    if constexpr (Config::Instruction::kSparse) arch::prefetch_tensor_map(parameters.metadata_map);
+    arch::prefetch_tensor_map(parameters.b_map);
+    if (parameters.output.aligned) arch::prefetch_tensor_map(parameters.output_map);
+  }
+
+  template <class Work>
+  static JAX_MMA_DEVICE void for_each_tile(const Schedule& schedule, CtaCoord cta, Work work) {
+    const uint32_t clusters = arch::cta_count() / schedule.cluster_ctas();
+    for (uint32_t cluster_tile = arch::cta_index() / schedule.cluster_ctas();
+         cluster_tile < schedule.cluster_tiles; cluster_tile += clusters) {
+      work(schedule.tile<Config::kTileM, Config::kTileN>(cluster_tile, cta));
+    }
+  }
+
+  static JAX_MMA_DEVICE void produce(const Parameters& parameters, Pipeline pipeline,
+                                     CtaCoord cta) {
+    const Schedule& schedule = parameters.schedule;
+    const auto ranks = [&](CtaCoord first, CtaCoord second) {
+      return static_cast<uint16_t>(1 << schedule.rank(first) | 1 << schedule.rank(second));
+    };
+    // A weight that streams through once should not push the tokens out of L2.
+    const TileSource a{parameters.a_map, arch::cache_policy(parameters.a_is_read_once),
+                       schedule.cluster_n == 2, cta.n,
+                       ranks({cta.m, 0, cta.split}, {cta.m, 1, cta.split})};
+    const TileSource b{parameters.b_map, arch::cache_policy(false), schedule.cluster_m == 2, cta.m,
+                       ranks({0, cta.n, cta.split}, {1, cta.n, cta.split})};
+    const Range iterations = schedule.iterations_of(cta);
+
+    for_each_tile(schedule, cta, [&](OutputCoord tile) {
+      const uint32_t a_matrix = parameters.a_batch.matrix(tile.batch);
+      const uint32_t b_matrix = parameters.b_batch.matrix(tile.batch);
+#pragma unroll 1
+      for (uint32_t iteration = iterations.begin; iteration < iterations.end;
+           ++iteration, pipeline.advance()) {
+        const uint32_t k = iteration * Config::kTileK;
+        const arch::SmemAddress full = pipeline.acquire(Stage::kLoadedBytes);
+        Stage::load(pipeline.stage(), a, parameters.metadata_map, {a_matrix, tile.m, k}, b,
+                    {b_matrix, tile.n, k}, full);
+      }
+    });
+  }
+
+  static JAX_MMA_DEVICE void consume(const Parameters& parameters, arch::SmemAddress smem,
+                                     Pipeline pipeline, CtaCoord cta, uint32_t consumer) {
+    const Schedule& schedule = parameters.schedule;
+    const uint32_t first_row = consumer * Stage::kSubtiles * kSubtileM;
+    Writer writer(parameters.output_map, parameters.output, schedule,
+                  smem + kOutputOffset + consumer * Writer::kBytes, kFirstWriterBarrier + consumer);
+    // With split-K a cluster has only one patch, so the idle ring can hold the sums at its end.
+    static_assert(sizeof(Accumulators) * kConsumerThreads <= kOutputOffset || !Config::kCanSplit);
+    const Reduction reduction(smem, arch::thread_index());
+
+    for_each_tile(schedule, cta, [&](OutputCoord tile) {
+      tile.m += first_row;
+      Rows rows;
+      for_each_row([&](uint32_t subtile, uint32_t half) {
+        Row& row = rows[subtile][half];
+        row.index = tile.m + subtile * kSubtileM + subtile_row<kRowRun>(half);
+        row.epilogue.start_row(parameters.terms, schedule, tile.batch, row.index);
+        row.scales = {parameters.scales, parameters.a_batch.matrix(tile.batch), schedule.m,
+                      row.index};
+      });
+
+      Accumulators accumulators = {};
+      accumulate(accumulators, parameters, pipeline, cta, rows, first_row);
+      if (schedule.split_k > 1) publish_for_split_k(accumulators, reduction);
+      write_results(accumulators, reduction, parameters, writer, cta, rows, tile, consumer);
+    });
+    writer.finish();
+  }
+
+  // The main loop.
+  static JAX_MMA_DEVICE void accumulate(Accumulators& accumulators, const Parameters& parameters,
+                                        Pipeline& pipeline, CtaCoord cta, const Rows& rows,
+                                        uint32_t first_row) {
+    const Schedule& schedule = parameters.schedule;
+    const Range iterations = schedule.iterations_of(cta);
+    const Producers producers{schedule.rank({0, 0, cta.split}), schedule.multicast_ctas()};
+    arch::SmemAddress previous_stage_empty = 0;
+
+    // Scales are requested a whole step before their use, to hide the latency of global memory.
+    typename Stage::Scales scales = {}, next_scales = {};
+    const auto advance_scales = [&](uint32_t next_iteration) {
+      if constexpr (Config::kGroupSize != 0) {
+#pragma unroll
+        for (uint32_t interval = 0; interval < Stage::kIntervals; ++interval) {
+          for_each_row([&](uint32_t subtile, uint32_t half) {
+            scales[interval][subtile][half] = next_scales[interval][subtile][half];
+            next_scales[interval][subtile][half] = rows[subtile][half].scales.at(
+                parameters.scales, next_iteration * Config::kTileK + interval * Config::kIntervalK);
+          });
+        }
+      }
+    };
+    advance_scales(iterations.begin);
+
+#pragma unroll 1
+    for (uint32_t iteration = iterations.begin; iteration < iterations.end;
+         ++iteration, pipeline.advance()) {
+      advance_scales(iteration + 1);
+      pipeline.wait_until_full();
+      Stage(pipeline.stage(), first_row).multiply(accumulators, scales);
+      if constexpr (Stage::kGroupsInFlight == 0) {
+        producers.release(pipeline.empty_barrier());
+      } else {
+        if (iteration > iterations.begin) producers.release(previous_stage_empty);
+        previous_stage_empty = pipeline.empty_barrier();
+      }
+    }
+    if constexpr (Stage::kGroupsInFlight > 0) {
+      arch::wgmma_wait<0>();
+      if (iterations.end > iterations.begin) producers.release(previous_stage_empty);
+    }
+    Stage::fence_operands(accumulators);
+  }
+
+  static JAX_MMA_DEVICE void publish_for_split_k(const Accumulators& accumulators,
+                                                 Reduction reduction) {
+    arch::sync_threads(kConsumerBarrier, kConsumerThreads);
+#pragma unroll
+    for (uint32_t subtile = 0; subtile < Stage::kSubtiles; ++subtile) {
+      reduction.publish(accumulators[subtile], subtile * Stage::kSubtileValues);
+    }
+    arch::sync_cluster();
+  }
+
+  static JAX_MMA_DEVICE void write_results(const Accumulators& accumulators, Reduction reduction,
+                                           const Parameters& parameters, Writer& writer,
+                                           CtaCoord cta, Rows& rows, OutputCoord tile,
+                                           uint32_t consumer) {
+    const Schedule& schedule = parameters.schedule;
+    // The splits take the chunks in turn, starting at a different one for each consumer.
+    uint32_t owner = consumer % schedule.split_k;
+#pragma unroll
+    for (uint32_t subtile = 0; subtile < Stage::kSubtiles; ++subtile) {
+#pragma unroll
+      for (uint32_t first = 0; first < Stage::kSubtileValues; first += Writer::kChunkValues) {
+        const OutputCoord origin{tile.batch, tile.m + subtile * kSubtileM, tile.n + 2 * first};
+        const bool wanted = owner == cta.split && origin.m < schedule.m && origin.n < schedule.n;
+        owner = owner + 1 == schedule.split_k ? 0 : owner + 1;
+        if (!wanted) continue;
+
+        typename Config::Accumulator totals[Writer::kChunkValues];
+#pragma unroll
+        for (uint32_t i = 0; i < Writer::kChunkValues; ++i)
+          totals[i] = accumulators[subtile][first + i];
+        if (schedule.split_k > 1) {
+          reduction.gather(totals, subtile * Stage::kSubtileValues + first, schedule, cta);
+        }
+
+        typename Config::EpilogueResult results[Writer::kChunkValues];
+#pragma unroll
+        for (uint32_t i = 0; i < Writer::kChunkValues; ++i) {
+          Row& row = rows[subtile][accumulator_half(i)];
+          results[i] = row.epilogue(totals[i], parameters.terms, schedule,
+                                    {tile.batch, row.index, origin.n + accumulator_column(i)});
+        }
+        writer.write(results, origin);
+      }
+    }
+  }
+
+  template <class Body>
+  static JAX_MMA_DEVICE void for_each_row(Body body) {
+#pragma unroll
+    for (uint32_t i = 0; i < 2 * Stage::kSubtiles; ++i) body(i / 2, i % 2);
+  }
+};
+
+}  // namespace jax_mma

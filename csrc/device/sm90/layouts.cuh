@@ -1,0 +1,119 @@
+// How TMA and wgmma arrange a matrix in shared memory.
+#pragma once
+
+#include "arch/tma.cuh"
+#include "arch/warpgroup.cuh"
+#include "common/numbers.cuh"
+#include "common/swizzle.cuh"
+
+namespace jax_mma {
+
+// The widest swizzle. Its pattern repeats every eight lines, so tiles are aligned to that.
+constexpr uint32_t kSwizzleBytes = 128;
+constexpr uint32_t kTileAlignment = 8 * kSwizzleBytes;
+
+// What wgmma takes in place of a pointer to an operand in shared memory.
+class MatrixDescriptor {
+ public:
+  enum class Swizzle : uint32_t { kNone = 0, k128Bytes = 1 };
+
+  JAX_MMA_DEVICE MatrixDescriptor(arch::SmemAddress start, uint32_t leading_bytes,
+                                  uint32_t stride_bytes, Swizzle swizzle)
+      : low_(field(start) | field(leading_bytes) << 16),
+        high_(field(stride_bytes) | static_cast<uint32_t>(swizzle) << 30) {}
+
+  // Shared memory is too small for the sum to carry out of the address field.
+  JAX_MMA_DEVICE uint64_t advanced(uint32_t bytes) const {
+    return uint64_t{high_} << 32 | (low_ + bytes / 16);
+  }
+
+ private:
+  // The mask also drops the block's rank from an address.
+  static JAX_MMA_DEVICE uint32_t field(uint32_t bytes) { return (bytes & 0x3FFFF) >> 4; }
+
+  uint32_t low_, high_;
+};
+
+// Where a block's loads of one operand come from. One block, or a pair, needs the same tile. Each
+// of a pair fetches half of every panel's lines and multicasts them to both.
+struct TileSource {
+  const arch::TensorMap& map;
+  arch::CachePolicy policy;
+  bool shared_by_pair;
+  uint32_t half;
+  uint16_t pair_ranks;
+
+  template <uint32_t kLines, uint32_t kLineBytes>
+  JAX_MMA_DEVICE void load_panel(arch::SmemAddress panel, arch::BoxOrigin origin,
+                                 arch::SmemAddress barrier) const {
+    if (shared_by_pair) {
+      const uint32_t first_line = half * (kLines / 2);
+      origin.line += first_line;
+      arch::tma_load_multicast(panel + first_line * kLineBytes, map, origin, barrier, pair_ranks,
+                               policy);
+    } else {
+      arch::tma_load(panel, map, origin, barrier, policy);
+    }
+  }
+};
+
+// A dense matrix in swizzled lines of up to 128 bytes. What lies along a line is called a column.
+template <class Element, uint32_t kLines, uint32_t kColumns>
+struct SwizzledPanels {
+  static constexpr uint32_t kBits = kBitsOf<Element>;
+  static constexpr uint32_t kLineBytes = min(kColumns * kBits / 8, kSwizzleBytes);
+  static constexpr uint32_t kPanelColumns = kLineBytes * 8 / kBits;
+  static constexpr uint32_t kPanelBytes = kLines * kLineBytes;
+  static constexpr uint32_t kBytes = kColumns / kPanelColumns * kPanelBytes;
+  static_assert(kColumns % kPanelColumns == 0 && kLines % 8 == 0);
+
+  static JAX_MMA_DEVICE void load(arch::SmemAddress tile, const TileSource& source,
+                                  arch::BoxOrigin origin, arch::SmemAddress barrier) {
+    constexpr uint32_t kColumnsPerMapElement = kBits == 4 ? 2 : 1;
+#pragma unroll
+    for (uint32_t panel = 0; panel < kColumns / kPanelColumns; ++panel) {
+      const uint32_t column = (origin.column + panel * kPanelColumns) / kColumnsPerMapElement;
+      source.load_panel<kLines, kLineBytes>(tile + panel * kPanelBytes,
+                                            {column, origin.line, origin.matrix}, barrier);
+    }
+  }
+
+  static JAX_MMA_DEVICE uint32_t unswizzled(uint32_t line, uint32_t column) {
+    return column / kPanelColumns * kPanelBytes + line * kLineBytes +
+           column % kPanelColumns * kBits / 8;
+  }
+
+  static JAX_MMA_DEVICE uint32_t swizzled(uint32_t line, uint32_t column) {
+    return swizzle<kLineBytes>(unswizzled(line, column));
+  }
+
+  // The distance between panels matters only where one instruction reads across them.
+  static JAX_MMA_DEVICE MatrixDescriptor descriptor(arch::SmemAddress start,
+                                                    uint32_t panel_distance) {
+    static_assert(kLineBytes == kSwizzleBytes);
+    return {start, panel_distance, 8 * kLineBytes, MatrixDescriptor::Swizzle::k128Bytes};
+  }
+};
+
+// Where the values of a warpgroup's accumulator lie in its slice of 64 rows.
+constexpr uint32_t kSubtileM = 64;
+
+// A thread holds values of two rows. This says which of the two.
+JAX_MMA_DEVICE constexpr uint32_t accumulator_half(uint32_t value) { return value / 2 % 2; }
+
+JAX_MMA_DEVICE uint32_t accumulator_column(uint32_t value) {
+  return value / 4 * 8 + arch::lane_index() % 4 * 2 + value % 2;
+}
+
+// Which row of the slice a thread's `half` stands for. wgmma's own order has a run of 1: each warp
+// takes 16 rows, and a thread's two are eight apart. A weight that passes through registers may
+// deal its rows differently, so that the kRun neighbours in one 16-bit word stay with the same
+// lane.
+template <uint32_t kRun>
+JAX_MMA_DEVICE uint32_t subtile_row(uint32_t half) {
+  const uint32_t warp = arch::thread_index() % arch::kWarpgroupThreads / arch::kWarpThreads;
+  const uint32_t turn = 2 * warp + half;
+  return turn / kRun * 8 * kRun + arch::lane_index() / 4 * kRun + turn % kRun;
+}
+
+}  // namespace jax_mma

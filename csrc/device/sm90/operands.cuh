@@ -1,0 +1,215 @@
+// One stage's worth of an operand in shared memory.
+//
+// A tile is kExtent rows or tokens by kDepth stored elements along the contracted axis, and
+// consists of a few panels, each of which is one TMA box. Every kind of tile offers:
+//   load               fills it by TMA;
+//   descriptor, offset let wgmma read it directly;
+//   read<kStride>      gives a thread its two rows' pairs at depth + kStride * (lane % 4), for a
+//                      weight that must be converted on the way.
+#pragma once
+
+#include "common/conversion.cuh"
+#include "common/layouts.cuh"
+#include "sm90/layouts.cuh"
+
+namespace jax_mma {
+
+// The first element of an operand's tile.
+struct TileOrigin {
+  uint32_t matrix, mn, k;
+};
+
+// A thread's share of a slice at one depth: a pair for each of its two rows.
+template <class Element>
+struct RowPairs {
+  Pair<Element> half[2];
+};
+
+// Two elements that lie side by side in shared memory.
+template <class Element>
+JAX_MMA_DEVICE Pair<Element> load_pair(arch::SmemAddress address) {
+  if constexpr (kBitsOf<Element> == 32) {
+    return arch::bit_cast<Pair<float>>(arch::load_smem<uint64_t>(address));
+  } else if constexpr (kBitsOf<Element> == 16) {
+    return {arch::load_smem<uint32_t>(address)};
+  } else if constexpr (kBitsOf<Element> == 8) {
+    return {arch::permute_bytes(arch::load_smem<uint16_t>(address), 0, 0x0100)};
+  } else {
+    static_assert(kBitsOf<Element> == 4);
+    return {arch::load_smem<uint8_t>(address) * 0x1001u};
+  }
+}
+
+// A dense operand whose contracted axis is contiguous.
+template <class Element, uint32_t kTileMn, uint32_t kTileK>
+struct KMajorTile {
+  using Panels = SwizzledPanels<Element, kTileMn, kTileK>;
+  static constexpr uint32_t kBytes = Panels::kBytes;
+  static constexpr uint32_t kRowRun = 1;
+
+  static JAX_MMA_DEVICE void load(arch::SmemAddress tile, const TileSource& source,
+                                  TileOrigin origin, arch::SmemAddress barrier) {
+    Panels::load(tile, source, {origin.k, origin.mn, origin.matrix}, barrier);
+  }
+
+  static JAX_MMA_DEVICE MatrixDescriptor descriptor(arch::SmemAddress start) {
+    constexpr uint32_t kUnused = 16;
+    return Panels::descriptor(start, kUnused);
+  }
+
+  static JAX_MMA_DEVICE uint32_t offset(uint32_t mn, uint32_t k) {
+    return Panels::unswizzled(mn, k);
+  }
+
+  template <uint32_t kStride>
+  static JAX_MMA_DEVICE RowPairs<Element> read(arch::SmemAddress tile, uint32_t first_row,
+                                               uint32_t k) {
+    k += kStride * (arch::lane_index() % 4);
+    return {load_pair<Element>(tile + Panels::swizzled(first_row + subtile_row<kRowRun>(0), k)),
+            load_pair<Element>(tile + Panels::swizzled(first_row + subtile_row<kRowRun>(1), k))};
+  }
+};
+
+// A dense operand whose rows or tokens are contiguous.
+template <class Element, uint32_t kTileMn, uint32_t kTileK>
+struct MnMajorTile {
+  using Panels = SwizzledPanels<Element, kTileK, kTileMn>;
+  static constexpr uint32_t kBytes = Panels::kBytes;
+  static constexpr uint32_t kRowRun = max(16 / kBitsOf<Element>, 1);
+
+  static JAX_MMA_DEVICE void load(arch::SmemAddress tile, const TileSource& source,
+                                  TileOrigin origin, arch::SmemAddress barrier) {
+    Panels::load(tile, source, {origin.mn, origin.k, origin.matrix}, barrier);
+  }
+
+  static JAX_MMA_DEVICE MatrixDescriptor descriptor(arch::SmemAddress start) {
+    static_assert(kBitsOf<Element> == 16, "wgmma transposes only 16-bit types");
+    return Panels::descriptor(start, Panels::kPanelBytes);
+  }
+
+  static JAX_MMA_DEVICE uint32_t offset(uint32_t mn, uint32_t k) {
+    return Panels::unswizzled(k, mn);
+  }
+
+  template <uint32_t kStride>
+  static JAX_MMA_DEVICE RowPairs<Element> read(arch::SmemAddress tile, uint32_t first_row,
+                                               uint32_t k) {
+    const uint32_t lane = arch::lane_index();
+    const auto row = [&](uint32_t half) { return first_row + subtile_row<kRowRun>(half); };
+    if constexpr (kBitsOf<Element> == 32) {
+      const auto at = [&](uint32_t half, uint32_t next) {
+        return arch::load_smem<float>(tile +
+                                      Panels::swizzled(k + kStride * (lane % 4) + next, row(half)));
+      };
+      return {Pair<float>{at(0, 0), at(0, 1)}, Pair<float>{at(1, 0), at(1, 1)}};
+    } else {
+      // The transposing load gives a thread one 16-bit word of rows from each of two lines.
+      const uint32_t line = k + kStride * (lane % 8 / 2) + lane % 2;
+      const auto words = [&](uint32_t half) {
+        return arch::load_matrix_transposed(
+            tile + Panels::swizzled(line, row(half) / (8 * kRowRun) * (8 * kRowRun)));
+      };
+      const uint32_t upper = words(0) >> row(0) % kRowRun * kBitsOf<Element>;
+      return {Pair<Element>{upper},
+              Pair<Element>{kRowRun == 1 ? words(1) : upper >> kBitsOf<Element>}};
+    }
+  }
+};
+
+// The values of a 2:4 or 6-bit operand, which global memory holds as [block of depth][row][values].
+// With 16 bytes a block that is already wgmma's unswizzled order, and a line of a panel is one long
+// contiguous run. The tensor map counts 8-byte words, to fit many rows into a box side of 256.
+template <class Element, uint32_t kTileMn, uint32_t kTileK>
+struct BlockedTile {
+  static constexpr uint32_t kBits = kBitsOf<Element>;
+  static constexpr uint32_t kBlockValues = Block<Element>::kValues;
+  static constexpr uint32_t kBlockBytes = Block<Element>::kBytes;
+  static constexpr uint32_t kLines = kTileK / kBlockValues;
+  static constexpr uint32_t kPanelMn = min(kTileMn, kBlockBytes > 16 ? 64 : 128);
+  static constexpr uint32_t kLineBytes = kPanelMn * kBlockBytes;
+  static constexpr uint32_t kPanelBytes = kLines * kLineBytes;
+  static constexpr uint32_t kBytes = kTileMn / kPanelMn * kPanelBytes;
+  static constexpr uint32_t kRowRun = 1;
+  static_assert(kTileMn % kPanelMn == 0 && kTileK % kBlockValues == 0);
+
+  static JAX_MMA_DEVICE void load(arch::SmemAddress tile, const TileSource& source,
+                                  TileOrigin origin, arch::SmemAddress barrier) {
+#pragma unroll
+    for (uint32_t panel = 0; panel < kTileMn / kPanelMn; ++panel) {
+      const uint32_t word = (origin.mn + panel * kPanelMn) / 8 * kBlockBytes;
+      source.load_panel<kLines, kLineBytes>(
+          tile + panel * kPanelBytes, {word, origin.k / kBlockValues, origin.matrix}, barrier);
+    }
+  }
+
+  static JAX_MMA_DEVICE MatrixDescriptor descriptor(arch::SmemAddress start) {
+    static_assert(kBlockBytes == 16);
+    return {start, kLineBytes, 8 * kBlockBytes, MatrixDescriptor::Swizzle::kNone};
+  }
+
+  static JAX_MMA_DEVICE uint32_t offset(uint32_t mn, uint32_t k) {
+    return mn / kPanelMn * kPanelBytes + mn % kPanelMn * kBlockBytes +
+           k / kBlockValues * kLineBytes;
+  }
+
+  template <uint32_t kStride>
+  static JAX_MMA_DEVICE RowPairs<Element> read(arch::SmemAddress tile, uint32_t first_row,
+                                               uint32_t k) {
+    const arch::SmemAddress blocks = tile + offset(first_row, k);
+    const uint32_t value = k % kBlockValues + kStride * (arch::lane_index() % 4);
+    return {pair_in_block(blocks + subtile_row<kRowRun>(0) * kBlockBytes, value),
+            pair_in_block(blocks + subtile_row<kRowRun>(1) * kBlockBytes, value)};
+  }
+
+ private:
+  static JAX_MMA_DEVICE Pair<Element> pair_in_block(arch::SmemAddress block, uint32_t value) {
+    if constexpr (kBits == 4) {
+      const uint32_t word =
+          arch::load_smem<uint32_t>(block + 4 * Block<Element>::dealt_word(value));
+      return {word >> Block<Element>::dealt_shift(value)};
+    } else if constexpr (kBits == 6) {
+      const uint32_t bit = value * kBits;
+      const uint32_t both = (arch::load_smem<uint8_t>(block + bit / 8) |
+                             arch::load_smem<uint8_t>(block + bit / 8 + 1) << 8) >>
+                            bit % 8;
+      return {arch::permute_bytes(both, both >> kBits, 0x0400)};
+    } else {
+      return load_pair<Element>(block + value * kBits / 8);
+    }
+  }
+};
+
+// The positions of a 2:4 operand's values: one 16-bit word for each row and 16 elements of depth,
+// pruned ones included. The tensor map counts pairs of words, to fit a line into one box side.
+template <uint32_t kTileMn, uint32_t kTileK>
+struct MetadataTile {
+  static constexpr uint32_t kRegisterK = 4 * kMetadataWordK;
+  // Sixteen rows that nobody reads put the four lines of one register into different banks.
+  static constexpr uint32_t kLineBytes = (kTileMn + 16) * sizeof(uint16_t);
+  static constexpr uint32_t kBytes = kTileK / kMetadataWordK * kLineBytes;
+
+  static JAX_MMA_DEVICE void load(arch::SmemAddress tile, const arch::TensorMap& map,
+                                  arch::CachePolicy policy, TileOrigin origin,
+                                  arch::SmemAddress barrier) {
+    arch::tma_load(tile, map, {origin.mn / 2, origin.k / kMetadataWordK, origin.matrix}, barrier,
+                   policy);
+  }
+
+  // The warp's metadata register for the 64 elements that include `depth`.
+  //
+  // The transposing load gives lane t of each quad one word from each of the pieces, of eight rows,
+  // that lanes 2t and 2t + 1 name. A 16-bit instruction wants there word t of the upper and of the
+  // lower rows; an 8-bit one wants words t & 2 and (t & 2) + 1 of the rows that t & 1 selects.
+  template <uint32_t kInstructionK>
+  static JAX_MMA_DEVICE uint32_t metadata(arch::SmemAddress tile, uint32_t first_row, uint32_t k) {
+    constexpr bool kEightBit = kInstructionK == kRegisterK;
+    const uint32_t matrix_row = arch::lane_index() % 8;
+    const uint32_t word = kEightBit ? matrix_row / 4 * 2 + matrix_row % 2 : matrix_row / 2;
+    const uint32_t half = kEightBit ? matrix_row / 2 % 2 : matrix_row % 2;
+    const uint32_t line = k / kRegisterK * 4 + word;
+    const uint32_t row = first_row + subtile_row<1>(half) / 8 * 8;
+    return arch::load_matrix_transposed(tile + line * kLineBytes + row * 2) ^ kMetadataFlip;
+  }
+};
+
+}  // namespace jax_mma

@@ -1,0 +1,70 @@
+// A ring of shared-memory stages between one producer thread and the consumer warps.
+#pragma once
+
+#include "arch/cluster.cuh"
+#include "arch/mbarrier.cuh"
+
+namespace jax_mma {
+
+// Each thread walks the ring with its own copy. A stage has two barriers: `full` completes when its
+// bytes have landed, and `empty` when every warp that reads a copy of those bytes has let go.
+template <uint32_t kStages, uint32_t kStageBytes>
+class TmaPipeline {
+ public:
+  static constexpr uint32_t kBarrierBytes = 2 * kStages * arch::kMbarrierBytes;
+
+  JAX_MMA_DEVICE TmaPipeline(arch::SmemAddress stages, arch::SmemAddress barriers)
+      : stages_(stages), barriers_(barriers) {}
+
+  // The warp calls this once.
+  JAX_MMA_DEVICE void initialize(uint32_t reading_warps) const {
+    static_assert(kStages >= 2 && kStages <= arch::kWarpThreads);
+    const uint32_t stage = arch::lane_index();
+    if (stage < kStages) {
+      arch::mbarrier_init(full(stage), 1);
+      arch::mbarrier_init(empty(stage), reading_warps);
+    }
+    arch::fence_mbarrier_init();
+  }
+
+  JAX_MMA_DEVICE arch::SmemAddress stage() const { return stages_ + index_ * kStageBytes; }
+  JAX_MMA_DEVICE arch::SmemAddress empty_barrier() const { return empty(index_); }
+
+  // Waits until the stage is free. Returns the barrier that the `bytes` of copies must signal.
+  JAX_MMA_DEVICE arch::SmemAddress acquire(uint32_t bytes) const {
+    arch::mbarrier_wait(empty(index_), phase_ ^ 1);
+    arch::mbarrier_arrive_expecting(full(index_), bytes);
+    return full(index_);
+  }
+
+  JAX_MMA_DEVICE void wait_until_full() const { arch::mbarrier_wait(full(index_), phase_); }
+
+  JAX_MMA_DEVICE void advance() {
+    if (++index_ == kStages) {
+      index_ = 0;
+      phase_ ^= 1;
+    }
+  }
+
+ private:
+  JAX_MMA_DEVICE arch::SmemAddress full(uint32_t stage) const {
+    return barriers_ + stage * arch::kMbarrierBytes;
+  }
+  JAX_MMA_DEVICE arch::SmemAddress empty(uint32_t stage) const { return full(kStages + stage); }
+
+  arch::SmemAddress stages_, barriers_;
+  uint32_t index_ = 0, phase_ = 0;
+};
+
+// The blocks whose producers write into this block's ring: ranks first to first + count - 1.
+struct Producers {
+  uint32_t first, count;
+
+  // The warp calls this when its products have finished reading a stage. One lane tells each block.
+  JAX_MMA_DEVICE void release(arch::SmemAddress empty_barrier) const {
+    const uint32_t lane = arch::lane_index();
+    if (lane < count) arch::mbarrier_arrive(arch::map_to_cta(empty_barrier, first + lane));
+  }
+};
+
+}  // namespace jax_mma

@@ -1,0 +1,256 @@
+// One stage of the Hopper kernel: its place in shared memory, its loads and its products.
+//
+// Config chooses among three independent refinements of the plain product:
+//   - The weight passes through registers, to be widened, transposed or split on the way.
+//   - Each round of products starts from zero and is then promoted: added to the sums by ordinary
+//     arithmetic. That restores the bits which fp8 products drop, and applies a group's scale
+//     exactly.
+//   - Operands are sums of several bf16 parts, which is how f32 reaches the tensor cores.
+#pragma once
+
+#include "arch/warpgroup.cuh"
+#include "sm90/operands.cuh"
+
+namespace jax_mma {
+
+template <class Config>
+class Sm90Stage {
+  using Instruction = typename Config::Instruction;
+  using ATile = typename Config::ATile;
+  using BTile = typename Config::BTile;
+  using Metadata = MetadataTile<Config::kTileM, Config::kTileK>;
+
+  static constexpr bool kSparse = Instruction::kSparse;
+  static constexpr uint32_t kKPerValue = kSparse ? 2 : 1;  // of the weight, as stored
+
+  static constexpr uint32_t kBOffset = round_up(ATile::kBytes, kTileAlignment);
+  static constexpr uint32_t kMetadataOffset = kBOffset + Config::kBParts * BTile::kBytes;
+  static constexpr uint32_t kMetadataBytes = kSparse ? Metadata::kBytes : 0;
+
+ public:
+  static constexpr uint32_t kBytes = round_up(kMetadataOffset + kMetadataBytes, kTileAlignment);
+  static constexpr uint32_t kLoadedBytes =
+      ATile::kBytes + Config::kBParts * BTile::kBytes + kMetadataBytes;
+
+  // A consumer warpgroup has kSubtiles slices of rows, and a round is its products between two
+  // waits.
+  static constexpr uint32_t kSubtiles = Config::kTileM / Config::kConsumers / kSubtileM;
+  static constexpr uint32_t kSubtileValues = Config::kTileN / 2;
+  static constexpr uint32_t kIntervals = Config::kTileK / Config::kIntervalK;
+  using Accumulators = typename Config::Accumulator[kSubtiles][kSubtileValues];
+  using Scales = typename Config::ScaleElement[kIntervals][kSubtiles][2];
+
+  // Nothing promises that a product has read its register operands before it completes, and the
+  // assembler reuses the metadata register freely. So such products are drained before registers
+  // are loaded again, while the other consumer keeps the tensor cores busy.
+  static constexpr uint32_t kGroupsInFlight =
+      kSparse || Config::kAInRegisters || Config::kPromotes ? 0 : 1;
+
+  static JAX_MMA_DEVICE void load(arch::SmemAddress stage, const TileSource& a,
+                                  const arch::TensorMap& metadata_map, TileOrigin a_origin,
+                                  const TileSource& b, TileOrigin b_origin,
+                                  arch::SmemAddress barrier) {
+    ATile::load(stage, a, {a_origin.matrix, a_origin.mn, a_origin.k / kKPerValue}, barrier);
+    if constexpr (kSparse) {
+      Metadata::load(stage + kMetadataOffset, metadata_map, a.policy, a_origin, barrier);
+    }
+#pragma unroll
+    for (uint32_t part = 0; part < Config::kBParts; ++part) {
+      const uint32_t matrix = b_origin.matrix * Config::kBParts + part;
+      BTile::load(stage + kBOffset + part * BTile::kBytes, b, {matrix, b_origin.mn, b_origin.k},
+                  barrier);
+    }
+  }
+
+  // The stage as seen by the consumer whose rows start at `first_row`.
+  JAX_MMA_DEVICE Sm90Stage(arch::SmemAddress stage, uint32_t first_row)
+      : stage_(stage), first_row_(first_row) {}
+
+  // Adds the stage's product to `sums`. It leaves kGroupsInFlight groups of products running.
+  JAX_MMA_DEVICE void multiply(Accumulators& accumulators, const Scales& scales) const {
+    unrolled<kIntervals>([&](auto interval) {
+      constexpr uint32_t kInterval = interval;
+      if constexpr (Config::kPromotes) {
+        multiply_and_promote<kInterval * Config::kIntervalK>(accumulators, scales[kInterval]);
+      } else {
+        multiply_in_place<kInterval * Config::kIntervalK>(accumulators);
+      }
+    });
+  }
+
+  template <class Value, uint32_t kCount>
+  static JAX_MMA_DEVICE void fence_operands(Value (&values)[kCount]) {
+#pragma unroll
+    for (uint32_t i = 0; i < kCount; ++i) fence_operands(values[i]);
+  }
+
+ private:
+  using MmaAccumulator = typename Instruction::Accumulator[kSubtileValues];
+  static constexpr uint32_t kIntervalMmas = Config::kIntervalK / Instruction::kK;
+  // The products of parts i and j are graded by i + j: each grade is 256 times smaller.
+  static constexpr uint32_t kMaxOrder = Config::kMaxOrder;
+
+  static_assert(Config::kTileM == Config::kConsumers * kSubtiles * kSubtileM);
+  static_assert(Instruction::kM == kSubtileM && Instruction::kN == Config::kTileN);
+  static_assert(Config::kTileK == kIntervals * kIntervalMmas * Instruction::kK);
+  static_assert(Config::kGroupSize % Config::kIntervalK == 0);
+  static_assert(Config::kPromotes || (Config::kGroupSize == 0 && kMaxOrder == 0));
+  static_assert(BTile::kBytes % kTileAlignment == 0);
+
+  // What one slice of the weight needs in registers for a round. The compiler drops what is unused.
+  struct ARegisters {
+    uint32_t metadata[round_up(Config::kIntervalK, Metadata::kRegisterK) / Metadata::kRegisterK];
+    uint32_t fragments[Config::kAParts][kIntervalMmas][4];
+  };
+
+  template <class Value>
+  static JAX_MMA_DEVICE void fence_operands(Value& value) {
+    arch::fence_operand(value);
+  }
+
+  template <uint32_t kK>
+  JAX_MMA_DEVICE void multiply_in_place(Accumulators& accumulators) const {
+    ARegisters a[kSubtiles];
+#pragma unroll
+    for (uint32_t subtile = 0; subtile < kSubtiles; ++subtile) fetch(a[subtile], subtile, kK);
+    fence_operands(accumulators);
+    arch::wgmma_fence();
+    unrolled<kIntervalMmas>([&](auto mma) {
+#pragma unroll
+      for (uint32_t subtile = 0; subtile < kSubtiles; ++subtile) {
+        issue<kK, mma, true>(accumulators[subtile], a[subtile], subtile, 0, 0);
+      }
+    });
+    arch::wgmma_commit();
+    arch::wgmma_wait<kGroupsInFlight>();
+  }
+
+  // Slices take turns, so that one slice of spare registers serves them all.
+  template <uint32_t kK>
+  JAX_MMA_DEVICE void multiply_and_promote(
+      Accumulators& accumulators,
+      const typename Config::ScaleElement (&scales)[kSubtiles][2]) const {
+#pragma unroll
+    for (uint32_t subtile = 0; subtile < kSubtiles; ++subtile) {
+      ARegisters a;
+      fetch(a, subtile, kK);
+      MmaAccumulator partial;
+      const auto add_partial = [&](bool only_if_finite) {
+#pragma unroll
+        for (uint32_t i = 0; i < kSubtileValues; ++i) {
+          const float scale =
+              Config::kGroupSize ? widen<float>(scales[subtile][accumulator_half(i)]) : 1;
+          promote(accumulators[subtile][i], partial[i], scale, only_if_finite);
+        }
+      };
+      if constexpr (kMaxOrder > 0) {
+        multiply_orders<kK, 1, kMaxOrder>(partial, a, subtile);
+        add_partial(true);
+      }
+      multiply_orders<kK, 0, 0>(partial, a, subtile);
+      add_partial(false);
+    }
+  }
+
+  // Sets `partial` to the sum of a round's products of these grades, the smallest first.
+  template <uint32_t kK, uint32_t kLowest, uint32_t kHighest>
+  JAX_MMA_DEVICE void multiply_orders(MmaAccumulator& partial, const ARegisters& a,
+                                      uint32_t subtile) const {
+    arch::wgmma_fence();
+    unrolled<kHighest - kLowest + 1>([&](auto below_highest) {
+      constexpr uint32_t kOrder = kHighest - below_highest;
+      constexpr uint32_t kFirstPart = kOrder - min(kOrder, Config::kBParts - 1);
+      constexpr uint32_t kLastPart = min(kOrder, Config::kAParts - 1);
+      unrolled<(kLastPart - kFirstPart + 1) * kIntervalMmas>([&](auto product) {
+        constexpr uint32_t kProduct = product;
+        constexpr uint32_t kPart = kFirstPart + kProduct / kIntervalMmas;
+        constexpr bool kAccumulate = kOrder != kHighest || kProduct != 0;
+        issue<kK, kProduct % kIntervalMmas, kAccumulate>(partial, a, subtile, kPart,
+                                                         kOrder - kPart);
+      });
+    });
+    arch::wgmma_commit();
+    arch::wgmma_wait<0>();
+    fence_operands(partial);
+  }
+
+  // Instruction kStep of the round that starts at kRoundStart.
+  template <uint32_t kIntervalStart, uint32_t kMma, bool kAccumulate>
+  JAX_MMA_DEVICE void issue(MmaAccumulator& accumulator, const ARegisters& a, uint32_t subtile,
+                            uint32_t a_part, uint32_t b_part) const {
+    constexpr uint32_t kK = kIntervalStart + kMma * Instruction::kK;
+    const uint64_t b = BTile::descriptor(stage_ + kBOffset)
+                           .advanced(b_part * BTile::kBytes + BTile::offset(0, kK));
+    const auto multiply = [&](const auto& a_operand) {
+      if constexpr (kSparse) {
+        // One register serves successive instructions, each reading other lanes of it.
+        constexpr uint32_t kSelector = kK % Metadata::kRegisterK / Instruction::kK;
+        Instruction::template multiply<kAccumulate, kSelector>(
+            accumulator, a_operand, b, a.metadata[kMma * Instruction::kK / Metadata::kRegisterK]);
+      } else {
+        Instruction::template multiply<kAccumulate>(accumulator, a_operand, b);
+      }
+    };
+    if constexpr (Config::kAInRegisters) {
+      multiply(a.fragments[a_part][kMma]);
+    } else {
+      multiply(ATile::descriptor(stage_ + ATile::offset(first_row_, 0))
+                   .advanced(ATile::offset(subtile * kSubtileM, kK / kKPerValue)));
+    }
+  }
+
+  JAX_MMA_DEVICE void fetch(ARegisters& a, uint32_t subtile, uint32_t k) const {
+    const uint32_t row = first_row_ + subtile * kSubtileM;
+    if constexpr (Config::kAInRegisters) {
+      // An instruction takes four registers: two rows, in each of two halves of its depth.
+      constexpr uint32_t kHalfK = Instruction::kK / kKPerValue / 2;
+#pragma unroll
+      for (uint32_t i = 0; i < 2 * kIntervalMmas; ++i) {
+        uint32_t converted[Config::kAParts][2];
+        convert(converted, row, k / kKPerValue + i * kHalfK);
+#pragma unroll
+        for (uint32_t j = 0; j < 2 * Config::kAParts; ++j) {
+          a.fragments[j / 2][i / 2][i % 2 * 2 + j % 2] = converted[j / 2][j % 2];
+        }
+      }
+      fence_operands(a.fragments);
+    }
+    if constexpr (kSparse) {
+#pragma unroll
+      for (uint32_t i = 0; i < Config::kIntervalK; i += Metadata::kRegisterK) {
+        a.metadata[i / Metadata::kRegisterK] =
+            Metadata::template metadata<Instruction::kK>(stage_ + kMetadataOffset, row, k + i);
+      }
+      fence_operands(a.metadata);
+    }
+  }
+
+  // One register of each of the thread's two rows, for each part.
+  JAX_MMA_DEVICE void convert(uint32_t (&registers)[Config::kAParts][2], uint32_t row,
+                              uint32_t k) const {
+    using Element = typename Instruction::A;
+    if constexpr (kBitsOf<Element> == 8) {
+      const auto first = ATile::template read<4>(stage_, row, k);
+      const auto second = ATile::template read<4>(stage_, row, k + 2);
+#pragma unroll
+      for (uint32_t half = 0; half < 2; ++half) {
+        registers[0][half] = widen_quad<Element>(first.half[half], second.half[half]);
+      }
+    } else {
+      const auto pairs = ATile::template read<2>(stage_, row, k);
+#pragma unroll
+      for (uint32_t half = 0; half < 2; ++half) {
+        const auto parts = convert_pair<Element, Config::kAParts>(pairs.half[half]);
+#pragma unroll
+        for (uint32_t part = 0; part < Config::kAParts; ++part) {
+          registers[part][half] = parts[part].halves;
+        }
+      }
+    }
+  }
+
+  arch::SmemAddress stage_;
+  uint32_t first_row_;
+};
+
+}  // namespace jax_mma

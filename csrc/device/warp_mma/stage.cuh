@@ -1,0 +1,174 @@
+// What the pipelines and the warps of the tiled kernel agree on: its arguments and one stage.
+#pragma once
+
+#include "arch/scheduling.cuh"
+#include "common/arithmetic.cuh"
+#include "common/epilogue.cuh"
+#include "common/group_scales.cuh"
+#include "common/swizzle.cuh"
+#include "warp_mma/thread_tiles.cuh"
+#include "warp_mma/words.cuh"
+
+namespace jax_mma {
+
+// The tiled kernel's operands in shared memory, and the loads that bring an instruction's fragments
+// from there into registers.
+// kDepth counts stored values. Unless the tile is transposed, a line is one position.
+//
+// Lines are spread over the banks by padding or, if there is none, by a swizzle. Padding keeps
+// addresses linear, so that every load is one base register and a constant. A swizzle takes no
+// room, and its pattern repeats every 16 positions.
+template <class Element, uint32_t kTileMn, uint32_t kTileK, bool kMnMajor, uint32_t kPadding>
+struct SmemTile {
+  static constexpr uint32_t kBits = kBitsOf<Element>;
+  static constexpr uint32_t kLineBytes = (kMnMajor ? kTileMn : kTileK) * kBits / 8 + kPadding;
+  static constexpr uint32_t kBytes = (kMnMajor ? kTileK : kTileMn) * kLineBytes;
+  static constexpr uint32_t kStride = kLineBytes * 8 / kBits;  // in elements
+
+  // Before any swizzle.
+  static JAX_MMA_DEVICE uint32_t offset(Coord coord) {
+    return kMnMajor ? coord.k * kLineBytes + coord.mn * kBits / 8
+                    : coord.mn * kLineBytes + coord.k * kBits / 8;
+  }
+
+  // Of offset `own + common` from `start`, where the first is the thread's and the second a
+  // constant.
+  static JAX_MMA_DEVICE arch::SmemAddress address(arch::SmemAddress start, uint32_t own,
+                                                  uint32_t common) {
+    if constexpr (kPadding == 0) {
+      const uint32_t in_pattern = common % (16 * kLineBytes);
+      return start + swizzle<kLineBytes>(own + in_pattern) + (common - in_pattern);
+    } else {
+      return arch::as_base(start + own) + common;
+    }
+  }
+
+  // A run of words along a line.
+  template <uint32_t kCount>
+  static JAX_MMA_DEVICE void store(arch::SmemAddress start, Coord own, Coord common,
+                                   Words<kCount> words) {
+    scatter_words(words, [&](uint32_t bytes, auto access) {
+      arch::store_smem(address(start, offset(own), offset(common) + bytes), access);
+    });
+  }
+
+  // The fragment whose first element is at `first`. Layout is a lane layout from the catalog.
+  template <class Layout, class Registers>
+  static JAX_MMA_DEVICE Registers load(arch::SmemAddress start, Coord first) {
+    constexpr uint32_t kRuns = Layout::kValues / Layout::kRun;
+    constexpr uint32_t kRunWords = Layout::kRun * kBits / 32;
+    const uint32_t lane = arch::lane_index();
+    const auto run_offset = [](uint32_t thread, uint32_t run) {
+      return offset(
+          {Layout::row(thread, run * Layout::kRun), Layout::column(thread, run * Layout::kRun)});
+    };
+
+    Array<Words<kRunWords>, kRuns> runs;
+    if constexpr (target::kLoadsMatrices && kRunWords == 1 && (!kMnMajor || kBits == 16)) {
+      // Each register of the warp is a matrix of eight lines by 16 bytes.
+      const uint32_t own = run_offset(0, lane / 8 % kRuns) + lane % 8 * kLineBytes;
+      arch::load_matrices<kRuns, kMnMajor>(runs[0].values, address(start, own, offset(first)));
+    } else {
+      static_assert(!kMnMajor || Layout::kRun == 1);
+#pragma unroll
+      for (uint32_t run = 0; run < kRuns; ++run) {
+        runs[run] = gather_words<kRunWords>([&](uint32_t bytes, auto access) {
+          const uint32_t common = offset(first) + run_offset(0, run) + bytes;
+          return arch::load_smem<decltype(access)>(address(start, run_offset(lane, 0), common));
+        });
+      }
+    }
+    return arch::bit_cast<Registers>(runs);
+  }
+};
+
+// The indices of a 2:4 operand, in the order of global memory: a line is one word of each row.
+template <uint32_t kTileMn, uint32_t kTileK>
+struct SmemMetadataTile {
+  static constexpr uint32_t kLineBytes = kTileMn * sizeof(uint16_t) + 32;
+  static constexpr uint32_t kBytes = kTileK / kMetadataWordK * kLineBytes;
+
+  static JAX_MMA_DEVICE uint32_t offset(Coord coord) {
+    return coord.k / kMetadataWordK * kLineBytes + coord.mn * 2 + coord.k % kMetadataWordK / 8;
+  }
+
+  static JAX_MMA_DEVICE arch::SmemAddress address(arch::SmemAddress start, uint32_t own,
+                                                  uint32_t common) {
+    return arch::as_base(start + own) + common;
+  }
+
+  // The index register of the fragment whose first element is at `first`.
+  template <class Layout>
+  static JAX_MMA_DEVICE uint32_t load(arch::SmemAddress start, Coord first) {
+    constexpr uint32_t kRun = min(Layout::kRun, 4);
+    const auto run_offset = [](uint32_t thread, uint32_t value) {
+      return offset({Layout::row(thread, value), 4 * Layout::column(thread, value)});
+    };
+    uint32_t metadata = 0;
+#pragma unroll
+    for (uint32_t value = 0; value < Layout::kValues; value += kRun) {
+      const arch::SmemAddress at =
+          address(start, run_offset(arch::lane_index(), 0), offset(first) + run_offset(0, value));
+      const uint32_t run = kRun == 4 ? arch::load_smem<uint16_t>(at) : arch::load_smem<uint8_t>(at);
+      metadata |= run << 4 * value;
+    }
+    return metadata;
+  }
+};
+
+template <class Config>
+struct WarpMmaParameters {
+  OperandArrays a, b;
+  typename Config::OutputElement* output;
+  ScaleArray scales;
+  typename Epilogue<Config>::Arrays terms;
+  BatchMap<Config::kBatchAxes> a_batch, b_batch;
+  Schedule schedule;
+  uint32_t batch_size;
+};
+
+// Shared memory: the weight's parts, its indices, the tokens' parts, and each round's scales,
+// with a place for every thread so that storing them needs no branch.
+template <class Config>
+struct WarpMmaStage {
+  using ATile = typename Config::A::Tile;
+  using BTile = typename Config::B::Tile;
+  using MetadataTile = SmemMetadataTile<Config::kTileM, Config::kTileK>;
+
+  // A round is the products between two promotions. A stage holds several, or several stages one.
+  static constexpr uint32_t kIntervals = ceil_div(Config::kTileK, Config::kIntervalK);
+  static constexpr uint32_t kPerInterval = ceil_div(Config::kIntervalK, Config::kTileK);
+  // A step is one iteration of the main loop.
+  static constexpr uint32_t kPerIteration = Config::kIterationK / Config::kTileK;
+  static constexpr uint32_t kMetadataOffset = Config::A::kParts * ATile::kBytes;
+  static constexpr uint32_t kBOffset =
+      kMetadataOffset + (Config::Instruction::kSparse ? MetadataTile::kBytes : 0);
+  static constexpr uint32_t kScaleOffset = kBOffset + Config::B::kParts * BTile::kBytes;
+  static constexpr uint32_t kBytes =
+      kScaleOffset + (Config::kGroupSize ? kIntervals * Config::kThreads * 4 : 0);
+
+  static JAX_MMA_DEVICE uint32_t scale_offset(uint32_t interval, uint32_t row) {
+    return kScaleOffset + (interval * Config::kThreads + row) * 4;
+  }
+};
+
+// Divides a stage's loads, conversions and stores among the gaps between its matrix instructions.
+template <uint32_t kNumber, uint32_t kRanges>
+struct OpRange {
+  static constexpr bool kIsFirst = kNumber == 0;
+
+  // Calls `chore(Index<i>{})` for this share of kChores.
+  template <uint32_t kOps, class Op>
+  static JAX_MMA_DEVICE void of(Op op) {
+    unrolled<first_op(kNumber + 1, kOps), first_op(kNumber, kOps)>(op);
+  }
+
+ private:
+  static JAX_MMA_DEVICE constexpr uint32_t first_op(uint32_t range, uint32_t ops) {
+    return min((range * ops + kRanges / 2) / kRanges, ops);
+  }
+};
+
+using AllOps = OpRange<0, 1>;
+
+}  // namespace jax_mma

@@ -1,0 +1,216 @@
+// Carries one operand's tiles from global to shared memory through registers, and makes them ready
+// for the instruction on the way: transposed, widened, split into parts, or expanded from 2:4.
+#pragma once
+
+#include "warp_mma/stage.cuh"
+#include "warp_mma/thread_tiles.cuh"
+
+namespace jax_mma {
+
+// One thread's pieces of a stage, on their way. The units of each part follow those of the last.
+template <class Shape, uint32_t kTileMn, uint32_t kTileK, uint32_t kThreads, uint32_t kParts = 1>
+struct HeldThreadTiles : ThreadTiles<Shape, kTileMn, kTileK, kThreads> {
+  using Source = ThreadTiles<Shape, kTileMn, kTileK, kThreads>;
+  using Source::Source;
+  static constexpr uint32_t kWords = ceil_div(Shape::kBytes, 4),
+                            kHeld = kParts * Source::kThreadTiles;
+  using ThreadTile = Array<Words<kWords>, Shape::kPerThreadTile>;
+
+  template <bool kRagged>
+  JAX_MMA_DEVICE void fetch(StageNumber stage) {
+#pragma unroll
+    for (uint32_t i = 0; i < kHeld; ++i) {
+      fetch<kRagged>(stage, i);
+    }
+  }
+
+  template <bool kRagged>
+  JAX_MMA_DEVICE void fetch(StageNumber stage, uint32_t i) {
+    const uint32_t thread_tile = i % Source::kThreadTiles, part = i / Source::kThreadTiles;
+#pragma unroll
+    for (uint32_t vector = 0; vector < Shape::kPerThreadTile; ++vector) {
+      held[i][vector] = {};
+      if (!this->template present<kRagged>(stage, thread_tile, vector)) continue;
+      const VectorAddress at = this->address(stage, thread_tile, vector, part);
+      const auto load = [&](uint32_t offset, auto access) {
+        return arch::load_global<decltype(access)>(at.base, at.own_offset + offset, at.lines,
+                                                   at.stride);
+      };
+      if constexpr (Shape::kBytes == 2) {
+        held[i][vector] = {load(0, uint16_t{})};
+      } else {
+        held[i][vector] = gather_words<kWords>(load);
+      }
+    }
+  }
+
+  ThreadTile held[kHeld];
+};
+
+// Operand has: Stored and Element, the types in global and shared memory; kLayout; kExtent; kParts;
+// kExpands; the size of a transposed unit, kThreadTileMn and kThreadTileK; and Tile, a SmemTile.
+// Its shared memory is each part's Tile, and then any indices.
+template <class Operand, uint32_t kTileK, uint32_t kThreads>
+class StagedOperand {
+  using Stored = typename Operand::Stored;
+  using Element = typename Operand::Element;
+  using Tile = typename Operand::Tile;
+  using MetadataTile = SmemMetadataTile<Operand::kTileMn, kTileK>;
+  using Shape = decltype(value_vector<Stored, Operand::kLayout, Operand::kThreadTileMn,
+                                      Operand::kThreadTileK>());
+
+  // An operand that needs no conversion arrives in its parts.
+  static constexpr bool kConverts = !is_same_v<Stored, Element>;
+  static constexpr uint32_t kStoredParts = kConverts ? 1 : Operand::kParts;
+  static constexpr uint32_t kMadeParts = Operand::kParts / kStoredParts;
+  using Values = HeldThreadTiles<Shape, Operand::kTileMn, kTileK, kThreads, kStoredParts>;
+
+  static constexpr bool kTransposes = Operand::kLayout == Layout::kMnMajor;
+  static constexpr bool kSparse = Operand::kLayout == Layout::kSparse;
+  static constexpr bool kKeepsMetadata = kSparse && !Operand::kExpands;
+
+  // A line is one position of a unit. Where pairs take work, each is a chore of its own.
+  static constexpr uint32_t kLinePairs = Shape::kPerThreadTile * Shape::kK / (kSparse ? 4 : 2);
+  static constexpr bool kByPairs = kConverts || Operand::kExpands;
+  static constexpr uint32_t kLineOps = kByPairs ? kLinePairs : 1;
+  static constexpr uint32_t kThreadTileOps = Shape::kMn * kLineOps;
+
+  // To expand a block, a thread needs that block's own index words. Otherwise it only copies its
+  // share, in pieces small enough for every thread to have one: a branch would split the main loop.
+  static constexpr uint32_t kMetadataWords = Operand::kTileMn * kTileK / kMetadataWordK;
+  using MetadataShape =
+      conditional_t<Operand::kExpands, MetadataVector<1, max(Shape::kK / kMetadataWordK, 1)>,
+                    MetadataVector<max(1, min(8, kMetadataWords / kThreads))>>;
+  // Unused for a dense operand, whose stage may be shallower than an index word.
+  using Metadata =
+      HeldThreadTiles<MetadataShape, Operand::kTileMn, kSparse ? kTileK : kMetadataWordK, kThreads>;
+
+ public:
+  JAX_MMA_DEVICE StagedOperand(const OperandArrays& arrays, uint32_t matrix, uint32_t mn)
+      : values_(arrays.values, matrix * kStoredParts, mn), metadata_(arrays.metadata, matrix, mn) {}
+
+  template <bool kRagged>
+  JAX_MMA_DEVICE void fetch(StageNumber stage) {
+    values_.template fetch<kRagged>(stage);
+    if constexpr (kSparse) metadata_.template fetch<kRagged>(stage);
+  }
+
+  JAX_MMA_DEVICE void clamp_addresses_if(bool condition) {
+    values_.clamp_addresses_if(condition);
+    metadata_.clamp_addresses_if(condition);
+  }
+
+  // Stores a share of what is held in `tile`. If kFetches, each unit is then replaced from stage
+  // `next`. A lone unit takes the whole stage to store, so its successor is requested first.
+  template <class OpRange, bool kFetches>
+  JAX_MMA_DEVICE void store_and_prefetch(arch::SmemAddress tile, StageNumber next) {
+    OpRange::template of<Values::kHeld * kThreadTileOps>([&](auto op) {
+      constexpr uint32_t kHeld = op / kThreadTileOps;
+      constexpr uint32_t kInThreadTile = op % kThreadTileOps;
+      if constexpr (kInThreadTile == 0) {
+        current_ = values_.held[kHeld];
+        if constexpr (Operand::kExpands) current_metadata_ = metadata_.held[kHeld];
+      }
+      if constexpr (kByPairs) convert(kInThreadTile / kLineOps, kInThreadTile % kLineOps);
+      if constexpr ((kInThreadTile + 1) % kLineOps == 0)
+        store_line(tile, kHeld, kInThreadTile / kLineOps);
+      if constexpr (kFetches && kInThreadTile == (Values::kHeld == 1 ? 0 : kThreadTileOps - 1)) {
+        values_.template fetch<false>(next, kHeld);
+        if constexpr (Operand::kExpands) metadata_.template fetch<false>(next, kHeld);
+      }
+    });
+    if constexpr (kKeepsMetadata) {
+      OpRange::template of<Metadata::kThreadTiles>([&](auto thread_tile) {
+        store_metadata(tile + Operand::kParts * Tile::kBytes, thread_tile);
+        if constexpr (kFetches) metadata_.template fetch<false>(next, thread_tile);
+      });
+    }
+  }
+
+ private:
+  JAX_MMA_DEVICE void convert(uint32_t mn, uint32_t pair) {
+    const auto parts = convert_pair<Element, kMadeParts>(stored_pair(mn, pair));
+#pragma unroll
+    for (uint32_t part = 0; part < kMadeParts; ++part) {
+      if constexpr (Operand::kExpands) {
+        const uint32_t index = (current_metadata_[pair / 4][0] ^ kMetadataFlip) >> pair % 4 * 4;
+        const auto group = expand_group(parts[part], index);
+        line_[part][2 * pair] = group[0];
+        line_[part][2 * pair + 1] = group[1];
+      } else {
+        line_[part][pair] = parts[part];
+      }
+    }
+  }
+
+  JAX_MMA_DEVICE void store_line(arch::SmemAddress tile, uint32_t held, uint32_t mn) const {
+    const uint32_t thread_tile = held % Values::kThreadTiles;
+    if (!Values::exists(thread_tile)) return;
+    const auto stored = [](Coord coord, uint32_t further) {
+      return Coord{coord.mn + further, coord.k / (kKeepsMetadata ? 2 : 1)};
+    };
+#pragma unroll
+    for (uint32_t part = 0; part < kMadeParts; ++part) {
+      Tile::store(tile + (held / Values::kThreadTiles + part) * Tile::kBytes,
+                  stored(Values::thread_coord(), 0),
+                  stored(Values::thread_tile_coord(thread_tile), mn), words_of_line(mn, part));
+    }
+  }
+
+  JAX_MMA_DEVICE auto words_of_line(uint32_t mn, uint32_t part) const {
+    if constexpr (kByPairs) {
+      return words_of(line_[part]);
+    } else if constexpr (!kTransposes) {
+      return current_[0];
+    } else if constexpr (kBitsOf<Stored> == 8) {
+      // Two neighbouring positions share their pairs, so a word takes two permutations, not three.
+      Words<kLinePairs / 2> words;
+#pragma unroll
+      for (uint32_t i = 0; i < kLinePairs / 2; ++i) {
+        words[i] =
+            arch::permute_bytes(stored_pair(mn & ~1u, 2 * i).halves,
+                                stored_pair(mn & ~1u, 2 * i + 1).halves, mn % 2 ? 0x7531 : 0x6420);
+      }
+      return words;
+    } else {
+      Array<Pair<Element>, kLinePairs> pairs;
+#pragma unroll
+      for (uint32_t pair = 0; pair < kLinePairs; ++pair) {
+        pairs[pair] = stored_pair(mn, pair);
+      }
+      return words_of(pairs);
+    }
+  }
+
+  JAX_MMA_DEVICE Pair<Stored> stored_pair(uint32_t mn, uint32_t pair) const {
+    if constexpr (kTransposes) {
+      return pair_from_mn_runs<Stored>(current_[2 * pair], current_[2 * pair + 1], mn);
+    } else {
+      return pair_from_k_run<Stored, Operand::kLayout != Layout::kKMajor>(current_[0], 2 * pair);
+    }
+  }
+
+  JAX_MMA_DEVICE void store_metadata(arch::SmemAddress tile, uint32_t thread_tile) const {
+    if (!Metadata::exists(thread_tile)) return;
+    const arch::SmemAddress address =
+        MetadataTile::address(tile, MetadataTile::offset(Metadata::thread_coord()),
+                              MetadataTile::offset(Metadata::thread_tile_coord(thread_tile)));
+    auto words = metadata_.held[thread_tile][0];
+#pragma unroll
+    for (uint32_t i = 0; i < Metadata::kWords; ++i) words[i] ^= kMetadataFlip;
+    if constexpr (MetadataShape::kBytes == 2) {
+      arch::store_smem(address, static_cast<uint16_t>(words[0]));
+    } else {
+      arch::store_smem(address, words);
+    }
+  }
+
+  Values values_;
+  Metadata metadata_;
+  // The unit and the line in hand.
+  typename Values::ThreadTile current_;
+  typename Metadata::ThreadTile current_metadata_;
+  Array<Pair<Element>, kLinePairs*(Operand::kExpands ? 2 : 1)> line_[kMadeParts];
+};
+
+}  // namespace jax_mma

@@ -1,0 +1,146 @@
+// How the threads of a block share the reading of an operand's tile from global memory.
+//
+// In every layout an operand is a grid of equal, contiguous pieces: so many positions (rows or
+// tokens) by so much depth. A thread takes units, each a few pieces that follow in depth.
+#pragma once
+
+#include "arch/scheduling.cuh"
+#include "common/layouts.cuh"
+
+namespace jax_mma {
+
+// The sizes are those of one matrix as it is stored, with any padding.
+struct GmemArray {
+  const uint8_t* data;
+  uint32_t mn, k;
+};
+
+template <uint32_t kVectorBytes, uint32_t kVectorMn, uint32_t kVectorK, bool kKIsContiguous,
+          uint32_t kVectorsPerThreadTile = 1>
+struct VectorShape {
+  static constexpr uint32_t kBytes = kVectorBytes, kMn = kVectorMn, kK = kVectorK;
+  static constexpr uint32_t kPerThreadTile = kVectorsPerThreadTile;
+  static constexpr bool kKMajor = kKIsContiguous;
+};
+
+struct OperandArrays {
+  GmemArray values, metadata;
+};
+
+// The piece in which a layout's values are read. Where positions are contiguous, kExtent of them
+// make a piece, and kPerThreadTile such pieces a unit.
+template <class Stored, Layout kLayout, uint32_t kMn = 128 / kBitsOf<Stored>,
+          uint32_t kPerThreadTile = 1>
+JAX_MMA_DEVICE constexpr auto value_vector() {
+  if constexpr (kLayout == Layout::kKMajor) {
+    return VectorShape<16, 1, 128 / kBitsOf<Stored>, true>{};
+  } else if constexpr (kLayout == Layout::kMnMajor) {
+    return VectorShape<kMn * kBitsOf<Stored> / 8, kMn, 1, false, kPerThreadTile>{};
+  } else {
+    constexpr uint32_t kK = Block<Stored>::kValues * (kLayout == Layout::kSparse ? 2 : 1);
+    return VectorShape<Block<Stored>::kBytes, 1, kK, false>{};
+  }
+}
+
+template <uint32_t kMn, uint32_t kPerThreadTile = 1>
+using MetadataVector = VectorShape<2 * kMn, kMn, kMetadataWordK, false, kPerThreadTile>;
+
+// Stage `base + further` along the depth. Where the second is a constant, stages with one base
+// share their 64-bit arithmetic.
+struct StageNumber {
+  uint32_t base, further;
+};
+
+// It is `base + own_offset + lines * stride`, and only the offset differs between threads.
+struct VectorAddress {
+  const uint8_t* base;
+  uint32_t own_offset, lines, stride;
+};
+
+// One thread's units of a tile of kExtent by kDepth elements, as it steps along the depth.
+template <class Shape, uint32_t kTileMn, uint32_t kTileK, uint32_t kThreads>
+class ThreadTiles {
+  static constexpr uint32_t kCountMn = kTileMn / Shape::kMn;
+  static constexpr uint32_t kCountK = kTileK / (Shape::kK * Shape::kPerThreadTile);
+  static constexpr uint32_t kStageVectors = kCountK * Shape::kPerThreadTile;
+  static_assert(kCountMn * Shape::kMn == kTileMn);
+  static_assert(kCountK * Shape::kK * Shape::kPerThreadTile == kTileK);
+
+ public:
+  static constexpr uint32_t kThreadTiles = ceil_div(kCountMn * kCountK, kThreads);
+
+  JAX_MMA_DEVICE ThreadTiles(const GmemArray& array, uint32_t matrix, uint32_t first_mn)
+      : vectors_k_(ceil_div(array.k, Shape::kK)) {
+    const uint32_t vectors_mn = array.mn / Shape::kMn, first = first_mn / Shape::kMn;
+    const uint32_t mn_stride = Shape::kBytes * (Shape::kKMajor ? vectors_k_ : 1);
+    k_stride_ = Shape::kBytes * (Shape::kKMajor ? 1 : vectors_mn);
+    matrix_bytes_ = uint64_t{vectors_mn} * vectors_k_ * Shape::kBytes;
+    start_ = array.data + matrix * matrix_bytes_ + uint64_t{first} * mn_stride;
+#pragma unroll
+    for (uint32_t thread_tile = 0; thread_tile < kThreadTiles; ++thread_tile) {
+      // Results past the edge are never stored, so the last piece can stand in, with no test later.
+      const uint32_t index_mn = min(coord(thread_tile).mn / Shape::kMn, vectors_mn - 1 - first);
+      offsets_[thread_tile] = index_mn * mn_stride + coord(thread_tile).k / Shape::kK * k_stride_;
+    }
+  }
+
+  // A small tile has no unit for some threads. They read one again, and must not store it.
+  static JAX_MMA_DEVICE bool exists(uint32_t thread_tile) {
+    return (thread_tile + 1) * kThreads <= kCountMn * kCountK ||
+           number(thread_tile) < kCountMn * kCountK;
+  }
+
+  // A unit's first element lies at the sum of these two, since all counts are powers of two.
+  static JAX_MMA_DEVICE Coord thread_coord() { return coord_of(arch::thread_index() % kThreads); }
+  static JAX_MMA_DEVICE Coord thread_tile_coord(uint32_t thread_tile) {
+    return coord_of(thread_tile * kThreads);
+  }
+
+  // Only the last step can be ragged, and reach past the end of the depth.
+  template <bool kRagged>
+  JAX_MMA_DEVICE bool present(StageNumber stage, uint32_t thread_tile, uint32_t vector) const {
+    const uint32_t k = (stage.base + stage.further) * kTileK + coord(thread_tile).k;
+    return !kRagged || k / Shape::kK + vector < vectors_k_;
+  }
+
+  // An operand's parts are successive matrices.
+  JAX_MMA_DEVICE VectorAddress address(StageNumber stage, uint32_t thread_tile, uint32_t vector,
+                                       uint32_t part = 0) const {
+    const uint8_t* base = arch::as_base(start_ + part * matrix_bytes_ +
+                                        uint64_t{stage.base * kStageVectors} * k_stride_);
+    return {base, offsets_[thread_tile], stage.further * kStageVectors + vector, k_stride_};
+  }
+
+  // If `parks`, every address is from now on that of the first piece.
+  JAX_MMA_DEVICE void clamp_addresses_if(bool condition) {
+    k_stride_ = arch::same_in_all_lanes(condition ? 0 : k_stride_);
+#pragma unroll
+    for (uint32_t thread_tile = 0; thread_tile < kThreadTiles; ++thread_tile) {
+      offsets_[thread_tile] = condition ? 0 : offsets_[thread_tile];
+    }
+  }
+
+ private:
+  // Neighbouring threads read neighbouring memory. A unit that will be transposed is the exception:
+  // there they write neighbouring memory, and still read whole cache lines together.
+  static JAX_MMA_DEVICE Coord coord_of(uint32_t number) {
+    constexpr bool kKFirst = Shape::kKMajor || (Shape::kPerThreadTile > 1 && Shape::kMn > 1);
+    const uint32_t index_mn = kKFirst ? number / kCountK : number;
+    const uint32_t index_k = kKFirst ? number : number / kCountMn;
+    return {index_mn % kCountMn * Shape::kMn,
+            index_k % kCountK * Shape::kK * Shape::kPerThreadTile};
+  }
+
+  static JAX_MMA_DEVICE Coord coord(uint32_t thread_tile) { return coord_of(number(thread_tile)); }
+
+  static JAX_MMA_DEVICE uint32_t number(uint32_t thread_tile) {
+    return thread_tile * kThreads + arch::thread_index() % kThreads;
+  }
+
+  const uint8_t* start_;
+  uint64_t matrix_bytes_;
+  uint32_t vectors_k_, k_stride_;
+  uint32_t offsets_[kThreadTiles];
+};
+
+}  // namespace jax_mma
