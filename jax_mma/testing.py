@@ -74,8 +74,8 @@ def _widened(array: Any) -> Array:
 def _matrix(operand: Any, transpose: bool) -> Array:
     """A copy, which the caller may overwrite."""
     if isinstance(operand, Quantized):
-        dense = _widened(todense(operand.values))
-        dense *= np.asarray(operand.repeated_scale(tuple(range(operand.ndim))))
+        with jax.enable_x64(True):
+            dense = _widened(operand.dequantized(np.float64))
     else:
         dense = _widened(todense(operand))
     return dense.swapaxes(-1, -2) if transpose and dense.ndim > 1 else dense

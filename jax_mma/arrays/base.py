@@ -89,6 +89,13 @@ def check_single(value: object) -> None:
         )
 
 
+def is_concrete(array: Any) -> bool:
+    """Whether this process can read the array's elements, in order to check them."""
+    if isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return False
+    return not isinstance(array, jax.Array) or array.is_fully_addressable
+
+
 def todense(operand: Operand) -> jax.Array:
     return operand.todense() if isinstance(operand, StructuredMatrix) else operand
 

@@ -1,12 +1,13 @@
 """Shardings for the leaves of a structured matrix, from one over its logical axes."""
 
+from collections.abc import Collection
 from math import prod
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_mma.arrays.base import check_single, leaf_axes
+from jax_mma.arrays.base import LeafAxes, check_single, leaf_axes
 from jax_mma.arrays.blocked import BlockedMatrix
 from jax_mma.arrays.quantized import Quantized
 
@@ -32,8 +33,9 @@ def padded_axis(operand: Any) -> int | None:
 def shardings(w: Any, sharding: NamedSharding | PartitionSpec) -> Any:
     """The pytree for `device_put`, `in_shardings` or `shard_map` that shards `w` as if dense.
 
-    Leaves that have one element along an axis, such as per-channel scales, are replicated along it.
-    A shard must hold whole blocks and whole groups.
+    A shard must hold whole blocks of values. Scales and zero points are replicated along an axis if
+    they have one element there, or if the split would cut their groups. In the second case a shard
+    is no matrix of its own, so the result holds NamedShardings, which `shard_map` does not take.
     """
     check_single(w)
     spec = sharding.spec if isinstance(sharding, NamedSharding) else sharding
@@ -46,32 +48,59 @@ def shardings(w: Any, sharding: NamedSharding | PartitionSpec) -> Any:
         sharding.mesh if isinstance(sharding, NamedSharding) else jax.sharding.get_abstract_mesh()
     )
     split = mesh_axes(spec, w.ndim)
-    leaves = jax.tree.leaves(w)
+    # Without a mesh the number of shards is unknown, and JAX checks that it divides.
+    shards = [prod(mesh.shape.get(name, 1) for name in names) for names in split]
+    divided = {axis for axis in range(w.ndim) if (split[axis] if mesh.empty else shards[axis] > 1)}
 
-    def entry(axis: int | None, pieces: int, is_scale: bool) -> MeshAxes | None:
-        if axis is None or not split[axis] or (is_scale and pieces == 1):
-            return None
-        shards = prod(mesh.shape.get(name, 1) for name in split[axis])
-        # Without a mesh the number of shards is unknown, and JAX checks that it divides.
-        if pieces % shards or (axis == padded_axis(w) and (shards > 1 or mesh.empty)):
-            raise ValueError(
-                f"Axis {axis} of this {w.dtype} matrix of shape {w.shape} cannot be split over "
-                f"{split[axis]}: each shard must hold whole {'groups' if is_scale else 'blocks'}. "
-                "Shard the other axis, or pad this one before compressing it."
-            )
-        return split[axis]
+    def refuse(axis: int, unit: str) -> NoReturn:
+        raise ValueError(
+            f"Axis {axis} of this {w.dtype} matrix of shape {w.shape} cannot be split over "
+            f"{split[axis]}: each shard must hold whole {unit}. Shard the other axis, or pad this "
+            "one before compressing it."
+        )
 
-    specs = [
-        PartitionSpec(
+    def values_spec(leaf: Any, axes: LeafAxes) -> PartitionSpec:
+        for axis, size in zip(axes, leaf.shape, strict=True):
+            if axis in divided and (size % shards[axis] or axis == padded_axis(w)):
+                refuse(axis, "blocks")
+        return PartitionSpec(*(None if axis is None else split[axis] or None for axis in axes))
+
+    def side_spec(leaf: Any, whole: Collection[int]) -> PartitionSpec:
+        return PartitionSpec(
             *(
-                entry(axis, size, isinstance(w, Quantized) and index == len(leaves) - 1)
-                for axis, size in zip(axes, leaf.shape, strict=True)
+                None if size == 1 or axis in whole else split[axis] or None
+                for axis, size in enumerate(leaf.shape)
             )
         )
-        for index, (leaf, axes) in enumerate(zip(leaves, leaf_axes(w), strict=True))
-    ]
+
+    values = w.values if isinstance(w, Quantized) else w
+    specs = list(map(values_spec, jax.tree.leaves(values), leaf_axes(values)))
+    if isinstance(w, Quantized):
+        cut = {axis for axis in divided if _cuts_groups(w, axis, shards[axis])}
+        if cut and isinstance(sharding, PartitionSpec):
+            if mesh.empty:
+                refuse(min(cut), "groups unless a NamedSharding gives the mesh")
+            sharding = NamedSharding(_current_mesh(), spec)
+        specs += [side_spec(leaf, cut) for leaf in jax.tree.leaves((w.scale, w.zero_point))]
+        if w.global_scale is not None:
+            specs.append(side_spec(w.global_scale, ()))
+        if w.permuted_axis is not None:
+            specs.append(side_spec(w.permutation, [w.ndim + w.permuted_axis]))
     if isinstance(sharding, NamedSharding):
-        return jax.tree.unflatten(
-            jax.tree.structure(w), [sharding.update(spec=each) for each in specs]
-        )
+        placed = [sharding.update(spec=each) for each in specs]
+        return jax.tree.unflatten(jax.tree.structure(w), placed)
     return jax.tree.unflatten(jax.tree.structure(w), specs)
+
+
+def _cuts_groups(w: Quantized, axis: int, shards: int) -> bool:
+    size, length = w.shape[axis], w.block_shape[axis]
+    return length < size and size % (length * shards) != 0
+
+
+def _current_mesh() -> Any:
+    """The mesh of `jax.set_mesh`. While JAX traces, only its abstract form can be had."""
+    try:
+        mesh = jax.sharding.get_mesh()
+    except ValueError:
+        return jax.sharding.get_abstract_mesh()
+    return jax.sharding.get_abstract_mesh() if mesh.empty else mesh

@@ -1,6 +1,10 @@
 """Narrow values with the scales that restore their size."""
 
+import operator
+from collections.abc import Sequence
+from copy import copy
 from functools import partial
+from math import prod
 from typing import Any, NoReturn, Self
 
 import jax
@@ -17,8 +21,10 @@ from jax_mma.arrays.base import (
     StructuredMatrix,
     bits_of,
     check_single,
+    is_concrete,
     leaf_axes,
     matrix_axis,
+    reshape_axes,
     todense,
 )
 from jax_mma.arrays.blocked import BlockedMatrix, pack
@@ -26,37 +32,65 @@ from jax_mma.arrays.convert import convert
 from jax_mma.arrays.sparse import SparseMatrix, assemble
 
 _FLOAT32 = np.finfo(np.float32)
+_E4M3 = ml_dtypes.finfo(ml_dtypes.float8_e4m3fn)
 _NICKNAMES = {"fp8": "float8_e4m3fn", "fp6": "float6_e2m3fn", "fp4": "float4_e2m1fn"}
+_CHILDREN = ("values", "scale", "zero_point", "global_scale", "permutation")
+
+# The elements for each scale along the last two axes, or None where the shapes imply them.
+UnevenBlock = tuple[int | None, int | None]
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class Quantized(StructuredMatrix):
-    """Stands for `values * scale`, where `values` is an array or a SparseMatrix.
+    """Stands for `(values - zero_point) * scale * global_scale`.
 
-    `scale` is a scalar or has the rank of `values`. Each of its sizes divides the matching one of
-    `values`, and each element covers a contiguous block.
+    Args:
+      values: An array or a SparseMatrix, whose pruned positions stay absent.
+      scale: A scalar, or an array of the values' rank. Each element covers a contiguous block.
+      zero_point: Integers that the values' type holds. They broadcast against `scale`.
+      block_shape: The elements that one scale covers along each axis. It is needed only if the last
+        block along an axis is short.
+      global_scale: A scalar, or an array of the values' rank with size 1 along the contracted axis.
+      permutation: The logical position of each stored one along the contracted axis. It has the
+        values' rank, and size 1 along the other matrix axis. The scales follow the stored order.
     """
 
     values: Any
     scale: Any
+    zero_point: Any
+    global_scale: Any
+    permutation: Any
+    uneven_block: UnevenBlock
 
-    def __init__(self, values: ArrayLike | BlockedMatrix, scale: ArrayLike) -> None:
+    def __init__(
+        self,
+        values: ArrayLike | BlockedMatrix,
+        scale: ArrayLike,
+        zero_point: ArrayLike | None = None,
+        *,
+        block_shape: Sequence[int] | None = None,
+        global_scale: ArrayLike | None = None,
+        permutation: ArrayLike | None = None,
+    ) -> None:
         if isinstance(values, Quantized):
             raise TypeError("The values are quantized already. Multiply the two scales instead.")
-        self.values, self.scale = as_operand(values), as_operand(scale)
-        if not jnp.issubdtype(self.scale.dtype, jnp.floating):
-            self.scale = self.scale.astype(jnp.float32)
-        shape, scale_shape = self.values.shape, self.scale.shape
-        if scale_shape and (
-            len(scale_shape) != len(shape)
-            or any(size % max(count, 1) for size, count in zip(shape, scale_shape, strict=True))
-            or (0 in scale_shape and 0 not in shape)
-        ):
-            raise ValueError(
-                f"A scale of shape {scale_shape} does not fit values of shape {shape}. Give a "
-                "scalar, or the same rank with sizes that divide theirs, such as [1, N] for a [K, "
-                "N] weight."
-            )
+        self.values, self.scale = as_operand(values), _as_scale(scale, "scale")
+        self.zero_point = self.global_scale = self.permutation = None
+        if zero_point is not None:
+            self.scale, self.zero_point = _with_zero_point(self.scale, zero_point, self.dtype)
+        self.uneven_block = _uneven_block(self.shape, self.scale.shape, block_shape)
+        if permutation is not None:
+            self.permutation = _as_permutation(permutation, self.values)
+        if global_scale is not None:
+            self.global_scale = _as_global_scale(global_scale, self)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other attributes, which are not checked."""
+        if unknown := changes.keys() - vars(self).keys():
+            raise TypeError(f"A Quantized has no {min(unknown)!r}. Name one of {list(vars(self))}.")
+        changed = copy(self)
+        vars(changed).update(changes)
+        return changed
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,44 +102,270 @@ class Quantized(StructuredMatrix):
         return self.values.dtype
 
     @property
+    def block_shape(self) -> tuple[int, ...]:
+        """The elements that one scale covers along each axis. A last block may have fewer."""
+        counts = _full_rank(self.scale.shape, self.ndim)
+        stored = ((None,) * self.ndim + self.uneven_block)[2:]
+        block = tuple(
+            length or _implied_length(size, count)
+            for length, size, count in zip(stored, self.shape, counts, strict=True)
+        )
+        if not _covers(counts, block, self.shape):
+            raise ValueError(
+                f"Scales of shape {self.scale.shape} do not fit values of shape {self.shape}. "
+                + _CUT_BLOCKS
+            )
+        return block
+
+    @property
+    def permuted_axis(self) -> int | None:
+        """-2 or -1, if there is a permutation."""
+        if self.permutation is None:
+            return None
+        return -2 if self.ndim > 1 and self.permutation.shape[-1] == 1 else -1
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is only `values * scale`, in blocks that divide the shape."""
+        extras = (self.zero_point, self.global_scale, self.permutation, *self.uneven_block)
+        return all(each is None for each in extras)
+
+    @property
     def mT(self) -> Self:
-        scale = self.scale.mT if self.scale.ndim == self.ndim else self.scale
-        return self.tree_unflatten(None, (self.values.mT, scale))
+        def transposed(leaf: Any) -> Any:
+            # A scalar, stacked or not, has no matrix axes.
+            if leaf is None or leaf.ndim <= max(self.ndim - 2, 0):
+                return leaf
+            return leaf.mT if leaf.ndim == self.ndim else leaf[..., None, :]
+
+        children = {name: transposed(getattr(self, name)) for name in _CHILDREN[1:]}
+        return self.replace(values=self.values.mT, uneven_block=self.uneven_block[::-1], **children)
 
     @jax.jit
     def todense(self) -> jax.Array:
-        scale = self.repeated_scale(tuple(range(self.ndim))).astype(jnp.float32)
-        return widened(self.values, jnp.float32) * scale
+        """The matrix in float32, in its logical order."""
+        return self.dequantized(jnp.float32)
+
+    def dequantized(self, dtype: DTypeLike) -> jax.Array:
+        """As `todense`, calculated in `dtype`."""
+        axes = tuple(range(self.ndim))
+        dense = widened(self.values, dtype)
+        if self.zero_point is not None:
+            zero_point = self.repeated(self.zero_point.astype(dtype), axes)
+            if isinstance(self.values, SparseMatrix):
+                zero_point = jnp.where(self.values.mask(), zero_point, 0)
+            dense -= zero_point
+        dense *= self.repeated(self.scale.astype(dtype), axes)
+        if self.global_scale is not None:
+            shape = _full_rank(self.global_scale.shape, self.ndim)
+            dense *= self.global_scale.astype(dtype).reshape(shape)
+        if self.permuted_axis is not None:
+            dense = _in_logical_order(dense, self.permutation, self.permuted_axis)
+        return dense
 
     def repeated_scale(self, axes: tuple[int, ...]) -> jax.Array:
         """The scale at full rank, with one element or one for each value along each of `axes`."""
-        # A scalar that was stacked has only the batch axes.
-        scale = jnp.expand_dims(self.scale, tuple(range(self.scale.ndim, self.ndim)))
+        return self.repeated(self.scale, axes)
+
+    def repeated(self, per_block: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+        """As `repeated_scale`, for any array of the scale's shape."""
+        array = jnp.expand_dims(per_block, tuple(range(per_block.ndim, self.ndim)))
+        block = self.block_shape
         for axis in axes:
-            if scale.shape[axis] not in (1, self.shape[axis]):
-                scale = _repeat(scale, axis, self.shape[axis])
-        return scale
+            if array.shape[axis] not in (1, self.shape[axis]):
+                array = _repeat(array, axis, block[axis], self.shape[axis])
+        return array
 
     def leaf_axes(self) -> list[LeafAxes]:
-        return [*leaf_axes(self.values), tuple(range(self.scale.ndim))]
+        others = (getattr(self, name) for name in _CHILDREN[1:])
+        return leaf_axes(self.values) + [
+            tuple(range(leaf.ndim)) for leaf in others if leaf is not None
+        ]
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
-        key = jax.tree_util.GetAttrKey
-        return [(key("values"), self.values), (key("scale"), self.scale)], None
+    def tree_flatten(self) -> tuple[tuple[Any, ...], UnevenBlock]:
+        children = self.values, self.scale, self.zero_point, self.global_scale, self.permutation
+        return children, self.uneven_block
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], UnevenBlock]:
+        children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _CHILDREN]
+        return children, self.uneven_block
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: tuple[Any, Any]) -> Self:
+    def tree_unflatten(cls, uneven_block: UnevenBlock, children: Sequence[Any]) -> Self:
         """Unchecked, because JAX fills trees with all kinds of objects."""
         quantized = object.__new__(cls)
-        quantized.values, quantized.scale = children
+        vars(quantized).update(zip(_CHILDREN, children, strict=True), uneven_block=uneven_block)
         return quantized
 
     def __repr__(self) -> str:
-        values, scale = (
-            f"{each.dtype}{list(each.shape)}" if isinstance(each, jax.Array) else repr(each)
-            for each in (self.values, self.scale)
+        def described(leaf: Any) -> str:
+            return f"{leaf.dtype}{list(leaf.shape)}" if isinstance(leaf, jax.Array) else repr(leaf)
+
+        children = {name: getattr(self, name) for name in _CHILDREN}
+        parts = [f"{name}={described(leaf)}" for name, leaf in children.items() if leaf is not None]
+        if any(self.uneven_block):
+            parts.append(f"uneven_block={self.uneven_block}")
+        return f"Quantized({', '.join(parts)})"
+
+
+_CUT_BLOCKS = (
+    "Slice or shard a Quantized only between its blocks of scales. For any other split, multiply "
+    "it outside shard_map."
+)
+
+
+def _full_rank(shape: tuple[int, ...], ndim: int) -> tuple[int, ...]:
+    """A scalar that was stacked has only the batch axes."""
+    return (*shape, *[1] * (ndim - len(shape)))
+
+
+def _implied_length(size: int, count: int) -> int:
+    return size // count if count else 1
+
+
+def _covers(counts: tuple[int, ...], block: Sequence[int], shape: tuple[int, ...]) -> bool:
+    """Whether so many blocks cover `shape`, and none is left over."""
+    return all(
+        size == count * length or (count - 1) * length < size < count * length
+        for count, length, size in zip(counts, block, shape, strict=True)
+    )
+
+
+def _uneven_block(
+    shape: tuple[int, ...], scale_shape: tuple[int, ...], block_shape: Sequence[int] | None
+) -> UnevenBlock:
+    """Checks the blocks, and returns what the two shapes do not tell about them."""
+    counts = _full_rank(scale_shape, len(shape))
+    implied = tuple(map(_implied_length, shape, counts))
+    block = implied if block_shape is None else tuple(map(operator.index, block_shape))
+    ranks_fit = len(scale_shape) in (0, len(shape)) and len(block) == len(shape)
+    if not (ranks_fit and _covers(counts, block, shape)):
+        in_blocks = "" if block_shape is None else f" in blocks of {block}"
+        raise ValueError(
+            f"A scale of shape {scale_shape} does not fit values of shape {shape}{in_blocks}. Give "
+            "a scalar, or the same rank with one scale for each block, such as [1, N] for a [K, N] "
+            "weight. If a last block is short, pass a block_shape of that rank too."
         )
-        return f"Quantized(values={values}, scale={scale})"
+    uneven = [
+        length if count > 1 and length * count != size else None
+        for length, count, size in zip(block, counts, shape, strict=True)
+    ]
+    if any(uneven[:-2]):
+        raise ValueError(
+            f"Blocks of {block} do not divide the batch axes of shape {shape}. Repeat the scales "
+            "along those axes."
+        )
+    rows, columns = [None, None, *uneven][-2:]
+    return rows, columns
+
+
+def _as_scale(value: Any, name: str) -> Any:
+    scale = as_operand(value)
+    if isinstance(scale, StructuredMatrix) or not _is_real(scale.dtype):
+        raise TypeError(f"{name} must be an array of real numbers, but it is {scale!r}.")
+    return scale if jnp.issubdtype(scale.dtype, jnp.floating) else scale.astype(jnp.float32)
+
+
+def _with_zero_point(scale: Any, zero_point: Any, dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    """The two in one shape, with the zero point in the values' type."""
+    zero_point = as_operand(zero_point)
+    if not (jnp.issubdtype(dtype, jnp.integer) and jnp.issubdtype(zero_point.dtype, jnp.integer)):
+        raise TypeError(
+            f"A zero point and its values are integers, but these are {zero_point.dtype} and "
+            f"{dtype}. Convert them, or leave the zero point out."
+        )
+    if zero_point.shape != scale.shape:
+        pairs = zip(scale.shape, zero_point.shape, strict=False)
+        same_rank = 0 in (scale.ndim, zero_point.ndim) or scale.ndim == zero_point.ndim
+        if not same_rank or any(1 not in pair and pair[0] != pair[1] for pair in pairs):
+            raise ValueError(
+                f"A zero point of shape {zero_point.shape} does not fit a scale of shape "
+                f"{scale.shape}. Give a scalar, or one for each scale."
+            )
+    if zero_point.dtype != dtype:
+        info = ml_dtypes.iinfo(dtype)
+        if not is_concrete(zero_point):
+            exact = zero_point.astype(jnp.float32)
+            scale = jnp.where((info.min <= exact) & (exact <= info.max), scale, jnp.nan)
+        elif not np.array_equal(host := jax.device_get(zero_point), host.astype(dtype)):
+            raise ValueError(
+                f"The zero points run from {host.min()} to {host.max()}, but {dtype} holds "
+                f"{info.min} to {info.max}. Give the values a type that holds both."
+            )
+        zero_point = zero_point.astype(dtype)
+    if zero_point.shape != scale.shape:
+        shape = jnp.broadcast_shapes(scale.shape, zero_point.shape)
+        scale, zero_point = jnp.broadcast_to(scale, shape), jnp.broadcast_to(zero_point, shape)
+    return scale, zero_point
+
+
+def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    return len(shape) == len(to) and all(a in (1, b) for a, b in zip(shape, to, strict=True))
+
+
+def _as_permutation(value: Any, values: Any) -> Any:
+    permutation = as_operand(value)
+    shape = permutation.shape
+    axis = -2 if len(shape) > 1 and shape[-1] == 1 else -1
+    fits = (
+        _broadcasts(shape, values.shape)
+        and len(shape) > 0
+        and shape[axis] == values.shape[axis] == prod(shape[-2:])
+        and (not isinstance(values, BlockedMatrix) or axis == values.axis)
+    )
+    if not fits or not jnp.issubdtype(permutation.dtype, jnp.integer):
+        raise ValueError(
+            f"A permutation of {permutation.dtype}{list(shape)} does not fit values of shape "
+            f"{values.shape}. Give integers of the same rank along the contracted axis alone, such "
+            "as [K, 1] for a [K, N] weight."
+        )
+    if is_concrete(permutation):
+        ordered = np.sort(np.moveaxis(jax.device_get(permutation), axis, -1))
+        if np.any(ordered != np.arange(shape[axis])):
+            raise ValueError(
+                f"The permutation must hold each of 0 to {shape[axis] - 1} once. From the group of "
+                "each position, make it with `argsort(groups, stable=True)`."
+            )
+    return permutation if permutation.dtype == jnp.int32 else permutation.astype(jnp.int32)
+
+
+def _as_global_scale(value: Any, matrix: Quantized) -> Any:
+    scale = _as_scale(value, "global_scale")
+    if scale.shape:
+        values = matrix.values
+        axis = values.axis if isinstance(values, BlockedMatrix) else matrix.permuted_axis
+        may_be_contracted = scale.shape[-2:] if axis is None else scale.shape[axis:][:1]
+        if not _broadcasts(scale.shape, matrix.shape) or 1 not in may_be_contracted:
+            raise ValueError(
+                f"A global scale of shape {scale.shape} does not fit values of shape "
+                f"{matrix.shape}. Give a scalar, or the same rank with size 1 along the contracted "
+                "axis."
+            )
+    return scale if scale.dtype == jnp.float32 else scale.astype(jnp.float32)
+
+
+def _in_logical_order(stored: jax.Array, permutation: jax.Array, axis: int) -> jax.Array:
+    if permutation.shape[axis] != stored.shape[axis]:
+        raise ValueError(
+            f"A permutation of shape {permutation.shape} does not fit values of shape "
+            f"{stored.shape}. It needs the whole contracted axis, so split only the other axes, or "
+            "multiply the matrix outside shard_map."
+        )
+
+    def gather(stored: jax.Array, permutation: jax.Array) -> jax.Array:
+        dense = jnp.take_along_axis(stored, jnp.argsort(permutation, axis), axis)
+        # The constructor cannot check a traced permutation.
+        is_valid = jnp.sort(permutation, axis) == lax.broadcasted_iota(
+            permutation.dtype, permutation.shape, permutation.ndim + axis
+        )
+        return jnp.where(is_valid.all(axis, keepdims=True), dense, jnp.nan)
+
+    sharding = jax.typeof(stored).sharding
+    if not sharding.mesh.explicit_axes:
+        return gather(stored, permutation)
+    # Explicit axes have no rule for a gather along a sharded axis.
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jax.sharding.auto_axes(gather, out_sharding=sharding)(stored, permutation)
 
 
 def widened(operand: Operand, dtype: DTypeLike) -> jax.Array:
@@ -133,14 +393,18 @@ def quantize(
     *,
     group_size: int | None = None,
     scale_dtype: DTypeLike = jnp.float32,
+    symmetric: bool = True,
 ) -> Quantized:
-    """Scales `x` symmetrically into the range of `dtype`, and rounds it.
+    """Scales `x` into the range of `dtype`, and rounds it.
 
     `axis` is the one that a product contracts. There is one scale for each output channel, or for
-    each `group_size` elements along `axis`; `axis=None` gives one for each matrix. MX formats have
-    `group_size=32` and the power-of-two `scale_dtype=jnp.float8_e8m0fnu`.
+    each `group_size` elements along `axis`, where the last group may be short; `axis=None` gives
+    one for each matrix. `symmetric=False` adds a zero point to each scale, and takes integer types.
 
-    Infinities saturate, and a NaN makes its scale NaN.
+    MX formats have `group_size=32` and the power-of-two `scale_dtype=jnp.float8_e8m0fnu`. NVFP4 has
+    `group_size=16` and `scale_dtype=jnp.float8_e4m3fn`, which adds a global scale for each matrix.
+
+    An infinity or a NaN makes its scale NaN.
     """
     if isinstance(x, Quantized):
         raise TypeError("The matrix is quantized already. To change that, pass its `.todense()`.")
@@ -151,15 +415,23 @@ def quantize(
     if dtype in (jnp.bfloat16, jnp.float16):
         # Values that fill the range of bf16 would overflow their sums.
         raise ValueError(f"{dtype} needs no scales. Use `.astype(jnp.{dtype})`.")
-    if bits_of(dtype) > 16 or not _is_signed(dtype) or not _is_real(operand.dtype):
+    if not _is_real(operand.dtype):
+        raise ValueError(f"Cannot quantize {operand.dtype}. Take the real and imaginary parts.")
+    if symmetric and (bits_of(dtype) > 16 or not _is_signed(dtype)):
         raise ValueError(
-            f"Cannot quantize {operand.dtype} to {dtype} symmetrically. Take real values to a "
-            "signed type such as int8, int4, float8_e4m3fn, float6_e2m3fn or float4_e2m1fn."
+            f"Cannot quantize {operand.dtype} to {dtype} symmetrically. Use a signed type such as "
+            "int8, int4, float8_e4m3fn, float6_e2m3fn or float4_e2m1fn, or pass symmetric=False "
+            "with an unsigned one."
         )
-    if scale_dtype.name not in ("float32", "bfloat16", "float8_e8m0fnu"):
+    if not symmetric and (bits_of(dtype) > 16 or not jnp.issubdtype(dtype, jnp.integer)):
         raise ValueError(
-            f"scale_dtype={scale_dtype} cannot hold every scale. Use float32, bfloat16 or "
-            "float8_e8m0fnu."
+            f"symmetric=False cannot quantize to {dtype}. Use a narrow integer type, such as uint4 "
+            "or int8."
+        )
+    if scale_dtype.name not in ("float32", "bfloat16", "float8_e8m0fnu", "float8_e4m3fn"):
+        raise ValueError(
+            f"scale_dtype={scale_dtype} cannot hold every scale. Use float32, bfloat16, "
+            "float8_e8m0fnu or float8_e4m3fn."
         )
     if axis is not None:
         axis = matrix_axis(axis, operand.shape)
@@ -168,12 +440,10 @@ def quantize(
             f"The matrix is sparse along axis {operand.axis}, so that is the contracted one. Pass "
             f"axis={operand.axis}."
         )
-    if group_size is not None and (
-        axis is None or group_size < 1 or operand.shape[axis] % group_size
-    ):
+    if group_size is not None and (axis is None or operator.index(group_size) < 1):
         raise ValueError(
-            f"group_size={group_size} must divide axis {axis} of shape {operand.shape}. Choose a "
-            "divisor, or leave it out for one scale per channel."
+            f"group_size={group_size} with axis={axis}: a group is one element or more along an "
+            "axis. Name both, or leave group_size out."
         )
     if isinstance(operand, SparseMatrix) and (group_size or 0) % 4:
         raise ValueError(
@@ -183,25 +453,32 @@ def quantize(
         raise ValueError(
             f"{dtype} is packed as a matrix, but the shape is {operand.shape}. Add an axis."
         )
-    return _quantize(operand, dtype, axis, group_size, scale_dtype)
+    return _quantize(operand, dtype, axis, group_size, scale_dtype, symmetric)
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
 def _quantize(
     x: Operand,
     dtype: np.dtype[Any],
     axis: int | None,
     group_size: int | None,
     scale_dtype: np.dtype[Any],
+    symmetric: bool,
 ) -> Quantized:
-    if isinstance(x, SparseMatrix):
-        # The kept values are a dense matrix of half the depth, with the same largest magnitudes.
-        kept_axis, kept_group = axis and -2, group_size and group_size // 2
-        values, scale = _scaled(x.stored_values(), dtype, kept_axis, kept_group, scale_dtype)
-        sparse = assemble(values, x.kept_positions(), dtype, x.axis)
-        return Quantized(sparse, scale if x.axis == -2 else scale.mT)
-    values, scale = _scaled(todense(x), dtype, axis, group_size, scale_dtype)
-    return Quantized(pack(values, dtype, axis or -2) if bits_of(dtype) == 6 else values, scale)
+    if not isinstance(x, SparseMatrix):
+        dense = _quantize_dense(todense(x), dtype, axis, group_size, scale_dtype, symmetric)
+        if bits_of(dtype) == 6:
+            return dense.replace(values=pack(dense.values, dtype, axis or -2))
+        return dense
+    # The kept values are a dense matrix with half the k, and with the same extremes.
+    kept_axis = None if axis is None else -2
+    kept_group = None if group_size is None else group_size // 2
+    kept = _quantize_dense(x.stored_values(), dtype, kept_axis, kept_group, scale_dtype, symmetric)
+    sparse = kept.replace(
+        values=assemble(kept.values, x.kept_positions(), dtype, -2),
+        uneven_block=(group_size if any(kept.uneven_block) else None, None),
+    )
+    return sparse if x.axis == -2 else sparse.mT
 
 
 @jax.custom_jvp
@@ -219,40 +496,89 @@ def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
     )
 
 
-def _scaled(
+def _quantize_dense(
     dense: jax.Array,
     dtype: np.dtype[Any],
     axis: int | None,
     group_size: int | None,
     scale_dtype: np.dtype[Any],
-) -> tuple[jax.Array, jax.Array]:
-    """The rounded values and their scale."""
+    symmetric: bool,
+) -> Quantized:
+    """6-bit values are left unpacked."""
     dense = _without_derivative(dense.astype(jnp.float32))
-    magnitudes = jnp.where(jnp.isinf(dense), 0, jnp.abs(dense))
-    if axis is not None and group_size:
-        grouped = (*dense.shape[:axis], dense.shape[axis] // group_size, group_size)
-        largest = magnitudes.reshape(*grouped, *dense.shape[axis:][1:]).max(axis)
-    else:
-        axes = (axis,) if axis is not None else tuple(range(-min(dense.ndim, 2), 0))
-        largest = magnitudes.max(axes, keepdims=True, initial=0)
-    scale = scale_for(largest, dtype, scale_dtype)
+    matrix_axes = tuple(range(-min(dense.ndim, 2), 0))
+    block_shape = [1] * dense.ndim
+    for each in matrix_axes if axis is None else (axis,):
+        block_shape[each] = group_size or dense.shape[each]
 
-    whole_scale = Quantized.tree_unflatten(None, (dense, scale)).repeated_scale((axis or -1,))
-    return round_to(dense / whole_scale.astype(jnp.float32), dtype), scale
+    def block_max(array: jax.Array) -> jax.Array:
+        """At least zero, so that zero is always in range."""
+        if axis is None or group_size is None:
+            return array.max(matrix_axes if axis is None else axis, keepdims=True, initial=0)
+        return _grouped(array, axis, group_size).max(axis, initial=0)
+
+    if symmetric:
+        step = block_max(jnp.abs(dense)) / _largest_value(dtype)
+    else:
+        above, below = block_max(dense), block_max(-dense)
+        steps = 2 ** bits_of(dtype) - 1
+        # Halved first, because the width of the range could overflow.
+        step = (above / 2 + below / 2) / (steps / 2)
+
+    global_scale = None
+    if scale_dtype == jnp.float8_e4m3fn:
+        global_scale = _global_scale_for(step, matrix_axes)
+        step, dense = step / global_scale, dense / global_scale
+    blocks = Quantized(
+        dense, _rounded_up(step, scale_dtype), block_shape=block_shape, global_scale=global_scale
+    )
+    scale = blocks.scale.astype(jnp.float32)
+    scaled = dense / blocks.repeated(scale, matrix_axes)
+    if symmetric:
+        return blocks.replace(values=round_to(scaled, dtype))
+    below = below if global_scale is None else below / global_scale
+    zero_point = convert(jnp.round(below / scale) + ml_dtypes.iinfo(dtype).min, dtype)
+    shifted = jnp.round(scaled) + blocks.repeated(zero_point.astype(jnp.float32), matrix_axes)
+    return blocks.replace(values=convert(shifted, dtype), zero_point=zero_point)
+
+
+def _grouped(array: jax.Array, axis: int, group_size: int) -> jax.Array:
+    """Splits `axis` into groups and their elements. Zeros fill a short last group."""
+    size = array.shape[axis]
+    group_size = max(min(group_size, size), 1)
+    if padding := -size % group_size:
+        widths = [(0, 0)] * array.ndim
+        widths[axis] = (0, padding)
+        array = jnp.pad(array, widths)
+    return reshape_axes(array, axis, axis + 1, (size + padding) // group_size, group_size)
+
+
+def _global_scale_for(step: jax.Array, matrix_axes: tuple[int, ...]) -> jax.Array:
+    """Takes each matrix's largest finite step to the largest e4m3 number."""
+    largest = jnp.where(jnp.isfinite(step), step, 0).max(matrix_axes, keepdims=True, initial=0)
+    # Its product with the smallest e4m3 number stays normal.
+    floor = float(_FLOAT32.smallest_normal) / float(_E4M3.smallest_subnormal)
+    return jnp.where(largest == 0, 1, jnp.maximum(largest / float(_E4M3.max), floor))
 
 
 def scale_for(largest: jax.Array, dtype: np.dtype[Any], scale_dtype: np.dtype[Any]) -> jax.Array:
     """The least scale that brings magnitudes up to `largest` into the range of `dtype`."""
+    return _rounded_up(largest / _largest_value(dtype), scale_dtype)
+
+
+def _rounded_up(step: jax.Array, scale_dtype: np.dtype[Any]) -> jax.Array:
+    """`step` as a scale. It is rounded up, so that the largest value does not saturate."""
     # Some backends flush subnormals, which would turn a tiny scale into a division by zero.
-    scale = jnp.maximum(largest / _largest_value(dtype), _FLOAT32.smallest_normal)
-    scale = jnp.where(largest == 0, 1, scale)
-    if scale_dtype == jnp.float32:
-        return scale
-    # Round up, so that the largest value does not saturate.
-    dropped = (1 << _FLOAT32.nmant - ml_dtypes.finfo(scale_dtype).nmant) - 1
-    bits = (lax.bitcast_convert_type(scale, jnp.int32) + dropped) & ~dropped
-    rounded = lax.bitcast_convert_type(bits, jnp.float32)
-    return jnp.where(jnp.isnan(scale), scale, rounded).astype(scale_dtype)
+    scale = jnp.where(step == 0, 1, jnp.maximum(step, _FLOAT32.smallest_normal))
+    if scale_dtype == jnp.float8_e4m3fn:
+        # Its subnormals are evenly spaced, and have fewer bits than the mask below keeps.
+        spacing = float(_E4M3.smallest_subnormal)
+        scale = jnp.minimum(jnp.ceil(scale / spacing) * spacing, float(_E4M3.max))
+    if scale_dtype != jnp.float32:
+        dropped = (1 << _FLOAT32.nmant - ml_dtypes.finfo(scale_dtype).nmant) - 1
+        bits = (lax.bitcast_convert_type(scale, jnp.int32) + dropped) & ~dropped
+        scale = lax.bitcast_convert_type(bits, jnp.float32)
+    return jnp.where(jnp.isfinite(step), scale, jnp.nan).astype(scale_dtype)
 
 
 def round_to(scaled: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
@@ -275,11 +601,9 @@ def _is_real(dtype: np.dtype[Any]) -> bool:
     return not jnp.issubdtype(dtype, jnp.complexfloating)
 
 
-def _repeat(scale: jax.Array, axis: int, size: int) -> jax.Array:
+def _repeat(array: jax.Array, axis: int, times: int, size: int) -> jax.Array:
     """As a broadcast and a reshape, which keep the axis sharded where `jnp.repeat` would refuse."""
-    axis %= scale.ndim
-    before, count, after = scale.shape[:axis], scale.shape[axis], scale.shape[axis + 1 :]
-    copies = jnp.broadcast_to(
-        jnp.expand_dims(scale, axis + 1), (*before, count, size // count, *after)
-    )
-    return copies.reshape(*before, size, *after)
+    axis %= array.ndim
+    before, count, after = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
+    copies = jnp.broadcast_to(jnp.expand_dims(array, axis + 1), (*before, count, times, *after))
+    return lax.slice_in_dim(copies.reshape(*before, count * times, *after), 0, size, axis=axis)

@@ -52,6 +52,10 @@ class SparseMatrix(BlockedMatrix):
         dense = reshape_axes(groups, -3, -1, self.shape[self.axis])
         return dense if self.axis == -2 else dense.mT
 
+    def mask(self) -> jax.Array:
+        """True at the kept positions."""
+        return self.with_values(jnp.ones_like(self.values, bool)).todense()
+
     @partial(jax.jit, static_argnames="dtype")
     def astype(self, dtype: DTypeLike) -> "SparseMatrix":
         return assemble(self.stored_values(), self.kept_positions(), dtype, self.axis)

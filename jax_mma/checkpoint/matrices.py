@@ -119,13 +119,13 @@ def quantized(values: Any, scale: Any, stored_scale: StoredTensor) -> Quantized:
     # A scalar scale that was stacked has only the batch axes, and the constructor refuses that.
     full_rank = (*scale.shape, *[1] * (values.ndim - scale.ndim))
     try:
-        Quantized(values, scale.reshape(full_rank))
+        checked = Quantized(values, scale.reshape(full_rank))
     except ValueError as error:
         raise stored_scale.error(
             f"has shape {scale.shape}, which does not divide the matrix's shape {values.shape}. "
             "The file is damaged."
         ) from error
-    return Quantized.tree_unflatten(None, (values, scale))
+    return checked.replace(scale=scale)
 
 
 def _expect(tensor: StoredTensor, dtype: DType, shape: Shape, because: str) -> None:

@@ -182,6 +182,8 @@ def _split_off_scale(
 ) -> tuple[Any, dict[str, tuple[jax.Array, str]]]:
     if not isinstance(operand, Quantized):
         return operand, {}
+    if not operand.is_plain:
+        return operand.todense(), {}
     own: str = getattr(labels, side)
     kept = tuple(axis for axis, label in enumerate(own) if label in labels.result)
     contracted = [axis for axis in range(len(own)) if axis not in kept]

@@ -278,7 +278,7 @@ def _stack(
         passes.append(f"the scales of {side.name} are converted to float32")
         scale = scale.astype(jnp.float32)
     scales = GroupScales(_number_type(scale), depth // groups, dense_layout)
-    operand = Quantized.tree_unflatten(None, (values, scale))
+    operand = side.operand.replace(values=values, scale=scale)
     return operand, planned.Operand(_number_type(values), layout, extent, strides, scales)
 
 

@@ -179,4 +179,4 @@ def _stored(operand: planned.Operand, values: jax.Array, scale: jax.Array) -> Op
         stored = laid_out(values, operand.layout).astype(_dtype(operand.type))
     if operand.scales is None:
         return stored
-    return Quantized.tree_unflatten(None, (stored, laid_out(scale, operand.scales.layout)))
+    return Quantized(stored, 1.0).replace(scale=laid_out(scale, operand.scales.layout))

@@ -113,7 +113,7 @@ CASES = {
     r"scale of shape \(4,\) does not fit.*\[1, N\]": lambda: Quantized(ones(4, 4), ones(4)),
     r"scale of shape \(3, 4\) does not fit": lambda: Quantized(ones(4, 4), ones(3, 4)),
     r"to uint8 symmetrically.*int8": lambda: quantize(ones(4, 4), "uint8"),
-    r"group_size=3 must divide": lambda: quantize(ones(4, 4), "int8", group_size=3),
+    r"group_size=0 with axis=-2": lambda: quantize(ones(4, 4), "int8", group_size=0),
     r"cut 2:4 groups apart": lambda: quantize(prune(ones(4, 4)), "int8", group_size=2),
     r"scale_dtype=float16": lambda: quantize(ones(4, 4), "int8", scale_dtype="float16"),
     r"sparse along axis -1.*Pass axis=-1": lambda: quantize(prune(ones(4, 4), -1), "int8"),

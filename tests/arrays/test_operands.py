@@ -168,11 +168,9 @@ def test_mx_scales_are_the_least_powers_of_two_that_fit(random):
     )
 
 
-def test_quantize_saturates_infinity_and_shows_nan():
+def test_quantize_shows_infinity_and_nan():
     q = jax_mma.quantize(np.float32([[np.inf, 1, 1e-38], [-2, np.nan, 0]]), "int8")
-    np.testing.assert_allclose(
-        q.todense(), [[2, np.nan, 0], [-2, np.nan, 0]], rtol=1e-6, atol=2e-38
-    )
+    np.testing.assert_allclose(q.todense(), [[np.nan, np.nan, 0]] * 2, rtol=1e-6, atol=2e-38)
 
 
 def test_one_scale_for_each_matrix_and_stacked_scalars(backend):

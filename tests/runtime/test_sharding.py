@@ -354,14 +354,10 @@ def test_shardings_follow_the_logical_axes(random):
     assert specs.scale == P(None, "data", None)
 
 
-@pytest.mark.parametrize(
-    ("depth", "group", "reason"),
-    [(48, None, "whole blocks"), (120, None, "whole blocks"), (128, 64, "whole groups")],
-)
-def test_a_split_that_the_format_cannot_hold_is_refused(random, depth, group, reason):
-    w = jax_mma.prune(small_integers(random, (depth, 8)))
-    w = jax_mma.quantize(w, "int8", group_size=group) if group else w
-    with pytest.raises(ValueError, match=reason):
+@pytest.mark.parametrize("k", [48, 120])
+def test_a_split_that_the_format_cannot_hold_is_refused(random, k):
+    w = jax_mma.prune(small_integers(random, (k, 8)))
+    with pytest.raises(ValueError, match="whole blocks"):
         jax_mma.shardings(w, NamedSharding(mesh_of(AUTO), P("model")))
 
 
