@@ -64,7 +64,7 @@ class Quantized(StructuredMatrix):
 
     def __init__(
         self,
-        values: ArrayLike | BlockedMatrix,
+        values: ArrayLike | StructuredMatrix,
         scale: ArrayLike,
         zero_point: ArrayLike | None = None,
         *,

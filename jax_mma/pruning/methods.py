@@ -117,7 +117,8 @@ def _sparsegpt(
     rows = jnp.moveaxis(gathered(weight), axis, -2).astype(jnp.float32)
     values, kept, scale = settle(rows, factor(gathered(gram)))
     sparse = prune(values, scores=kept).astype(weight.dtype if dtype is None else dtype)
-    result = sparse if dtype is None else Quantized(sparse, scale)
+    block_shape = (*[1] * (weight.ndim - 2), group_size or sparse.shape[-2], 1)
+    result = sparse if dtype is None else Quantized(sparse, scale, block_shape=block_shape)
     return result if axis == -2 else result.mT
 
 

@@ -185,7 +185,6 @@ def test_a_layer_that_is_not_finite_is_named(weight, x, method, bad):
         (lambda w, s: sparsegpt(w[:6], Statistics.of(w)), ValueError, "multiple of 4"),
         (lambda w, s: sparsegpt(w, s, group_size=8), ValueError, "needs a type"),
         (lambda w, s: sparsegpt(w, s, dtype="i1", group_size=6), ValueError, "multiple of 4"),
-        (lambda w, s: sparsegpt(w, s, dtype="i1", group_size=16), ValueError, "must divide"),
         (lambda w, s: sparsegpt(w, s, dtype="u1"), ValueError, "Cannot quantize"),
         (lambda w, s: sparsegpt(w, s, damping=0), ValueError, "must be positive"),
         (lambda w, s: sparsegpt(w, s, damping=np.inf), ValueError, "and finite"),
