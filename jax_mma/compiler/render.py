@@ -10,6 +10,7 @@ from jax_mma.isa.layout import Digit, LaneLayout
 from jax_mma.isa.target import Target
 from jax_mma.isa.tile import run_length, warp_tile
 from jax_mma.plan.config import KernelConfig
+from jax_mma.plan.hopper.arguments import box_shapes
 from jax_mma.plan.hopper.config import HopperConfig
 from jax_mma.plan.problem import Layout
 from jax_mma.plan.roles import Output
@@ -156,6 +157,7 @@ def _hopper_members(config: HopperConfig) -> Members:
     return {
         **_common_members(config),
         "kOutputBuffers": config.output_buffers,
+        **_box_members(config),
         "kCanSplit": config.can_split,
         "kConsumers": config.consumers,
         "kCtasPerSm": config.blocks_per_core,
@@ -167,6 +169,13 @@ def _hopper_members(config: HopperConfig) -> Members:
         "ATile": f"{weight_tile}<{weight_type}, kTileM, {config.stored_weight_depth}>",
         "BTile": f"{token_tile}<{arithmetic.token_type.cpp}, kTileN, kTileK>",
     }
+
+
+def _box_members(config: HopperConfig) -> Members:
+    members: Members = {}
+    for name, (line_bytes, lines) in box_shapes(config).items():
+        members |= {f"k{name}BoxBytes": line_bytes, f"k{name}BoxLines": lines}
+    return members
 
 
 def _tiled_members(config: TiledConfig) -> Members:

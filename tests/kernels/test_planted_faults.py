@@ -13,8 +13,8 @@ from tests.support.oracle import assert_exact, f64, masked, small_integers
 SWAPPED_LANES = {
     "sm_90": Fault(
         "sm90/operands.cuh",
-        "matrix_row = arch::lane_index() % 8;",
-        "matrix_row = arch::lane_index() % 8 ^ 2;",
+        "run =  arch::lane_index() % 8;",
+        "run =  arch::lane_index() % 8 ^ 2;",
     ),
     "gfx942": Fault(
         "warp_mma/stage.cuh",
@@ -41,12 +41,12 @@ RACES = {
         False,
         Fault(
             "sm90/stage.cuh",
-            "wgmma_wait<kGroupsInFlight>",
-            "wgmma_wait<kGroupsInFlight + 1>",
+            "wgmma_wait<kCommitsInFlight>",
+            "wgmma_wait<kCommitsInFlight + 1>",
         ),
     ),
     "no proxy fence": ("sm_90", True, Fault("sm90/output.cuh", "arch::fence_async_proxy();", "")),
-    "no barrier before the sums": (
+    "no barrier before split-K's reduction": (
         "sm_90",
         True,
         Fault("sm90/kernel.cuh", "arch::sync_threads(kConsumerBarrier, kConsumerThreads);", ""),
@@ -103,8 +103,12 @@ def test_the_first_use_proof_refuses_a_wrong_lane_map_every_time(random, target)
             multiply(random, target, fault=SWAPPED_LANES[target], prove=True)
 
 
-def test_the_first_use_proof_sees_the_lesser_parts_of_f32():
-    fault = Fault("warp_mma/warp_tile.cuh", "promote(sum, of(correction_), 1, true);", ";")
+def test_the_first_use_proof_sees_the_higher_orders_of_f32():
+    fault = Fault(
+        "warp_mma/warp_tile.cuh",
+        "promote(sum, value_of(correction_), 1, /*only_if_finite=*/true);",
+        ";",
+    )
     x = np.ones((8, 64), np.float32)
     with emulate("gfx950", prove=True):
         assert_exact(jax_mma.matmul(x, x.T), np.full((8, 8), 64))

@@ -44,7 +44,7 @@ struct Array {
 template <uint32_t kCount>
 using Words = Array<uint32_t, kCount>;
 
-// With zeros past the end.
+// Returns `words` with zeros appended, up to kCount.
 template <uint32_t kCount, uint32_t kAll>
 JAX_MMA_DEVICE Words<kCount> padded(Words<kAll> words) {
   Words<kCount> result = {};
@@ -58,7 +58,8 @@ struct Index {
   JAX_MMA_DEVICE constexpr operator uint32_t() const { return kIndex; }
 };
 
-// Gathers the indices in types, so that calls nest only once. NVRTC optimises each level anew.
+// Builds the list of a loop's indices by inheritance, so that the calls nest only one deep. NVRTC
+// optimises each level of nested calls anew, which makes recursion slow to compile.
 template <uint32_t kLeft, uint32_t kBegin, uint32_t... kIndices>
 struct Loop : Loop<kLeft - 1, kBegin, kBegin + kLeft - 1, kIndices...> {};
 

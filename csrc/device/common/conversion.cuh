@@ -1,4 +1,5 @@
-// Exact conversion of weights into the types that matrix instructions multiply.
+// Conversion of operands into the types that MMA instructions multiply. It is exact, except that
+// f32 is rounded to the precision that was asked for.
 #pragma once
 
 #include "common/pairs.cuh"
@@ -58,7 +59,7 @@ JAX_MMA_DEVICE uint32_t widen_by_rebiasing(Pair<From> pair) {
     constexpr bool kFnuz = From::kSpecials == Specials::kNanIsNegativeZero;
     const uint32_t unless_nan = arch::mask_and_flip(
         pair.halves, in_both_halves(kFnuz ? 0xFF : 0x7F), in_both_halves(kFnuz ? 0x80 : 0x7F));
-    // Anything but zero carries the ones away.
+    // `unless_nan` is zero only for a NaN. Adding anything else to 0x7FFF carries its ones away.
     const uint32_t nans = (unless_nan + in_both_halves(0x7FFF)) & in_both_halves(0x7F00);
     fields |= is_same_v<To, f16> ? nans : nans | nans >> 2;  // bf16's exponent is longer
   }
@@ -91,11 +92,11 @@ JAX_MMA_DEVICE uint32_t widen_pair(Pair<From> pair) {
     const auto bytes = static_cast<uint16_t>(arch::permute_bytes(pair.halves, 0, 0x20));
     return repack_exactly<To>(Pair<f16>{arch::e4m3_pair_to_f16(bytes)});
   } else if constexpr (is_same_v<From, e5m2>) {
-    // It is f16's upper byte.
+    // An e5m2 value is the upper byte of the same value in f16.
     return repack_exactly<To>(Pair<f16>{arch::permute_bytes(pair.halves, 0, 0x2404)});
   } else if constexpr (is_same_v<From, e5m2_fnuz> && is_same_v<To, f16>) {
-    // Its largest exponent is finite, which in f16's field it would not be. So this goes through
-    // f32.
+    // This type's largest exponent is finite, and in f16's field it would mean infinity. So the
+    // value goes through f32.
     const auto widened = [](uint32_t code) {
       const float magnitude = arch::bit_cast<float>((code & 0x7F) << 21) * 0x1p111f;
       return (code & 0xFF) == 0x80 ? arch::to_float(f16{0x7FFF})
@@ -108,12 +109,13 @@ JAX_MMA_DEVICE uint32_t widen_pair(Pair<From> pair) {
   }
 }
 
-// (nibble ^ 8) - 8 in each byte, offset by 128 so that no byte borrows from the next.
+// Sign-extends the low nibble of each byte as (nibble ^ 8) - 8. An offset of 128 keeps each byte
+// from borrowing from the next.
 JAX_MMA_DEVICE uint32_t extend_nibbles(uint32_t bytes) {
   return (arch::mask_and_flip(bytes, 0x0F0F0F0F, 0x08080808) + 0x78787878) ^ 0x80808080;
 }
 
-// Four successive values for an 8-bit instruction.
+// Packs four successive values for an 8-bit instruction.
 template <class To, class From>
 JAX_MMA_DEVICE uint32_t widen_quad(Pair<From> first, Pair<From> second) {
   const uint32_t bytes = arch::permute_bytes(first.halves, second.halves, 0x6420);
@@ -131,7 +133,8 @@ JAX_MMA_DEVICE uint32_t take_part(Pair<float>& rest, bool is_first) {
     // Rounding must not turn the largest finite values into infinities.
     float finite = is_first ? arch::limit_magnitude(value, arch::to_float(bf16{0x7F7F})) : value;
     if constexpr (!target::kRoundsToBf16) {
-      finite = arch::bit_cast<float>(arch::bit_cast<uint32_t>(finite) + 0x8000);  // half a unit
+      // Adding half an ulp makes the truncation below round to nearest.
+      finite = arch::bit_cast<float>(arch::bit_cast<uint32_t>(finite) + 0x8000);
     }
     // This brings back an infinity or a NaN, and changes nothing else.
     return is_first ? fmaf(value, 0x1p-100f, finite) : finite;
@@ -143,7 +146,7 @@ JAX_MMA_DEVICE uint32_t take_part(Pair<float>& rest, bool is_first) {
   return part.halves;
 }
 
-// A pair as the sum of kParts pairs of the type that an instruction takes.
+// Returns a pair as the sum of kParts pairs of the type that an instruction takes.
 template <class To, uint32_t kParts, class From>
 JAX_MMA_DEVICE Array<Pair<To>, kParts> convert_pair(Pair<From> pair) {
   if constexpr (is_same_v<To, From>) {

@@ -1,4 +1,5 @@
-// The arrays that the epilogue reads beside the sum: bias, c, alpha, beta and scales.
+// Applies the epilogue, and reads its terms: the arrays that it needs beside the accumulator, such
+// as bias, c, alpha, beta and scales.
 #pragma once
 
 #include "arch/memory.cuh"
@@ -26,7 +27,7 @@ struct TermArray {
 template <class Config, class Terms = typename Config::Terms>
 class Epilogue;
 
-// Turns one thread's sums in one row of a tile into results.
+// Turns one thread's accumulators in one row of a tile into results.
 template <class Config, class... Terms>
 class Epilogue<Config, TermList<Terms...>> {
   using Value = typename Config::EpilogueValue;
@@ -35,17 +36,17 @@ class Epilogue<Config, TermList<Terms...>> {
  public:
   using Arrays = TermArray<Config::kBatchAxes>[kCount];
 
-  // Reads the terms that are constant along the row. Called before the main loop, which then hides
-  // the latency.
+  // Reads the terms that are constant along N. A kernel may call this before its main loop, which
+  // then hides the latency.
   JAX_MMA_DEVICE void start_row(const Arrays& arrays, const Schedule& schedule, uint32_t batch,
                                 uint32_t m) {
-    read<false>(arrays, schedule, {batch, m, 0});
+    read</*kByN=*/false>(arrays, schedule, {batch, m, 0});
   }
 
   template <class Accumulator>
   JAX_MMA_DEVICE auto operator()(Accumulator accumulator, const Arrays& arrays,
                                  const Schedule& schedule, OutputCoord element) {
-    read<true>(arrays, schedule, element);
+    read</*kByN=*/true>(arrays, schedule, element);
     return Config::epilogue(widen<Value>(accumulator), values_);
   }
 

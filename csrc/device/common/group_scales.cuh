@@ -1,4 +1,4 @@
-// The scales of a weight that has one for each row and group along the contracted axis.
+// The scales of an A that has one for each row and each group of elements along K.
 #pragma once
 
 #include "arch/memory.cuh"
@@ -11,14 +11,14 @@ struct ScaleArray {
   uint32_t groups, group_stride, m_stride;
 };
 
-// One row's scales. They are a small share of the weight, so threads read them one by one from
-// global memory, in whichever order they are stored.
+// One row's scales. They are few beside A's values, so threads read them one by one from global
+// memory, in whichever order they are stored.
 template <class Element, uint32_t kGroupSize>
 class RowScales {
  public:
   RowScales() = default;
 
-  // Rows and depths past the edge are zero in the weight, so any of its scales serves them.
+  // Results in rows past the edge are never stored, so the last row's scales serve them.
   JAX_MMA_DEVICE RowScales(const ScaleArray& array, uint32_t matrix, uint32_t rows, uint32_t row)
       : first_(static_cast<const Element*>(array.data) + uint64_t{matrix} * rows * array.groups +
                uint64_t{min(row, rows - 1)} * array.m_stride) {}

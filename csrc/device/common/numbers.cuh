@@ -29,7 +29,7 @@ using e2m1 = SmallFloat<2, 1, Specials::kNone>;
 
 struct int4_t {};
 
-// A power of two: the scale of the MX formats.
+// A power of two, which is the scale of the MX formats.
 struct e8m0 {
   uint8_t bits;
 };
@@ -59,7 +59,8 @@ JAX_MMA_DEVICE To widen(From value) {
   if constexpr (kIsHalf<From>) {
     return arch::to_float(value);
   } else if constexpr (is_same_v<From, e8m0>) {
-    constexpr uint32_t kFirstMantissaBit = 1 << 22;  // makes code 0 2^-127, and code 255 NaN
+    // Setting this bit makes code 0 mean 2^-127, and code 255 NaN.
+    constexpr uint32_t kFirstMantissaBit = 1 << 22;
     const bool at_either_end = value.bits == 0 || value.bits == 255;
     return arch::bit_cast<float>(uint32_t{value.bits} << 23 |
                                  (at_either_end ? kFirstMantissaBit : 0));
@@ -70,7 +71,7 @@ JAX_MMA_DEVICE To widen(From value) {
 
 JAX_MMA_DEVICE bf16 round_to_bf16_in_software(float value) {
   const uint32_t bits = arch::bit_cast<uint32_t>(value);
-  // Just under half a unit, and the last kept bit, carry exactly when the rounding goes up.
+  // Adding just under half an ulp, and the last kept bit, carries exactly when rounding goes up.
   const uint32_t rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   return {static_cast<uint16_t>(value != value ? 0x7FFF : rounded)};
 }
@@ -118,17 +119,19 @@ JAX_MMA_DEVICE To narrow(From value) {
   }
 }
 
-// Adds a matrix instruction's short sum to a long one, by ordinary arithmetic.
+// Adds the result of an interval's MMAs to an accumulator, by ordinary arithmetic.
 //
-// The products of lesser bf16 parts are added `only_if_finite`: an infinity times such a part, of
-// any sign or zero, is noise, and the leading parts alone decide whether the result is infinite or
-// NaN.
+// The products of bf16 parts above order 0 are added `only_if_finite`. An infinity times a lower
+// part, which may have either sign or be zero, means nothing: order 0 alone decides whether the
+// result is infinite or NaN.
 template <class Accumulator, class Partial>
 JAX_MMA_DEVICE void promote(Accumulator& accumulator, Partial partial, float scale,
                             bool only_if_finite) {
   if constexpr (kIsInteger<Accumulator>) {
     accumulator = static_cast<Accumulator>(static_cast<uint32_t>(accumulator) +
-                                           widen<int32_t>(partial));  // it may wrap
+                                           // The addition is unsigned so that it may wrap, as JAX's
+                                           // does.
+                                           widen<int32_t>(partial));
   } else {
     const float value = widen<float>(partial);
     if (!only_if_finite || is_finite(value)) accumulator = fmaf(value, scale, accumulator);

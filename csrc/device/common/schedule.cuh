@@ -1,4 +1,4 @@
-// Which block computes which tile of the result, and over which part of the contracted axis.
+// Which CTA computes which tile of the result, and over which range of K.
 #pragma once
 
 #include "common/arithmetic.cuh"
@@ -24,12 +24,12 @@ struct BatchMap {
   }
 };
 
-// A tile of the result, by its first element.
+// An element of the result. A tile is named by its first element.
 struct OutputCoord {
   uint32_t batch, m, n;
 };
 
-// A block's place in its cluster.
+// A CTA's place in its cluster.
 struct CtaCoord {
   uint32_t m, n, split;
 };
@@ -38,15 +38,18 @@ struct Range {
   uint32_t begin, end;
 };
 
-// A cluster computes a patch of cluster_m x cluster_n tiles, and divides the contracted
-// axis among `splits` such groups of blocks. Clusters take the patches in turn.
+// A cluster tile is cluster_m by cluster_n tiles. One cluster computes it, with split_k CTAs for
+// each tile, which divide K among them. Clusters take the cluster tiles in turn.
 struct Schedule {
   uint32_t m, n;
-  uint32_t k_iterations;  // iterations of the main loop that cover the contracted axis
+  // This many iterations of the main loop cover K.
+  uint32_t k_iterations;
   uint32_t cluster_m, cluster_n, split_k;
   uint32_t cluster_tiles_m, cluster_tiles_n, cluster_tiles;
-  uint32_t raster_width;  // token patches that are finished before the next row patch starts
+  // The result is walked in raster groups, each this many cluster tiles wide along N.
+  uint32_t raster_width;
 
+  // The CTAs of one split, among which loads are multicast.
   JAX_MMA_DEVICE uint32_t multicast_ctas() const { return cluster_m * cluster_n; }
   JAX_MMA_DEVICE uint32_t cluster_ctas() const { return multicast_ctas() * split_k; }
 
@@ -54,26 +57,27 @@ struct Schedule {
     return (cta.split * cluster_n + cta.n) * cluster_m + cta.m;
   }
 
-  // Both sides of a patch are 1 or 2, so shifts and masks replace divisions.
+  // Both sides of a cluster tile are 1 or 2, so shifts and masks replace divisions.
   JAX_MMA_DEVICE CtaCoord cta(uint32_t rank) const {
-    const uint32_t column = rank >> (cluster_m - 1);
-    return {rank & (cluster_m - 1), column & (cluster_n - 1), column >> (cluster_n - 1)};
+    const uint32_t above_m = rank >> (cluster_m - 1);
+    return {rank & (cluster_m - 1), above_m & (cluster_n - 1), above_m >> (cluster_n - 1)};
   }
 
   JAX_MMA_DEVICE Range iterations_of(CtaCoord cta) const {
     return {k_iterations * cta.split / split_k, k_iterations * (cta.split + 1) / split_k};
   }
 
-  // Patches that run at the same time form a compact rectangle, so they share operands in L2.
+  // Cluster tiles that run at the same time form a compact rectangle, so they share operands in L2.
   template <uint32_t kTileM, uint32_t kTileN>
   JAX_MMA_DEVICE OutputCoord tile(uint32_t cluster_tile, CtaCoord cta) const {
     const uint32_t in_matrix = cluster_tile % (cluster_tiles_m * cluster_tiles_n);
-    const uint32_t in_group = in_matrix % (cluster_tiles_m * raster_width);
-    const uint32_t group_start = in_matrix / (cluster_tiles_m * raster_width) * raster_width;
-    const uint32_t group_width = min(raster_width, cluster_tiles_n - group_start);
-    return {cluster_tile / (cluster_tiles_m * cluster_tiles_n),
-            (in_group / group_width * cluster_m + cta.m) * kTileM,
-            ((group_start + in_group % group_width) * cluster_n + cta.n) * kTileN};
+    const uint32_t in_raster = in_matrix % (cluster_tiles_m * raster_width);
+    const uint32_t first_n = in_matrix / (cluster_tiles_m * raster_width) * raster_width;
+    const uint32_t width = min(raster_width, cluster_tiles_n - first_n);
+    const uint32_t batch = cluster_tile / (cluster_tiles_m * cluster_tiles_n);
+    const uint32_t first_row = (in_raster / width * cluster_m + cta.m) * kTileM;
+    const uint32_t first_column = ((first_n + in_raster % width) * cluster_n + cta.n) * kTileN;
+    return {batch, first_row, first_column};
   }
 };
 

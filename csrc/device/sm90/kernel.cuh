@@ -1,10 +1,10 @@
-// The Hopper kernel: result[row, token] = epilogue(sum over depth of weight * tokens).
+// The sm_90 (Hopper) kernel: C[m, n] = epilogue(sum over k of A[m, k] * B[n, k]).
 //
-// The weight is wgmma's A operand, the only one that can be sparse. Tokens lie on its N, which runs
-// from 8 to 256, so one kernel serves decoding and training alike.
+// A is the weight, because only wgmma's A operand can be sparse. B holds the activations. wgmma's N
+// runs from 8 to 256, so one kernel serves decoding and training alike.
 //
-// Blocks are persistent. In each, one producer thread keeps a ring of stages filled by TMA, running
-// ahead into the next tile, while consumer warpgroups multiply, each on its own rows of the tile.
+// CTAs are persistent. In each, one producer thread keeps a pipeline of stages filled by TMA, and
+// runs ahead into the next tile. Consumer warpgroups multiply, each on its own rows of the tile.
 // TMA fills what lies past an edge with zeros and clips stores, so ragged tiles need no special
 // code.
 //
@@ -53,13 +53,14 @@ class Sm90Kernel {
       arch::dealloc_registers<Config::kProducerRegisters>();
       if (warp == kProducerWarp && arch::elect_one()) produce(parameters, pipeline, cta);
       arch::sync_warp();
-      if (schedule.split_k > 1) arch::sync_cluster();  // the consumers' in publish_for_split_k
+      // Every thread must join the cluster barrier that consumers reach in publish_for_split_k.
+      if (schedule.split_k > 1) arch::sync_cluster();
     } else {
       arch::alloc_registers<Config::kConsumerRegisters>();
       consume(parameters, smem, pipeline, cta, warp / 4);
     }
 
-    // Other blocks may still signal this one's barriers or read its partial sums.
+    // A CTA must not exit while others may still signal its barriers or read its accumulators.
     if (schedule.cluster_ctas() > 1) arch::sync_cluster();
   }
 
@@ -77,12 +78,18 @@ class Sm90Kernel {
   using Reduction = SplitKReduction<kConsumerThreads>;
   enum : uint32_t { kCtaBarrier, kConsumerBarrier, kFirstWriterBarrier };
 
-  // Shared memory holds the ring's stages, each consumer's output buffers, and the ring's barriers.
+  // Smem holds the pipeline's stages, each consumer's output buffers, and the pipeline's barriers.
   static constexpr uint32_t kOutputOffset = Config::kStages * Stage::kBytes;
   static constexpr uint32_t kBarrierOffset = kOutputOffset + Config::kConsumers * Writer::kBytes;
 
   static_assert(Config::kSmemBytes == kBarrierOffset + Pipeline::kBarrierBytes);
   static_assert(Config::kThreads == kConsumerThreads + arch::kWarpgroupThreads);
+
+  // The host encodes its tensor maps with these boxes. A disagreement would corrupt smem or hang.
+  static_assert(Config::ATile::kBox.is(Config::kABoxBytes, Config::kABoxLines));
+  static_assert(Config::BTile::kBox.is(Config::kBBoxBytes, Config::kBBoxLines));
+  static_assert(Stage::kMetadataBox.is(Config::kMetadataBoxBytes, Config::kMetadataBoxLines));
+  static_assert(Writer::kBox.is(Config::kOutputBoxBytes, Config::kOutputBoxLines));
 
   // What a thread keeps for one of its rows while it works on a tile.
   struct Row {
@@ -111,15 +118,15 @@ class Sm90Kernel {
   static JAX_MMA_DEVICE void produce(const Parameters& parameters, Pipeline pipeline,
                                      CtaCoord cta) {
     const Schedule& schedule = parameters.schedule;
-    const auto ranks = [&](CtaCoord first, CtaCoord second) {
+    const auto rank_mask = [&](CtaCoord first, CtaCoord second) {
       return static_cast<uint16_t>(1 << schedule.rank(first) | 1 << schedule.rank(second));
     };
-    // A weight that streams through once should not push the tokens out of L2.
+    // An A that streams through only once should not evict B from L2.
     const TileSource a{parameters.a_map, arch::cache_policy(parameters.a_is_read_once),
                        schedule.cluster_n == 2, cta.n,
-                       ranks({cta.m, 0, cta.split}, {cta.m, 1, cta.split})};
+                       rank_mask({cta.m, 0, cta.split}, {cta.m, 1, cta.split})};
     const TileSource b{parameters.b_map, arch::cache_policy(false), schedule.cluster_m == 2, cta.m,
-                       ranks({0, cta.n, cta.split}, {1, cta.n, cta.split})};
+                       rank_mask({0, cta.n, cta.split}, {1, cta.n, cta.split})};
     const Range iterations = schedule.iterations_of(cta);
 
     for_each_tile(schedule, cta, [&](OutputCoord tile) {
@@ -142,7 +149,8 @@ class Sm90Kernel {
     const uint32_t first_row = consumer * Stage::kSubtiles * kSubtileM;
     Writer writer(parameters.output_map, parameters.output, schedule,
                   smem + kOutputOffset + consumer * Writer::kBytes, kFirstWriterBarrier + consumer);
-    // With split-K a cluster has only one patch, so the idle ring can hold the sums at its end.
+    // With split-K a cluster has only one cluster tile, so after the main loop the stages are idle
+    // and can hold the accumulators.
     static_assert(sizeof(Accumulators) * kConsumerThreads <= kOutputOffset || !Config::kCanSplit);
     const Reduction reduction(smem, arch::thread_index());
 
@@ -174,7 +182,7 @@ class Sm90Kernel {
     const Producers producers{schedule.rank({0, 0, cta.split}), schedule.multicast_ctas()};
     arch::SmemAddress previous_stage_empty = 0;
 
-    // Scales are requested a whole step before their use, to hide the latency of global memory.
+    // Scales are requested one iteration before their use, to hide the latency of global memory.
     typename Stage::Scales scales = {}, next_scales = {};
     const auto advance_scales = [&](uint32_t next_iteration) {
       if constexpr (Config::kGroupSize != 0) {
@@ -196,14 +204,14 @@ class Sm90Kernel {
       advance_scales(iteration + 1);
       pipeline.wait_until_full();
       Stage(pipeline.stage(), first_row).multiply(accumulators, scales);
-      if constexpr (Stage::kGroupsInFlight == 0) {
+      if constexpr (Stage::kCommitsInFlight == 0) {
         producers.release(pipeline.empty_barrier());
       } else {
         if (iteration > iterations.begin) producers.release(previous_stage_empty);
         previous_stage_empty = pipeline.empty_barrier();
       }
     }
-    if constexpr (Stage::kGroupsInFlight > 0) {
+    if constexpr (Stage::kCommitsInFlight > 0) {
       arch::wgmma_wait<0>();
       if (iterations.end > iterations.begin) producers.release(previous_stage_empty);
     }
@@ -225,7 +233,8 @@ class Sm90Kernel {
                                            CtaCoord cta, Rows& rows, OutputCoord tile,
                                            uint32_t consumer) {
     const Schedule& schedule = parameters.schedule;
-    // The splits take the chunks in turn, starting at a different one for each consumer.
+    // Each chunk is reduced and written by one of the splits. They take the chunks in turn,
+    // starting at a different one for each consumer, so that all have work.
     uint32_t owner = consumer % schedule.split_k;
 #pragma unroll
     for (uint32_t subtile = 0; subtile < Stage::kSubtiles; ++subtile) {
@@ -238,8 +247,9 @@ class Sm90Kernel {
 
         typename Config::Accumulator totals[Writer::kChunkValues];
 #pragma unroll
-        for (uint32_t i = 0; i < Writer::kChunkValues; ++i)
+        for (uint32_t i = 0; i < Writer::kChunkValues; ++i) {
           totals[i] = accumulators[subtile][first + i];
+        }
         if (schedule.split_k > 1) {
           reduction.gather(totals, subtile * Stage::kSubtileValues + first, schedule, cta);
         }
@@ -259,7 +269,7 @@ class Sm90Kernel {
   template <class Body>
   static JAX_MMA_DEVICE void for_each_row(Body body) {
 #pragma unroll
-    for (uint32_t i = 0; i < 2 * Stage::kSubtiles; ++i) body(i / 2, i % 2);
+    for (uint32_t i = 0; i < 2 * Stage::kSubtiles; ++i) body(/*subtile=*/i / 2, /*half=*/i % 2);
   }
 };
 

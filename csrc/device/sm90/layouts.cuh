@@ -1,4 +1,4 @@
-// How TMA and wgmma arrange a matrix in shared memory.
+// How TMA and wgmma arrange a matrix in smem, and how wgmma arranges its accumulator.
 #pragma once
 
 #include "arch/tma.cuh"
@@ -8,9 +8,18 @@
 
 namespace jax_mma {
 
-// The widest swizzle. Its pattern repeats every eight lines, so tiles are aligned to that.
+// This is the widest swizzle. Its pattern repeats every eight lines, so tiles are aligned to that.
 constexpr uint32_t kSwizzleBytes = 128;
 constexpr uint32_t kTileAlignment = 8 * kSwizzleBytes;
+
+// The box that one TMA copy moves, before a multicast pair halves its lines.
+struct BoxShape {
+  uint32_t line_bytes, lines;
+
+  JAX_MMA_DEVICE constexpr bool is(uint32_t other_line_bytes, uint32_t other_lines) const {
+    return line_bytes == other_line_bytes && lines == other_lines;
+  }
+};
 
 // What wgmma takes in place of a pointer to an operand in shared memory.
 class MatrixDescriptor {
@@ -28,14 +37,14 @@ class MatrixDescriptor {
   }
 
  private:
-  // The mask also drops the block's rank from an address.
+  // The mask also drops the CTA's rank from an address.
   static JAX_MMA_DEVICE uint32_t field(uint32_t bytes) { return (bytes & 0x3FFFF) >> 4; }
 
   uint32_t low_, high_;
 };
 
-// Where a block's loads of one operand come from. One block, or a pair, needs the same tile. Each
-// of a pair fetches half of every panel's lines and multicasts them to both.
+// Where a CTA's loads of one operand come from. If a pair of CTAs needs the same tile, each of them
+// fetches half of every panel's lines and multicasts that half to both.
 struct TileSource {
   const arch::TensorMap& map;
   arch::CachePolicy policy;
@@ -57,7 +66,8 @@ struct TileSource {
   }
 };
 
-// A dense matrix in swizzled lines of up to 128 bytes. What lies along a line is called a column.
+// A dense matrix in smem, cut into panels whose swizzled lines have up to 128 bytes. A line runs
+// along the contiguous axis, and an element's place in it is called its column.
 template <class Element, uint32_t kLines, uint32_t kColumns>
 struct SwizzledPanels {
   static constexpr uint32_t kBits = kBitsOf<Element>;
@@ -65,6 +75,7 @@ struct SwizzledPanels {
   static constexpr uint32_t kPanelColumns = kLineBytes * 8 / kBits;
   static constexpr uint32_t kPanelBytes = kLines * kLineBytes;
   static constexpr uint32_t kBytes = kColumns / kPanelColumns * kPanelBytes;
+  static constexpr BoxShape kBox{kLineBytes, kLines};
   static_assert(kColumns % kPanelColumns == 0 && kLines % 8 == 0);
 
   static JAX_MMA_DEVICE void load(arch::SmemAddress tile, const TileSource& source,
@@ -95,25 +106,25 @@ struct SwizzledPanels {
   }
 };
 
-// Where the values of a warpgroup's accumulator lie in its slice of 64 rows.
+// One wgmma computes a subtile of this many rows.
 constexpr uint32_t kSubtileM = 64;
 
-// A thread holds values of two rows. This says which of the two.
+// A thread holds accumulator values of two rows. This says which of the two `value` is in.
 JAX_MMA_DEVICE constexpr uint32_t accumulator_half(uint32_t value) { return value / 2 % 2; }
 
 JAX_MMA_DEVICE uint32_t accumulator_column(uint32_t value) {
   return value / 4 * 8 + arch::lane_index() % 4 * 2 + value % 2;
 }
 
-// Which row of the slice a thread's `half` stands for. wgmma's own order has a run of 1: each warp
-// takes 16 rows, and a thread's two are eight apart. A weight that passes through registers may
-// deal its rows differently, so that the kRun neighbours in one 16-bit word stay with the same
-// lane.
+// Which row of the subtile a thread's `half` stands for. wgmma's own order has kRun = 1: each warp
+// takes 16 rows, and a thread's two are eight apart. An A that passes through registers may assign
+// its rows differently, so that the kRun neighbours in one 16-bit word stay in the same lane.
 template <uint32_t kRun>
 JAX_MMA_DEVICE uint32_t subtile_row(uint32_t half) {
   const uint32_t warp = arch::thread_index() % arch::kWarpgroupThreads / arch::kWarpThreads;
-  const uint32_t turn = 2 * warp + half;
-  return turn / kRun * 8 * kRun + arch::lane_index() / 4 * kRun + turn % kRun;
+  // The warpgroup holds eight sets of eight rows, and kRun successive sets are interleaved.
+  const uint32_t set = 2 * warp + half;
+  return set / kRun * 8 * kRun + arch::lane_index() / 4 * kRun + set % kRun;
 }
 
 }  // namespace jax_mma

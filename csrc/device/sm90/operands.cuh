@@ -1,11 +1,14 @@
-// One stage's worth of an operand in shared memory.
+// One stage's worth of an operand in smem.
 //
-// A tile is kExtent rows or tokens by kDepth stored elements along the contracted axis, and
-// consists of a few panels, each of which is one TMA box. Every kind of tile offers:
-//   load               fills it by TMA;
-//   descriptor, offset let wgmma read it directly;
-//   read<kStride>      gives a thread its two rows' pairs at depth + kStride * (lane % 4), for a
-//                      weight that must be converted on the way.
+// A tile is kTileMn by kTileK stored elements. It consists of a few panels, each of which is one
+// TMA box. Every kind of tile offers these members:
+//   kBox                is the shape of that box.
+//   load                fills the tile by TMA.
+//   descriptor, offset  let wgmma read it directly.
+//   read<kStride>       gives a thread the pairs of its two rows at k + kStride * (lane % 4), for
+//   an
+//                       A that must be converted on the way.
+//   kRowRun             says which rows `read` gives to a thread; see subtile_row.
 #pragma once
 
 #include "common/conversion.cuh"
@@ -19,7 +22,7 @@ struct TileOrigin {
   uint32_t matrix, mn, k;
 };
 
-// A thread's share of a slice at one depth: a pair for each of its two rows.
+// What a thread reads of a subtile at one k: a pair for each of its two rows.
 template <class Element>
 struct RowPairs {
   Pair<Element> half[2];
@@ -36,15 +39,17 @@ JAX_MMA_DEVICE Pair<Element> load_pair(arch::SmemAddress address) {
     return {arch::permute_bytes(arch::load_smem<uint16_t>(address), 0, 0x0100)};
   } else {
     static_assert(kBitsOf<Element> == 4);
+    // The product adds a copy of the byte, shifted so that its high nibble starts the upper half.
     return {arch::load_smem<uint8_t>(address) * 0x1001u};
   }
 }
 
-// A dense operand whose contracted axis is contiguous.
+// A dense operand that is contiguous along K.
 template <class Element, uint32_t kTileMn, uint32_t kTileK>
 struct KMajorTile {
   using Panels = SwizzledPanels<Element, kTileMn, kTileK>;
   static constexpr uint32_t kBytes = Panels::kBytes;
+  static constexpr BoxShape kBox = Panels::kBox;
   static constexpr uint32_t kRowRun = 1;
 
   static JAX_MMA_DEVICE void load(arch::SmemAddress tile, const TileSource& source,
@@ -70,11 +75,12 @@ struct KMajorTile {
   }
 };
 
-// A dense operand whose rows or tokens are contiguous.
+// A dense operand that is contiguous along M or N.
 template <class Element, uint32_t kTileMn, uint32_t kTileK>
 struct MnMajorTile {
   using Panels = SwizzledPanels<Element, kTileK, kTileMn>;
   static constexpr uint32_t kBytes = Panels::kBytes;
+  static constexpr BoxShape kBox = Panels::kBox;
   static constexpr uint32_t kRowRun = max(16 / kBitsOf<Element>, 1);
 
   static JAX_MMA_DEVICE void load(arch::SmemAddress tile, const TileSource& source,
@@ -116,9 +122,10 @@ struct MnMajorTile {
   }
 };
 
-// The values of a 2:4 or 6-bit operand, which global memory holds as [block of depth][row][values].
-// With 16 bytes a block that is already wgmma's unswizzled order, and a line of a panel is one long
-// contiguous run. The tensor map counts 8-byte words, to fit many rows into a box side of 256.
+// The values of a 2:4 or 6-bit operand, which global memory holds as [block][row][values]. With 16
+// bytes in a block that is already wgmma's unswizzled order, and a line of a panel is one long
+// contiguous run. The tensor map counts 8-byte words, so that many rows fit the limit of 256
+// elements on a box's side.
 template <class Element, uint32_t kTileMn, uint32_t kTileK>
 struct BlockedTile {
   static constexpr uint32_t kBits = kBitsOf<Element>;
@@ -129,6 +136,7 @@ struct BlockedTile {
   static constexpr uint32_t kLineBytes = kPanelMn * kBlockBytes;
   static constexpr uint32_t kPanelBytes = kLines * kLineBytes;
   static constexpr uint32_t kBytes = kTileMn / kPanelMn * kPanelBytes;
+  static constexpr BoxShape kBox{kLineBytes, kLines};
   static constexpr uint32_t kRowRun = 1;
   static_assert(kTileMn % kPanelMn == 0 && kTileK % kBlockValues == 0);
 
@@ -165,13 +173,13 @@ struct BlockedTile {
   static JAX_MMA_DEVICE Pair<Element> pair_in_block(arch::SmemAddress block, uint32_t value) {
     if constexpr (kBits == 4) {
       const uint32_t word =
-          arch::load_smem<uint32_t>(block + 4 * Block<Element>::dealt_word(value));
-      return {word >> Block<Element>::dealt_shift(value)};
+          arch::load_smem<uint32_t>(block + 4 * Block<Element>::word_of_4_bit(value));
+      return {word >> Block<Element>::shift_of_4_bit(value)};
     } else if constexpr (kBits == 6) {
       const uint32_t bit = value * kBits;
-      const uint32_t both = (arch::load_smem<uint8_t>(block + bit / 8) |
-                             arch::load_smem<uint8_t>(block + bit / 8 + 1) << 8) >>
-                            bit % 8;
+      const uint32_t low_byte = arch::load_smem<uint8_t>(block + bit / 8);
+      const uint32_t high_byte = arch::load_smem<uint8_t>(block + bit / 8 + 1);
+      const uint32_t both = (low_byte | high_byte << 8) >> bit % 8;
       return {arch::permute_bytes(both, both >> kBits, 0x0400)};
     } else {
       return load_pair<Element>(block + value * kBits / 8);
@@ -179,14 +187,16 @@ struct BlockedTile {
   }
 };
 
-// The positions of a 2:4 operand's values: one 16-bit word for each row and 16 elements of depth,
-// pruned ones included. The tensor map counts pairs of words, to fit a line into one box side.
+// The metadata of a 2:4 operand: one 16-bit word for each row and 16 elements of K, pruned ones
+// included. The tensor map counts pairs of words, so that a line fits the limit on a box's side.
 template <uint32_t kTileMn, uint32_t kTileK>
 struct MetadataTile {
   static constexpr uint32_t kRegisterK = 4 * kMetadataWordK;
-  // Sixteen rows that nobody reads put the four lines of one register into different banks.
+  // Sixteen rows of padding put the four lines of one register into different banks.
   static constexpr uint32_t kLineBytes = (kTileMn + 16) * sizeof(uint16_t);
-  static constexpr uint32_t kBytes = kTileK / kMetadataWordK * kLineBytes;
+  static constexpr uint32_t kLines = kTileK / kMetadataWordK;
+  static constexpr uint32_t kBytes = kLines * kLineBytes;
+  static constexpr BoxShape kBox{kLineBytes, kLines};
 
   static JAX_MMA_DEVICE void load(arch::SmemAddress tile, const arch::TensorMap& map,
                                   arch::CachePolicy policy, TileOrigin origin,
@@ -195,17 +205,18 @@ struct MetadataTile {
                    policy);
   }
 
-  // The warp's metadata register for the 64 elements that include `depth`.
+  // Returns the thread's metadata register for the 64 elements of K that include `k`.
   //
-  // The transposing load gives lane t of each quad one word from each of the pieces, of eight rows,
-  // that lanes 2t and 2t + 1 name. A 16-bit instruction wants there word t of the upper and of the
-  // lower rows; an 8-bit one wants words t & 2 and (t & 2) + 1 of the rows that t & 1 selects.
+  // Each of lanes 0 to 7 names a run of eight rows in one line. The transposing load gives lane t
+  // of each quad one word from each of the runs that lanes 2t and 2t + 1 name. A 16-bit wgmma wants
+  // there word t of the upper and of the lower rows. An 8-bit one wants words t & 2 and (t & 2) + 1
+  // of the rows that t & 1 selects.
   template <uint32_t kInstructionK>
-  static JAX_MMA_DEVICE uint32_t metadata(arch::SmemAddress tile, uint32_t first_row, uint32_t k) {
+  static JAX_MMA_DEVICE uint32_t read(arch::SmemAddress tile, uint32_t first_row, uint32_t k) {
     constexpr bool kEightBit = kInstructionK == kRegisterK;
-    const uint32_t matrix_row = arch::lane_index() % 8;
-    const uint32_t word = kEightBit ? matrix_row / 4 * 2 + matrix_row % 2 : matrix_row / 2;
-    const uint32_t half = kEightBit ? matrix_row / 2 % 2 : matrix_row % 2;
+    const uint32_t run = arch::lane_index() % 8;
+    const uint32_t word = kEightBit ? run / 4 * 2 + run % 2 : run / 2;
+    const uint32_t half = kEightBit ? run / 2 % 2 : run % 2;
     const uint32_t line = k / kRegisterK * 4 + word;
     const uint32_t row = first_row + subtile_row<1>(half) / 8 * 8;
     return arch::load_matrix_transposed(tile + line * kLineBytes + row * 2) ^ kMetadataFlip;

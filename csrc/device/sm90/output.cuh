@@ -1,4 +1,5 @@
-// Carries a warpgroup's results from registers to global memory, a chunk at a time.
+// Carries a warpgroup's results from registers to global memory, a chunk at a time. With split-K
+// the accumulators of several CTAs are first added up.
 #pragma once
 
 #include "arch/cluster.cuh"
@@ -11,23 +12,29 @@ namespace jax_mma {
 
 struct OutputArray {
   void* data;
-  uint32_t aligned;  // whether its lines are multiples of 16 bytes, so that TMA can store them
+  // TMA can store the result only if its lines are multiples of 16 bytes.
+  uint32_t aligned;
 };
 
-// A chunk is one slice of rows by a few tokens. It is staged in shared memory in the result's own
-// order, which is where the transposition happens, and leaves from there while the next chunk is
-// computed.
+// A chunk is a few columns of one subtile. It is staged in smem in the result's own order, which is
+// where any transposition happens, and leaves from there while the next chunk is computed.
 template <class Element, uint32_t kTileN, bool kMMajor, uint32_t kRowRun, uint32_t kBuffers>
 class OutputWriter {
   static constexpr uint32_t kElementBytes = sizeof(Element);
 
  public:
   static constexpr uint32_t kChunkN = min(kTileN, kElementBytes == 4 ? 16 : 32);
-  static constexpr uint32_t kChunkValues = kChunkN / 2;  // of each thread
+  // Each thread holds this many values of a chunk.
+  static constexpr uint32_t kChunkValues = kChunkN / 2;
   static constexpr uint32_t kChunkBytes =
       round_up(kSubtileM * kChunkN * kElementBytes, kTileAlignment);
   static constexpr uint32_t kBytes = kBuffers * kChunkBytes;
   static_assert(kBuffers >= 2 && kTileN % kChunkN == 0);
+
+  static constexpr uint32_t kLines = kMMajor ? kChunkN : kSubtileM;
+  static constexpr uint32_t kColumns = kMMajor ? kSubtileM : kChunkN;
+  using Panels = SwizzledPanels<Element, kLines, kColumns>;
+  static constexpr BoxShape kBox = Panels::kBox;
 
   JAX_MMA_DEVICE OutputWriter(const arch::TensorMap& map, const OutputArray& array,
                               const Schedule& schedule, arch::SmemAddress buffers,
@@ -40,7 +47,7 @@ class OutputWriter {
     const arch::SmemAddress buffer = buffers_ + next_buffer_ * kChunkBytes;
     next_buffer_ = next_buffer_ + 1 == kBuffers ? 0 : next_buffer_ + 1;
 
-    stage(buffer, values);
+    store_to_smem(buffer, values);
     arch::fence_async_proxy();
     // Waiting here for the buffer of the next chunk lets one barrier serve both hand-overs.
     if (thread() == 0) arch::tma_store_wait_read<kBuffers - 2>();
@@ -61,10 +68,6 @@ class OutputWriter {
   }
 
  private:
-  static constexpr uint32_t kLines = kMMajor ? kChunkN : kSubtileM;
-  static constexpr uint32_t kColumns = kMMajor ? kSubtileM : kChunkN;
-  using Panels = SwizzledPanels<Element, kLines, kColumns>;
-
   static JAX_MMA_DEVICE uint32_t thread() { return arch::thread_index() % arch::kWarpgroupThreads; }
 
   static JAX_MMA_DEVICE uint32_t offset(uint32_t m, uint32_t n) {
@@ -72,7 +75,8 @@ class OutputWriter {
   }
 
   template <class Value>
-  static JAX_MMA_DEVICE void stage(arch::SmemAddress buffer, const Value (&values)[kChunkValues]) {
+  static JAX_MMA_DEVICE void store_to_smem(arch::SmemAddress buffer,
+                                           const Value (&values)[kChunkValues]) {
     if constexpr (kRowRun == 1 && kIsHalf<Element>) {
       // Each lane names one 16-byte line of the upper or the lower 8x8 matrix.
       const uint32_t line = arch::lane_index() % 8;
@@ -113,7 +117,7 @@ class OutputWriter {
     Element* destination = static_cast<Element*>(array_.data) +
                            (uint64_t{box.matrix} * lines + box.line) * columns + box.column +
                            column;
-    // Not unrolled: every chunk has its own copy of this loop.
+    // This loop is not unrolled, because every chunk already has its own copy of it.
 #pragma unroll 1
     for (uint32_t line = thread() / kColumns; line < kLines && box.line + line < lines;
          line += arch::kWarpgroupThreads / kColumns) {
@@ -129,16 +133,18 @@ class OutputWriter {
   uint32_t barrier_id_, next_buffer_ = 0;
 };
 
-// Split-K inside a cluster: blocks add up each other's sums straight from shared memory. It needs
-// no scratch buffer and no atomics, and the order of the additions is fixed.
-// One thread's view of the kThreads accumulators that a block has published.
+// Split-K inside a cluster: CTAs add up each other's accumulators straight from smem. That needs no
+// scratch buffer and no atomics, and the order of the additions is fixed.
+//
+// Each of the kThreads consumer threads has its own instance, and reads only what the thread with
+// its number in each other CTA has published.
 template <uint32_t kThreads>
 class SplitKReduction {
  public:
   JAX_MMA_DEVICE SplitKReduction(arch::SmemAddress smem, uint32_t thread)
       : smem_(smem + thread * uint32_t{sizeof(arch::Words4)}) {}
 
-  // Stores `sums` as this thread's values from `first` on.
+  // Stores `values` as this thread's accumulators from number `first` on.
   template <class Accumulator, uint32_t kCount>
   JAX_MMA_DEVICE void publish(const Accumulator (&values)[kCount], uint32_t first) const {
 #pragma unroll
@@ -150,7 +156,8 @@ class SplitKReduction {
     }
   }
 
-  // Sets `totals` to the sum, over all splits, of this thread's values from `first` on.
+  // Sets `totals` to the sum, over all splits, of this thread's accumulators from number `first`
+  // on.
   template <class Accumulator, uint32_t kCount>
   JAX_MMA_DEVICE void gather(Accumulator (&totals)[kCount], uint32_t first,
                              const Schedule& schedule, CtaCoord cta) const {
@@ -172,7 +179,7 @@ class SplitKReduction {
   }
 
  private:
-  // Threads are interleaved in pieces of four values, so that a warp's access has no bank conflict.
+  // Threads are interleaved in runs of four values, so that a warp's access has no bank conflict.
   static JAX_MMA_DEVICE uint32_t offset(uint32_t value) { return value * kThreads * 4; }
 
   arch::SmemAddress smem_;

@@ -1,4 +1,4 @@
-// A ring of shared-memory stages between one producer thread and the consumer warps.
+// The circular queue of smem stages between one producer thread and the consumer warps.
 #pragma once
 
 #include "arch/cluster.cuh"
@@ -6,8 +6,9 @@
 
 namespace jax_mma {
 
-// Each thread walks the ring with its own copy. A stage has two barriers: `full` completes when its
-// bytes have landed, and `empty` when every warp that reads a copy of those bytes has let go.
+// Each thread keeps its own copy of the pipeline's state: a stage and a phase. A stage has two
+// barriers. `full` completes when its bytes have landed, and `empty` when every warp that reads
+// those bytes, in any CTA that they were multicast to, has released it.
 template <uint32_t kStages, uint32_t kStageBytes>
 class TmaPipeline {
  public:
@@ -16,7 +17,7 @@ class TmaPipeline {
   JAX_MMA_DEVICE TmaPipeline(arch::SmemAddress stages, arch::SmemAddress barriers)
       : stages_(stages), barriers_(barriers) {}
 
-  // The warp calls this once.
+  // One whole warp calls this, once.
   JAX_MMA_DEVICE void initialize(uint32_t reading_warps) const {
     static_assert(kStages >= 2 && kStages <= arch::kWarpThreads);
     const uint32_t stage = arch::lane_index();
@@ -56,11 +57,11 @@ class TmaPipeline {
   uint32_t index_ = 0, phase_ = 0;
 };
 
-// The blocks whose producers write into this block's ring: ranks first to first + count - 1.
+// The CTAs whose producers write into this CTA's stages: ranks `first` to `first + count - 1`.
 struct Producers {
   uint32_t first, count;
 
-  // The warp calls this when its products have finished reading a stage. One lane tells each block.
+  // A warp calls this when its MMAs have finished reading a stage. One lane tells each CTA.
   JAX_MMA_DEVICE void release(arch::SmemAddress empty_barrier) const {
     const uint32_t lane = arch::lane_index();
     if (lane < count) arch::mbarrier_arrive(arch::map_to_cta(empty_barrier, first + lane));

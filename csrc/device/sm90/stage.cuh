@@ -1,10 +1,10 @@
-// One stage of the Hopper kernel: its place in shared memory, its loads and its products.
+// One stage of the sm_90 kernel: its layout in smem, its loads and its MMAs.
 //
 // Config chooses among three independent refinements of the plain product:
-//   - The weight passes through registers, to be widened, transposed or split on the way.
-//   - Each round of products starts from zero and is then promoted: added to the sums by ordinary
-//     arithmetic. That restores the bits which fp8 products drop, and applies a group's scale
-//     exactly.
+//   - A passes through registers, to be widened, transposed or split on the way.
+//   - The MMAs of each interval start from zero, and their result is then promoted: added to the
+//     accumulators by ordinary arithmetic. That restores the bits which fp8 MMAs drop, and applies
+//     a group's scale exactly.
 //   - Operands are sums of several bf16 parts, which is how f32 reaches the tensor cores.
 #pragma once
 
@@ -21,7 +21,8 @@ class Sm90Stage {
   using Metadata = MetadataTile<Config::kTileM, Config::kTileK>;
 
   static constexpr bool kSparse = Instruction::kSparse;
-  static constexpr uint32_t kKPerValue = kSparse ? 2 : 1;  // of the weight, as stored
+  // Each stored value of a 2:4 A stands for two elements along K.
+  static constexpr uint32_t kKPerValue = kSparse ? 2 : 1;
 
   static constexpr uint32_t kBOffset = round_up(ATile::kBytes, kTileAlignment);
   static constexpr uint32_t kMetadataOffset = kBOffset + Config::kBParts * BTile::kBytes;
@@ -31,19 +32,21 @@ class Sm90Stage {
   static constexpr uint32_t kBytes = round_up(kMetadataOffset + kMetadataBytes, kTileAlignment);
   static constexpr uint32_t kLoadedBytes =
       ATile::kBytes + Config::kBParts * BTile::kBytes + kMetadataBytes;
+  static constexpr BoxShape kMetadataBox = kSparse ? Metadata::kBox : BoxShape{0, 0};
 
-  // A consumer warpgroup has kSubtiles slices of rows, and a round is its products between two
-  // waits.
+  // A consumer warpgroup has kSubtiles subtiles of 64 rows. An interval is the stretch of K whose
+  // MMAs it issues between two waits.
   static constexpr uint32_t kSubtiles = Config::kTileM / Config::kConsumers / kSubtileM;
   static constexpr uint32_t kSubtileValues = Config::kTileN / 2;
   static constexpr uint32_t kIntervals = Config::kTileK / Config::kIntervalK;
   using Accumulators = typename Config::Accumulator[kSubtiles][kSubtileValues];
   using Scales = typename Config::ScaleElement[kIntervals][kSubtiles][2];
 
-  // Nothing promises that a product has read its register operands before it completes, and the
-  // assembler reuses the metadata register freely. So such products are drained before registers
-  // are loaded again, while the other consumer keeps the tensor cores busy.
-  static constexpr uint32_t kGroupsInFlight =
+  // How many committed batches of wgmmas may still run when the next stage begins. Nothing promises
+  // that a wgmma has read its register operands before it completes, and the assembler reuses the
+  // metadata register freely. So wgmmas with such operands are drained before registers are loaded
+  // again, while the other consumer keeps the tensor cores busy.
+  static constexpr uint32_t kCommitsInFlight =
       kSparse || Config::kAInRegisters || Config::kPromotes ? 0 : 1;
 
   static JAX_MMA_DEVICE void load(arch::SmemAddress stage, const TileSource& a,
@@ -66,7 +69,7 @@ class Sm90Stage {
   JAX_MMA_DEVICE Sm90Stage(arch::SmemAddress stage, uint32_t first_row)
       : stage_(stage), first_row_(first_row) {}
 
-  // Adds the stage's product to `sums`. It leaves kGroupsInFlight groups of products running.
+  // Adds the stage's product to `accumulators`, and leaves kCommitsInFlight batches running.
   JAX_MMA_DEVICE void multiply(Accumulators& accumulators, const Scales& scales) const {
     unrolled<kIntervals>([&](auto interval) {
       constexpr uint32_t kInterval = interval;
@@ -87,7 +90,7 @@ class Sm90Stage {
  private:
   using MmaAccumulator = typename Instruction::Accumulator[kSubtileValues];
   static constexpr uint32_t kIntervalMmas = Config::kIntervalK / Instruction::kK;
-  // The products of parts i and j are graded by i + j: each grade is 256 times smaller.
+  // The product of parts i and j has order i + j. Each order is 256 times smaller than the last.
   static constexpr uint32_t kMaxOrder = Config::kMaxOrder;
 
   static_assert(Config::kTileM == Config::kConsumers * kSubtiles * kSubtileM);
@@ -97,9 +100,9 @@ class Sm90Stage {
   static_assert(Config::kPromotes || (Config::kGroupSize == 0 && kMaxOrder == 0));
   static_assert(BTile::kBytes % kTileAlignment == 0);
 
-  // What one slice of the weight needs in registers for a round. The compiler drops what is unused.
+  // What one subtile of A needs in registers for an interval. The compiler drops what is unused.
   struct ARegisters {
-    uint32_t metadata[round_up(Config::kIntervalK, Metadata::kRegisterK) / Metadata::kRegisterK];
+    uint32_t metadata[ceil_div(Config::kIntervalK, Metadata::kRegisterK)];
     uint32_t fragments[Config::kAParts][kIntervalMmas][4];
   };
 
@@ -122,10 +125,10 @@ class Sm90Stage {
       }
     });
     arch::wgmma_commit();
-    arch::wgmma_wait<kGroupsInFlight>();
+    arch::wgmma_wait<kCommitsInFlight>();
   }
 
-  // Slices take turns, so that one slice of spare registers serves them all.
+  // Subtiles take turns, so that the spare registers of one serve them all.
   template <uint32_t kK>
   JAX_MMA_DEVICE void multiply_and_promote(
       Accumulators& accumulators,
@@ -145,28 +148,29 @@ class Sm90Stage {
       };
       if constexpr (kMaxOrder > 0) {
         multiply_orders<kK, 1, kMaxOrder>(partial, a, subtile);
-        add_partial(true);
+        add_partial(/*only_if_finite=*/true);
       }
       multiply_orders<kK, 0, 0>(partial, a, subtile);
-      add_partial(false);
+      add_partial(/*only_if_finite=*/false);
     }
   }
 
-  // Sets `partial` to the sum of a round's products of these grades, the smallest first.
+  // Sets `partial` to the sum of an interval's products of orders kLowest to kHighest. The highest
+  // order comes first, so that its small terms add up before larger ones could swamp them.
   template <uint32_t kK, uint32_t kLowest, uint32_t kHighest>
   JAX_MMA_DEVICE void multiply_orders(MmaAccumulator& partial, const ARegisters& a,
                                       uint32_t subtile) const {
     arch::wgmma_fence();
     unrolled<kHighest - kLowest + 1>([&](auto below_highest) {
       constexpr uint32_t kOrder = kHighest - below_highest;
-      constexpr uint32_t kFirstPart = kOrder - min(kOrder, Config::kBParts - 1);
-      constexpr uint32_t kLastPart = min(kOrder, Config::kAParts - 1);
-      unrolled<(kLastPart - kFirstPart + 1) * kIntervalMmas>([&](auto product) {
-        constexpr uint32_t kProduct = product;
-        constexpr uint32_t kPart = kFirstPart + kProduct / kIntervalMmas;
-        constexpr bool kAccumulate = kOrder != kHighest || kProduct != 0;
-        issue<kK, kProduct % kIntervalMmas, kAccumulate>(partial, a, subtile, kPart,
-                                                         kOrder - kPart);
+      constexpr uint32_t kFirstAPart = kOrder - min(kOrder, Config::kBParts - 1);
+      constexpr uint32_t kLastAPart = min(kOrder, Config::kAParts - 1);
+      unrolled<(kLastAPart - kFirstAPart + 1) * kIntervalMmas>([&](auto number) {
+        constexpr uint32_t kNumber = number;
+        constexpr uint32_t kAPart = kFirstAPart + kNumber / kIntervalMmas;
+        constexpr uint32_t kMma = kNumber % kIntervalMmas;
+        constexpr bool kAccumulate = kOrder != kHighest || kNumber != 0;
+        issue<kK, kMma, kAccumulate>(partial, a, subtile, kAPart, kOrder - kAPart);
       });
     });
     arch::wgmma_commit();
@@ -174,7 +178,7 @@ class Sm90Stage {
     fence_operands(partial);
   }
 
-  // Instruction kStep of the round that starts at kRoundStart.
+  // Issues wgmma number kMma of the interval that starts at kIntervalStart.
   template <uint32_t kIntervalStart, uint32_t kMma, bool kAccumulate>
   JAX_MMA_DEVICE void issue(MmaAccumulator& accumulator, const ARegisters& a, uint32_t subtile,
                             uint32_t a_part, uint32_t b_part) const {
@@ -183,7 +187,7 @@ class Sm90Stage {
                            .advanced(b_part * BTile::kBytes + BTile::offset(0, kK));
     const auto multiply = [&](const auto& a_operand) {
       if constexpr (kSparse) {
-        // One register serves successive instructions, each reading other lanes of it.
+        // One metadata register serves successive wgmmas. The selector says which lanes to read.
         constexpr uint32_t kSelector = kK % Metadata::kRegisterK / Instruction::kK;
         Instruction::template multiply<kAccumulate, kSelector>(
             accumulator, a_operand, b, a.metadata[kMma * Instruction::kK / Metadata::kRegisterK]);
@@ -202,15 +206,17 @@ class Sm90Stage {
   JAX_MMA_DEVICE void fetch(ARegisters& a, uint32_t subtile, uint32_t k) const {
     const uint32_t row = first_row_ + subtile * kSubtileM;
     if constexpr (Config::kAInRegisters) {
-      // An instruction takes four registers: two rows, in each of two halves of its depth.
+      // A wgmma takes four registers of A: two rows, in each of two halves of its K.
       constexpr uint32_t kHalfK = Instruction::kK / kKPerValue / 2;
 #pragma unroll
       for (uint32_t i = 0; i < 2 * kIntervalMmas; ++i) {
+        const uint32_t mma = i / 2, k_half = i % 2;
         uint32_t converted[Config::kAParts][2];
         convert(converted, row, k / kKPerValue + i * kHalfK);
 #pragma unroll
         for (uint32_t j = 0; j < 2 * Config::kAParts; ++j) {
-          a.fragments[j / 2][i / 2][i % 2 * 2 + j % 2] = converted[j / 2][j % 2];
+          const uint32_t part = j / 2, row_half = j % 2;
+          a.fragments[part][mma][2 * k_half + row_half] = converted[part][row_half];
         }
       }
       fence_operands(a.fragments);
@@ -219,13 +225,13 @@ class Sm90Stage {
 #pragma unroll
       for (uint32_t i = 0; i < Config::kIntervalK; i += Metadata::kRegisterK) {
         a.metadata[i / Metadata::kRegisterK] =
-            Metadata::template metadata<Instruction::kK>(stage_ + kMetadataOffset, row, k + i);
+            Metadata::template read<Instruction::kK>(stage_ + kMetadataOffset, row, k + i);
       }
       fence_operands(a.metadata);
     }
   }
 
-  // One register of each of the thread's two rows, for each part.
+  // Reads and converts one register for each of the thread's two rows, in each part of A.
   JAX_MMA_DEVICE void convert(uint32_t (&registers)[Config::kAParts][2], uint32_t row,
                               uint32_t k) const {
     using Element = typename Instruction::A;

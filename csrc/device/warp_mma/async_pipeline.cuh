@@ -1,4 +1,5 @@
-// A ring of stages filled by cp.async, for operands that the instruction can use as they are.
+// A circular queue of stages filled by cp.async, for operands that the instruction can use as they
+// are stored.
 #pragma once
 
 #include "arch/async_copy.cuh"
@@ -18,38 +19,43 @@ class AsyncPipeline {
                              Operand::kTileMn, Config::kTileK, Config::kThreads>;
 
  public:
-  static constexpr uint32_t kRemainingMetadataFlip = kMetadataFlip;  // a copy cannot undo it
+  // A copy cannot undo the XOR with which metadata is stored, so the warps must.
+  static constexpr uint32_t kRemainingMetadataFlip = kMetadataFlip;
 
-  // Has `product` multiply each stage, the last first: only that one needs tests at the edge.
+  // Has `warp` multiply each stage. It starts with the last along K, because only that one needs
+  // bounds checks, and the main loop then has none.
   template <class Warp>
   static JAX_MMA_DEVICE void run(const WarpMmaParameters<Config>& parameters,
                                  arch::SmemAddress smem, OutputCoord tile, Range iterations,
                                  Warp& warp) {
     const AsyncPipeline sources(parameters, tile);
     const uint32_t count = iterations.end - iterations.begin;
-    // A branch would part the copies from the products, so past the first stage they bring zeros.
+    // A branch would keep the compiler from interleaving the copies with the MMAs. So requests that
+    // run past the start of the range are still made, and bring zeros.
     const auto request = [&](arch::SmemAddress stage, uint32_t ahead) {
       const uint32_t iteration = iterations.end - 1 - min(ahead, count - 1);
-      sources.template request<false>(stage, iteration, ahead < count);
+      sources.template request</*kRagged=*/false>(stage, iteration, ahead < count);
     };
-    sources.template request<true>(smem, iterations.end - 1, true);
+    sources.template request</*kRagged=*/true>(smem, iterations.end - 1, true);
 #pragma unroll
     for (uint32_t ahead = 1; ahead < Config::kStages - 1; ++ahead) {
       request(smem + ahead * Stage::kBytes, ahead);
     }
 
-    arch::SmemAddress stage = smem, idle = smem + (Config::kStages - 1) * Stage::kBytes;
+    const arch::SmemAddress last_stage = smem + (Config::kStages - 1) * Stage::kBytes;
+    arch::SmemAddress stage = smem, idle = last_stage;
 #pragma unroll 1
     for (uint32_t ahead = Config::kStages - 1; ahead < count + Config::kStages - 1; ++ahead) {
       arch::copy_async_wait<Config::kStages - 2>();
-      // Everyone's copies into this stage have landed, and everyone has finished with the last one.
+      // After this, every thread's copies into `stage` have landed, and no warp still reads `idle`.
       arch::sync_cta();
       warp.template multiply<0>(stage, [&](auto range) {
-        // All at once: the assembler pads each separate run of copies with three dummy loads.
+        // All copies go together, because the assembler pads each separate run of them with three
+        // dummy loads.
         if constexpr (range.kIsFirst) request(idle, ahead);
       });
       idle = stage;
-      stage = stage == smem + (Config::kStages - 1) * Stage::kBytes ? smem : stage + Stage::kBytes;
+      stage = stage == last_stage ? smem : stage + Stage::kBytes;
     }
     arch::copy_async_wait<0>();
     arch::sync_cta();
@@ -71,11 +77,12 @@ class AsyncPipeline {
           return tile.offset({coord.mn, coord.k / k_per_value});
         };
         const VectorAddress at = source.address({iteration, 0}, thread_tile, 0);
-        arch::copy_async(
+        const arch::SmemAddress destination =
             tile.address(stage + start, offset(source.thread_coord()),
-                         offset(source.thread_tile_coord(thread_tile))),
-            at.base + at.own_offset,
-            exists && source.template present<kRagged>({iteration, 0}, thread_tile, 0));
+                         offset(source.thread_tile_coord(thread_tile)));
+        const bool present =
+            exists && source.template present<kRagged>({iteration, 0}, thread_tile, 0);
+        arch::copy_async(destination, at.base + at.own_offset, present);
       }
     };
     copy(a_, typename Stage::ATile{}, 0, kSparse ? 2 : 1);
@@ -86,7 +93,7 @@ class AsyncPipeline {
   }
 
   Values<A> a_;
-  // Unused for a dense weight, whose stage may be shallower than an index word.
+  // This is unused for a dense A, whose stage may cover less of K than a metadata word does.
   ThreadTiles<MetadataVector<8>, Config::kTileM, round_up(Config::kTileK, kMetadataWordK),
               Config::kThreads>
       metadata_;

@@ -1,16 +1,18 @@
-// The order of a warp's products.
+// The order in which a warp issues its MMAs and loads its fragments.
 //
-// A slice is one load of all fragments, and its products run a quarter of the grid at a time. The
-// lower two quarters wait for the next slice, even across a barrier. So the matrix unit has work
-// while fragments load, and each loads into the registers that the last quarter has freed:
+// A slice is the stretch of K that one set of fragments covers. Its MMAs run over one quarter of
+// the warp's grid of accumulators at a time. The lower two quarters are put off until the next
+// slice begins, even across a barrier. So the matrix unit has work while fragments load, and each
+// load goes into the registers that the previous quarter has freed:
 //
-//   products                  meanwhile it loads
-//   lower left  (last slice)  the upper rows
-//   lower right (last slice)  the left tokens
-//   upper left                the right tokens
-//   upper right               the lower rows
+//   MMAs                          meanwhile the warp loads
+//   lower left  (previous slice)  the upper fragments of A
+//   lower right (previous slice)  the left fragments of B
+//   upper left                    the right fragments of B
+//   upper right                   the lower fragments of A
 //
-// A beat is one row of fragments in one quarter. Beats count from the start of a step.
+// An issue slot holds the MMAs of one row of fragments in one quarter. Slots are numbered from the
+// start of an iteration of the main loop.
 #pragma once
 
 #include "warp_mma/stage.cuh"
@@ -23,7 +25,7 @@ struct IssueSlot {
   bool ends_interval;
 };
 
-// The fragments that a beat loads, at `depth` in its stage.
+// The fragments of A and B that a slot loads, and their k within the stage.
 struct FragmentLoads {
   Range a, b;
   uint32_t k;
@@ -39,15 +41,19 @@ class IssueOrder {
  public:
   static constexpr uint32_t kLeft = ceil_div(kFragmentsN, 2);
   static constexpr uint32_t kPerStage = Config::kTileK / kSliceK * kPerSlice;
-  static constexpr uint32_t kLate = 2 * kLower;  // those that belong to the last slice
+  // This many slots at the start of a slice finish the previous one.
+  static constexpr uint32_t kLate = 2 * kLower;
 
   static JAX_MMA_DEVICE constexpr IssueSlot at(uint32_t slot) {
-    const uint32_t undelayed = slot + kPerIteration - kLate, in_slice = undelayed % kPerSlice;
+    // Without the delay, a slice would run upper left, upper right, lower left, lower right.
+    const uint32_t undelayed = slot + kPerIteration - kLate;
+    const uint32_t in_slice = undelayed % kPerSlice;
     const bool upper = in_slice < 2 * kUpper;
-    const uint32_t rows = upper ? kUpper : kLower,
-                   in_half = upper ? in_slice : in_slice - 2 * kUpper;
-    return {(upper ? 0 : kUpper) + in_half % rows,
-            in_half < rows ? Range{0, kLeft} : Range{kLeft, kFragmentsN},
+    const uint32_t slots_per_quarter = upper ? kUpper : kLower;
+    const uint32_t in_half = upper ? in_slice : in_slice - 2 * kUpper;
+    const bool left = in_half < slots_per_quarter;
+    return {(upper ? 0 : kUpper) + in_half % slots_per_quarter,
+            left ? Range{0, kLeft} : Range{kLeft, kFragmentsN},
             ends_interval(undelayed / kPerSlice)};
   }
 
@@ -60,16 +66,17 @@ class IssueOrder {
     const Range a = in_slice < kLate + kUpper
                         ? due(in_slice, 0, kLower, {0, kUpper})
                         : due(in_slice, kLate + kUpper, kUpper, {kUpper, kFragmentsM});
-    // With one row of fragments there are no lower quarters, and the first beat loads all tokens.
+    // With one row of fragments there are no lower quarters, and the first slot loads all of B.
     const Range b = in_slice < kLate
                         ? due(in_slice, kLower, kLower, {0, kLeft})
                         : due(in_slice, kLate, kUpper, {kLate ? kLeft : 0, kFragmentsN});
     return {a, b, slice * kSliceK % Config::kTileK, ends_interval(slice)};
   }
 
-  // How many of a stage's beats before this one take a share of the pipeline's chores. The last
-  // takes none, so that stores are done when the barrier comes. Nor do those that promote, if
-  // they are under half of the rest.
+  // Counts the slots before `in_stage` that take a range of the pipeline's staging ops. The last
+  // slot of a stage takes none, so that the stores are done when the barrier comes. Slots that
+  // promote are busy already, so they are exempt too, unless they make up half of the others or
+  // more.
   static JAX_MMA_DEVICE constexpr uint32_t op_ranges_before(uint32_t stage, uint32_t in_stage) {
     const uint32_t end = min(in_stage, kPerStage - 1);
     const bool few_promote = 2 * promoting_before(stage, kPerStage - 1) < kPerStage - 1;
@@ -89,7 +96,8 @@ class IssueOrder {
     return Config::kPromotes && (slice + 1) * kSliceK % Config::kIntervalK == 0;
   }
 
-  // Spreads `all` over the beats of a quarter but the last, in which they arrive.
+  // Which of the fragments `all` are loaded in `slot`, for a quarter of `slots` slots that begins
+  // at `first`. The quarter's last slot loads none, which gives the others time to arrive.
   static JAX_MMA_DEVICE constexpr Range due(uint32_t slot, uint32_t first, uint32_t slots,
                                             Range all) {
     if (slot < first) return {0, 0};

@@ -1,12 +1,13 @@
-// The kernel for every warp-level instruction: mma, mma.sp and wmma on NVIDIA, and MFMA, SMFMAC,
-// WMMA and SWMMAC on AMD. Like the Hopper kernel it computes
+// The kernel for every warp-level MMA instruction: mma, mma.sp and wmma on NVIDIA, and MFMA,
+// SMFMAC, WMMA and SWMMAC on AMD. It computes
 //
-//   result[row, token] = epilogue(sum over depth of weight * tokens),
+//   C[m, n] = epilogue(sum over k of A[m, k] * B[n, k]),
 //
-// with the weight as operand A. A block computes one tile. Its pipeline brings the operands through
-// shared memory, and each warp multiplies its own rectangle.
+// where A is the weight and B holds the activations. A CTA computes one tile. Config::Pipeline
+// brings the operands through smem, and each warp multiplies its own rectangle of the tile.
 //
-// With split-K each split writes its sums as a matrix of its own, and XLA adds those up in order.
+// With split-K each split writes its accumulators as a matrix of its own, and XLA adds those up in
+// order.
 #pragma once
 
 #include "warp_mma/output.cuh"
@@ -23,7 +24,7 @@ class WarpMmaKernel {
     const Schedule& schedule = parameters.schedule;
     const arch::SmemAddress smem = arch::smem_start();
     const uint32_t work = work_of_cta(schedule.cluster_tiles * schedule.split_k);
-    const CtaCoord cta{0, 0, work / schedule.cluster_tiles};
+    const CtaCoord cta{0, 0, /*split=*/work / schedule.cluster_tiles};
     const OutputCoord tile =
         schedule.template tile<Config::kTileM, Config::kTileN>(work % schedule.cluster_tiles, cta);
 
@@ -34,7 +35,7 @@ class WarpMmaKernel {
     Config::Pipeline::run(parameters, smem, tile, schedule.iterations_of(cta), warp_tile);
     warp_tile.finish();
 
-    // The pipeline has ended with a barrier, so its memory is free.
+    // The pipeline has ended with a barrier, so its smem is free for the output.
     const arch::SmemAddress strip_smem = smem + warp * Strip::kBytes;
 #pragma unroll
     for (uint32_t strip = 0; strip < kStrips; ++strip) {
@@ -48,10 +49,11 @@ class WarpMmaKernel {
                                           i);
         }
       }
-      const OutputCoord origin{tile.batch, tile.m + warp_m + (kMMajor ? 0 : strip * Fragments::kM),
-                               tile.n + warp_n + (kMMajor ? strip * Fragments::kN : 0)};
-      Strip::write(strip_smem, origin, parameters.output,
-                   cta.split * parameters.batch_size + tile.batch, parameters.terms, schedule);
+      const uint32_t strip_m = kMMajor ? 0 : strip * Fragments::kM;
+      const uint32_t strip_n = kMMajor ? strip * Fragments::kN : 0;
+      const OutputCoord origin{tile.batch, tile.m + warp_m + strip_m, tile.n + warp_n + strip_n};
+      const uint32_t matrix = cta.split * parameters.batch_size + tile.batch;
+      Strip::write(strip_smem, origin, parameters.output, matrix, parameters.terms, schedule);
     }
   }
 
@@ -67,15 +69,17 @@ class WarpMmaKernel {
 
   static constexpr uint32_t kWarps = Config::kWarpsM * Config::kWarpsN;
   static_assert(Config::kThreads == kWarps * arch::kWarpThreads);
-  static_assert(Config::kSmemBytes ==
-                max(Config::kStages * WarpMmaStage<Config>::kBytes, kWarps* Strip::kBytes));
+  static constexpr uint32_t kPipelineBytes = Config::kStages * WarpMmaStage<Config>::kBytes;
+  static constexpr uint32_t kOutputBytes = kWarps * Strip::kBytes;
+  static_assert(Config::kSmemBytes == max(kPipelineBytes, kOutputBytes));
 
-  // Successive blocks go to the chiplets in turn, and each chiplet has its own L2. This gives each
-  // one a contiguous range of the work, whose tiles share operands.
+  // The hardware sends successive CTAs to the chiplets in turn, and each chiplet has its own L2.
+  // This gives each chiplet a contiguous range of the work, whose tiles share operands.
   static JAX_MMA_DEVICE uint32_t work_of_cta(uint32_t ctas) {
     const uint32_t chiplet = arch::cta_index() % Config::kChiplets;
-    return chiplet * (ctas / Config::kChiplets) + min(chiplet, ctas % Config::kChiplets) +
-           arch::cta_index() / Config::kChiplets;
+    const uint32_t first_of_chiplet =
+        chiplet * (ctas / Config::kChiplets) + min(chiplet, ctas % Config::kChiplets);
+    return first_of_chiplet + arch::cta_index() / Config::kChiplets;
   }
 };
 

@@ -1,7 +1,7 @@
-// Carries a warp's sums through the epilogue to global memory, a strip at a time.
+// Carries a warp's accumulators through the epilogue to global memory, a strip at a time.
 //
-// A strip passes through shared memory into the result's own order. Whatever the instruction's
-// layout, each lane then has a run of neighbours, so that it reads c and writes results widely.
+// A strip passes through smem into the result's own order. Whatever the instruction's layout, each
+// lane then has a run of neighbours, so that it reads c and writes results with wide accesses.
 #pragma once
 
 #include "common/epilogue.cuh"
@@ -30,7 +30,7 @@ class OutputStrip {
     return (kMMajor ? n : m) * kLineBytes + (kMMajor ? m : n) * uint32_t{sizeof(Accumulator)};
   }
 
-  // The warp calls this once it has stored the strip at `memory`. `matrix` is the result's.
+  // The warp calls this once it has stored the strip at `smem`. `matrix` counts in `output`.
   static JAX_MMA_DEVICE void write(arch::SmemAddress smem, OutputCoord origin, Result* output,
                                    uint32_t matrix, const typename Epilogue<Config>::Arrays& terms,
                                    const Schedule& schedule) {
@@ -67,8 +67,10 @@ class OutputStrip {
  private:
   static JAX_MMA_DEVICE void store(Result* destination, Array<Result, kRun> values, uint32_t room,
                                    bool aligned) {
-    if (aligned)
-      return arch::store_global(reinterpret_cast<Array<Result, kRun>*>(destination), values);
+    if (aligned) {
+      arch::store_global(reinterpret_cast<Array<Result, kRun>*>(destination), values);
+      return;
+    }
 #pragma unroll
     for (uint32_t j = 0; j < kRun; ++j) {
       if (j < room) arch::store_global(destination + j, values[j]);

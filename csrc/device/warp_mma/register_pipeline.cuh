@@ -13,7 +13,7 @@ template <class Config>
 class RegisterPipeline {
   using Stage = WarpMmaStage<Config>;
   using Scale = typename Config::ScaleElement;
-  // Where a step has several stages, each pair has one StageNumber::base.
+  // Where an iteration has several stages, each pair of them has one StageNumber::base.
   static constexpr uint32_t kStagesPerBase = min(Stage::kPerIteration, 2);
   static_assert(Config::kStages == 2 && Stage::kPerIteration % kStagesPerBase == 0);
   static_assert(Config::kGroupSize == 0 || Config::kTileM <= Config::kThreads);
@@ -21,33 +21,39 @@ class RegisterPipeline {
  public:
   static constexpr uint32_t kRemainingMetadataFlip = 0;
 
-  // Has `product` multiply each stage, the last first: only the last two need tests at the edge.
+  // Has `warp` multiply each stage. It starts with the last along K, because only the last two need
+  // bounds checks, and the main loop then has none.
   template <class Warp>
   static JAX_MMA_DEVICE void run(const WarpMmaParameters<Config>& parameters,
                                  arch::SmemAddress smem, OutputCoord tile, Range iterations,
                                  Warp& warp) {
     const uint32_t first = iterations.begin * Stage::kPerIteration;
     uint32_t end = iterations.end * Stage::kPerIteration;
-    // A branch would part the loads from the products, so there is no test for the first stage:
-    // counting past it names that stage, or that pair, again.
+    // The number of the stage that lies `count` before `end`. A branch would keep the compiler from
+    // interleaving the loads with the MMAs, so prefetching never stops: counting past the first
+    // stage names that stage, or that pair of stages, again.
     const auto from_end = [&](uint32_t count) {
       const uint32_t back = round_up(count, kStagesPerBase);
       return StageNumber{max(end, first + back) - back, back - count};
     };
-    // Both stages are requested before either is awaited. No accumulator needs its register yet.
+    // Both stages are requested before either is awaited. There are registers for that, since the
+    // accumulators are not yet live.
     RegisterPipeline held(parameters, tile), last = held;
-    last.template fetch<true>(from_end(1));
-    held.template fetch<true>(from_end(2));
-    last.template store_and_prefetch<AllOps, 0, false>(smem, {});
-    // If those were all, the loop would request ragged stages again, without the tests.
-    held.a_.clamp_addresses_if(end == first + kStagesPerBase);
-    held.b_.clamp_addresses_if(end == first + kStagesPerBase);
+    last.template fetch</*kRagged=*/true>(from_end(1));
+    held.template fetch</*kRagged=*/true>(from_end(2));
+    last.template store_and_prefetch<AllOps, 0, /*kFetches=*/false>(smem, {});
+    // If the range has no other stages, the loop would prefetch these ragged ones again without
+    // bounds checks. Clamping keeps those unused loads inside the arrays.
+    const bool all_fetched = end == first + kStagesPerBase;
+    held.a_.clamp_addresses_if(all_fetched);
+    held.b_.clamp_addresses_if(all_fetched);
     arch::sync_cta();
 
     arch::SmemAddress stage = smem;
 #pragma unroll 1
     do {
-      if constexpr (Stage::kPerIteration % 2 == 0) stage = smem;  // so that addresses are constants
+      // After an even number of stages this holds anyway. Saying so makes the addresses constants.
+      if constexpr (Stage::kPerIteration % 2 == 0) stage = smem;
       unrolled<Stage::kPerIteration>([&](auto in_iteration) {
         constexpr uint32_t kStage = in_iteration;
         const arch::SmemAddress other = 2 * smem + Stage::kBytes - stage;
@@ -87,19 +93,23 @@ class RegisterPipeline {
     }
   }
 
-  // Stores a share of stage kStage of a step. A round's scales travel with its last stage.
+  // Does one range of the staging ops for stage kStage of an iteration: it stores what is held, and
+  // if kFetches prefetches from `next`. An interval's scales travel with its last stage.
   template <class OpRange, uint32_t kStage, bool kFetches>
   JAX_MMA_DEVICE void store_and_prefetch(arch::SmemAddress stage, StageNumber next) {
     a_.template store_and_prefetch<OpRange, kFetches>(stage, next);
     b_.template store_and_prefetch<OpRange, kFetches>(stage + Stage::kBOffset, next);
     if constexpr (Config::kGroupSize != 0 && OpRange::kIsFirst) {
+      constexpr bool kEndsInterval = (kStage + 1) % Stage::kPerInterval == 0;
+      constexpr bool kNextEndsInterval = (kStage + 2) % Stage::kPerInterval == 0;
+      if constexpr (kEndsInterval) {
 #pragma unroll
-      for (uint32_t interval = 0;
-           (kStage + 1) % Stage::kPerInterval == 0 && interval < Stage::kIntervals; ++interval) {
-        arch::store_smem(stage + Stage::scale_offset(interval, arch::thread_index()),
-                         widen<float>(scales_[interval]));
+        for (uint32_t interval = 0; interval < Stage::kIntervals; ++interval) {
+          arch::store_smem(stage + Stage::scale_offset(interval, arch::thread_index()),
+                           widen<float>(scales_[interval]));
+        }
       }
-      if (kFetches && (kStage + 2) % Stage::kPerInterval == 0) fetch_scales(next);
+      if constexpr (kFetches && kNextEndsInterval) fetch_scales(next);
     }
   }
 

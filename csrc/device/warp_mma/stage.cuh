@@ -1,4 +1,5 @@
-// What the pipelines and the warps of the tiled kernel agree on: its arguments and one stage.
+// What the pipelines and the warps agree on: the kernel's parameters, the layout of a stage in
+// smem, and how the filling of one stage is spread over the MMAs of another.
 #pragma once
 
 #include "arch/scheduling.cuh"
@@ -11,13 +12,21 @@
 
 namespace jax_mma {
 
-// The tiled kernel's operands in shared memory, and the loads that bring an instruction's fragments
-// from there into registers.
-// kDepth counts stored values. Unless the tile is transposed, a line is one position.
+// How a tile without a swizzle is addressed.
+struct LinearAddressing {
+  // `own` is the thread's offset, and `common` is a constant that the load or store can add itself.
+  static JAX_MMA_DEVICE arch::SmemAddress address(arch::SmemAddress start, uint32_t own,
+                                                  uint32_t common) {
+    return arch::as_base(start + own) + common;
+  }
+};
+
+// One operand's tile in smem, and the loads that bring an instruction's fragments from there into
+// registers. kTileK counts stored values. A line runs along K, or along M or N if kMnMajor.
 //
 // Lines are spread over the banks by padding or, if there is none, by a swizzle. Padding keeps
 // addresses linear, so that every load is one base register and a constant. A swizzle takes no
-// room, and its pattern repeats every 16 positions.
+// room, and its pattern repeats every 16 lines.
 template <class Element, uint32_t kTileMn, uint32_t kTileK, bool kMnMajor, uint32_t kPadding>
 struct SmemTile {
   static constexpr uint32_t kBits = kBitsOf<Element>;
@@ -25,25 +34,24 @@ struct SmemTile {
   static constexpr uint32_t kBytes = (kMnMajor ? kTileK : kTileMn) * kLineBytes;
   static constexpr uint32_t kStride = kLineBytes * 8 / kBits;  // in elements
 
-  // Before any swizzle.
+  // An element's offset in bytes, before any swizzle.
   static JAX_MMA_DEVICE uint32_t offset(Coord coord) {
     return kMnMajor ? coord.k * kLineBytes + coord.mn * kBits / 8
                     : coord.mn * kLineBytes + coord.k * kBits / 8;
   }
 
-  // Of offset `own + common` from `start`, where the first is the thread's and the second a
-  // constant.
+  // The address at offset `own + common`, where `own` is the thread's and `common` is a constant.
   static JAX_MMA_DEVICE arch::SmemAddress address(arch::SmemAddress start, uint32_t own,
                                                   uint32_t common) {
     if constexpr (kPadding == 0) {
       const uint32_t in_pattern = common % (16 * kLineBytes);
       return start + swizzle<kLineBytes>(own + in_pattern) + (common - in_pattern);
     } else {
-      return arch::as_base(start + own) + common;
+      return LinearAddressing::address(start, own, common);
     }
   }
 
-  // A run of words along a line.
+  // Stores a run of words along a line, from element `own + common` on.
   template <uint32_t kCount>
   static JAX_MMA_DEVICE void store(arch::SmemAddress start, Coord own, Coord common,
                                    Words<kCount> words) {
@@ -52,7 +60,7 @@ struct SmemTile {
     });
   }
 
-  // The fragment whose first element is at `first`. Layout is a lane layout from the catalog.
+  // Loads the fragment whose first element is at `first`. Layout is a lane layout from the catalog.
   template <class Layout, class Registers>
   static JAX_MMA_DEVICE Registers load(arch::SmemAddress start, Coord first) {
     constexpr uint32_t kRuns = Layout::kValues / Layout::kRun;
@@ -82,9 +90,9 @@ struct SmemTile {
   }
 };
 
-// The indices of a 2:4 operand, in the order of global memory: a line is one word of each row.
+// The metadata of a 2:4 operand, in the order of global memory: a line is one word of each row.
 template <uint32_t kTileMn, uint32_t kTileK>
-struct SmemMetadataTile {
+struct SmemMetadataTile : LinearAddressing {
   static constexpr uint32_t kLineBytes = kTileMn * sizeof(uint16_t) + 32;
   static constexpr uint32_t kBytes = kTileK / kMetadataWordK * kLineBytes;
 
@@ -92,12 +100,7 @@ struct SmemMetadataTile {
     return coord.k / kMetadataWordK * kLineBytes + coord.mn * 2 + coord.k % kMetadataWordK / 8;
   }
 
-  static JAX_MMA_DEVICE arch::SmemAddress address(arch::SmemAddress start, uint32_t own,
-                                                  uint32_t common) {
-    return arch::as_base(start + own) + common;
-  }
-
-  // The index register of the fragment whose first element is at `first`.
+  // Loads the metadata register of the fragment whose first element is at `first`.
   template <class Layout>
   static JAX_MMA_DEVICE uint32_t load(arch::SmemAddress start, Coord first) {
     constexpr uint32_t kRun = min(Layout::kRun, 4);
@@ -127,18 +130,19 @@ struct WarpMmaParameters {
   uint32_t batch_size;
 };
 
-// Shared memory: the weight's parts, its indices, the tokens' parts, and each round's scales,
-// with a place for every thread so that storing them needs no branch.
+// A stage holds A's parts, its metadata, B's parts, and each interval's scales. Every thread has a
+// place among the scales, so that storing them needs no branch.
 template <class Config>
 struct WarpMmaStage {
   using ATile = typename Config::A::Tile;
   using BTile = typename Config::B::Tile;
   using MetadataTile = SmemMetadataTile<Config::kTileM, Config::kTileK>;
 
-  // A round is the products between two promotions. A stage holds several, or several stages one.
+  // An interval is the stretch of K between two promotions. Either a stage has kIntervals
+  // intervals, or an interval has kPerInterval stages.
   static constexpr uint32_t kIntervals = ceil_div(Config::kTileK, Config::kIntervalK);
   static constexpr uint32_t kPerInterval = ceil_div(Config::kIntervalK, Config::kTileK);
-  // A step is one iteration of the main loop.
+  // One iteration of the main loop covers this many stages.
   static constexpr uint32_t kPerIteration = Config::kIterationK / Config::kTileK;
   static constexpr uint32_t kMetadataOffset = Config::A::kParts * ATile::kBytes;
   static constexpr uint32_t kBOffset =
@@ -152,12 +156,13 @@ struct WarpMmaStage {
   }
 };
 
-// Divides a stage's loads, conversions and stores among the gaps between its matrix instructions.
+// A staging op is one small piece of the loads, conversions and stores that fill a stage. The ops
+// are cut into kRanges ranges, which run in the gaps between MMAs. This is range kNumber.
 template <uint32_t kNumber, uint32_t kRanges>
 struct OpRange {
   static constexpr bool kIsFirst = kNumber == 0;
 
-  // Calls `chore(Index<i>{})` for this share of kChores.
+  // Calls `op(Index<i>{})` for each i in this range of kOps ops.
   template <uint32_t kOps, class Op>
   static JAX_MMA_DEVICE void of(Op op) {
     unrolled<first_op(kNumber + 1, kOps), first_op(kNumber, kOps)>(op);

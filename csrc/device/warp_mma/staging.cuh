@@ -1,4 +1,4 @@
-// Carries one operand's tiles from global to shared memory through registers, and makes them ready
+// Carries one operand's tiles from global memory to smem through registers, and makes them ready
 // for the instruction on the way: transposed, widened, split into parts, or expanded from 2:4.
 #pragma once
 
@@ -7,7 +7,8 @@
 
 namespace jax_mma {
 
-// One thread's pieces of a stage, on their way. The units of each part follow those of the last.
+// The thread tiles of a stage that one thread holds in registers. Those of each part follow those
+// of the part before.
 template <class Shape, uint32_t kTileMn, uint32_t kTileK, uint32_t kThreads, uint32_t kParts = 1>
 struct HeldThreadTiles : ThreadTiles<Shape, kTileMn, kTileK, kThreads> {
   using Source = ThreadTiles<Shape, kTileMn, kTileK, kThreads>;
@@ -47,9 +48,13 @@ struct HeldThreadTiles : ThreadTiles<Shape, kTileMn, kTileK, kThreads> {
   ThreadTile held[kHeld];
 };
 
-// Operand has: Stored and Element, the types in global and shared memory; kLayout; kExtent; kParts;
-// kExpands; the size of a transposed unit, kThreadTileMn and kThreadTileK; and Tile, a SmemTile.
-// Its shared memory is each part's Tile, and then any indices.
+// Operand has these members:
+//   Stored, Element              are the types in global memory and in smem.
+//   kLayout, kTileMn, kParts     describe the operand and its tile.
+//   kExpands                     says whether a 2:4 operand is made dense.
+//   kThreadTileMn, kThreadTileK  give the size of an MN-major thread tile.
+//   Tile                         is the SmemTile of one part.
+// The operand's smem holds each part's Tile, and then any metadata.
 template <class Operand, uint32_t kTileK, uint32_t kThreads>
 class StagedOperand {
   using Stored = typename Operand::Stored;
@@ -59,7 +64,7 @@ class StagedOperand {
   using Shape = decltype(value_vector<Stored, Operand::kLayout, Operand::kThreadTileMn,
                                       Operand::kThreadTileK>());
 
-  // An operand that needs no conversion arrives in its parts.
+  // An operand that needs no conversion has been split into its parts already.
   static constexpr bool kConverts = !is_same_v<Stored, Element>;
   static constexpr uint32_t kStoredParts = kConverts ? 1 : Operand::kParts;
   static constexpr uint32_t kMadeParts = Operand::kParts / kStoredParts;
@@ -69,19 +74,21 @@ class StagedOperand {
   static constexpr bool kSparse = Operand::kLayout == Layout::kSparse;
   static constexpr bool kKeepsMetadata = kSparse && !Operand::kExpands;
 
-  // A line is one position of a unit. Where pairs take work, each is a chore of its own.
+  // A line holds a thread tile's elements at one m or n. Where pairs must be converted or expanded,
+  // each pair is a staging op of its own. Otherwise each line is one.
   static constexpr uint32_t kLinePairs = Shape::kPerThreadTile * Shape::kK / (kSparse ? 4 : 2);
   static constexpr bool kByPairs = kConverts || Operand::kExpands;
   static constexpr uint32_t kLineOps = kByPairs ? kLinePairs : 1;
   static constexpr uint32_t kThreadTileOps = Shape::kMn * kLineOps;
 
-  // To expand a block, a thread needs that block's own index words. Otherwise it only copies its
-  // share, in pieces small enough for every thread to have one: a branch would split the main loop.
+  // To expand a block, a thread needs that block's own metadata words. Otherwise it only copies
+  // metadata, in vectors small enough for every thread to have one, since a branch would split the
+  // main loop.
   static constexpr uint32_t kMetadataWords = Operand::kTileMn * kTileK / kMetadataWordK;
   using MetadataShape =
       conditional_t<Operand::kExpands, MetadataVector<1, max(Shape::kK / kMetadataWordK, 1)>,
                     MetadataVector<max(1, min(8, kMetadataWords / kThreads))>>;
-  // Unused for a dense operand, whose stage may be shallower than an index word.
+  // This is unused for a dense operand, whose stage may cover less of K than a metadata word does.
   using Metadata =
       HeldThreadTiles<MetadataShape, Operand::kTileMn, kSparse ? kTileK : kMetadataWordK, kThreads>;
 
@@ -100,8 +107,9 @@ class StagedOperand {
     metadata_.clamp_addresses_if(condition);
   }
 
-  // Stores a share of what is held in `tile`. If kFetches, each unit is then replaced from stage
-  // `next`. A lone unit takes the whole stage to store, so its successor is requested first.
+  // Does one range of the ops that store what is held to `tile`. If kFetches, each thread tile is
+  // replaced from stage `next` once it is stored. A thread's only thread tile takes the whole stage
+  // to store, so its successor is requested at the start.
   template <class OpRange, bool kFetches>
   JAX_MMA_DEVICE void store_and_prefetch(arch::SmemAddress tile, StageNumber next) {
     OpRange::template of<Values::kHeld * kThreadTileOps>([&](auto op) {
@@ -111,18 +119,19 @@ class StagedOperand {
         current_ = values_.held[kHeld];
         if constexpr (Operand::kExpands) current_metadata_ = metadata_.held[kHeld];
       }
-      if constexpr (kByPairs) convert(kInThreadTile / kLineOps, kInThreadTile % kLineOps);
-      if constexpr ((kInThreadTile + 1) % kLineOps == 0)
-        store_line(tile, kHeld, kInThreadTile / kLineOps);
-      if constexpr (kFetches && kInThreadTile == (Values::kHeld == 1 ? 0 : kThreadTileOps - 1)) {
-        values_.template fetch<false>(next, kHeld);
-        if constexpr (Operand::kExpands) metadata_.template fetch<false>(next, kHeld);
+      constexpr uint32_t kLine = kInThreadTile / kLineOps, kInLine = kInThreadTile % kLineOps;
+      constexpr uint32_t kFetchingOp = Values::kHeld == 1 ? 0 : kThreadTileOps - 1;
+      if constexpr (kByPairs) convert(kLine, kInLine);
+      if constexpr (kInLine == kLineOps - 1) store_line(tile, kHeld, kLine);
+      if constexpr (kFetches && kInThreadTile == kFetchingOp) {
+        values_.template fetch</*kRagged=*/false>(next, kHeld);
+        if constexpr (Operand::kExpands) metadata_.template fetch</*kRagged=*/false>(next, kHeld);
       }
     });
     if constexpr (kKeepsMetadata) {
       OpRange::template of<Metadata::kThreadTiles>([&](auto thread_tile) {
         store_metadata(tile + Operand::kParts * Tile::kBytes, thread_tile);
-        if constexpr (kFetches) metadata_.template fetch<false>(next, thread_tile);
+        if constexpr (kFetches) metadata_.template fetch</*kRagged=*/false>(next, thread_tile);
       });
     }
   }
@@ -133,10 +142,11 @@ class StagedOperand {
 #pragma unroll
     for (uint32_t part = 0; part < kMadeParts; ++part) {
       if constexpr (Operand::kExpands) {
-        const uint32_t index = (current_metadata_[pair / 4][0] ^ kMetadataFlip) >> pair % 4 * 4;
-        const auto group = expand_group(parts[part], index);
-        line_[part][2 * pair] = group[0];
-        line_[part][2 * pair + 1] = group[1];
+        const uint32_t word = current_metadata_[pair / 4][0] ^ kMetadataFlip;
+        const uint32_t index = word >> (pair % 4 * 4);
+        const auto quad = expand_quad(parts[part], index);
+        line_[part][2 * pair] = quad[0];
+        line_[part][2 * pair + 1] = quad[1];
       } else {
         line_[part][pair] = parts[part];
       }
@@ -163,7 +173,7 @@ class StagedOperand {
     } else if constexpr (!kTransposes) {
       return current_[0];
     } else if constexpr (kBitsOf<Stored> == 8) {
-      // Two neighbouring positions share their pairs, so a word takes two permutations, not three.
+      // Two neighbouring lines share their pairs, so a word takes two permutations, not three.
       Words<kLinePairs / 2> words;
 #pragma unroll
       for (uint32_t i = 0; i < kLinePairs / 2; ++i) {
@@ -207,10 +217,10 @@ class StagedOperand {
 
   Values values_;
   Metadata metadata_;
-  // The unit and the line in hand.
+  // These hold the thread tile and the line that the staging ops are working on.
   typename Values::ThreadTile current_;
   typename Metadata::ThreadTile current_metadata_;
-  Array<Pair<Element>, kLinePairs*(Operand::kExpands ? 2 : 1)> line_[kMadeParts];
+  Array<Pair<Element>, Operand::kExpands ? 2 * kLinePairs : kLinePairs> line_[kMadeParts];
 };
 
 }  // namespace jax_mma

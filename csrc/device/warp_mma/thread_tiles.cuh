@@ -1,7 +1,8 @@
-// How the threads of a block share the reading of an operand's tile from global memory.
+// How the threads of a CTA divide the reading of an operand's tile from global memory.
 //
-// In every layout an operand is a grid of equal, contiguous pieces: so many positions (rows or
-// tokens) by so much depth. A thread takes units, each a few pieces that follow in depth.
+// In every layout an operand is a grid of vectors: equal runs of contiguous bytes, each of which
+// covers kMn by kK elements. A thread reads whole thread tiles. A thread tile is one vector, or a
+// few that follow each other along K.
 #pragma once
 
 #include "arch/scheduling.cuh"
@@ -27,8 +28,8 @@ struct OperandArrays {
   GmemArray values, metadata;
 };
 
-// The piece in which a layout's values are read. Where positions are contiguous, kExtent of them
-// make a piece, and kPerThreadTile such pieces a unit.
+// The vector in which a layout's values are read. In an MN-major operand kMn elements make a
+// vector, and kPerThreadTile vectors make a thread tile.
 template <class Stored, Layout kLayout, uint32_t kMn = 128 / kBitsOf<Stored>,
           uint32_t kPerThreadTile = 1>
 JAX_MMA_DEVICE constexpr auto value_vector() {
@@ -45,19 +46,19 @@ JAX_MMA_DEVICE constexpr auto value_vector() {
 template <uint32_t kMn, uint32_t kPerThreadTile = 1>
 using MetadataVector = VectorShape<2 * kMn, kMn, kMetadataWordK, false, kPerThreadTile>;
 
-// Stage `base + further` along the depth. Where the second is a constant, stages with one base
-// share their 64-bit arithmetic.
+// Stage number `base + further` along K. Where `further` is a constant, stages with the same base
+// reuse one 64-bit address calculation.
 struct StageNumber {
   uint32_t base, further;
 };
 
-// It is `base + own_offset + lines * stride`, and only the offset differs between threads.
+// The address `base + own_offset + lines * stride`. Only own_offset differs between threads.
 struct VectorAddress {
   const uint8_t* base;
   uint32_t own_offset, lines, stride;
 };
 
-// One thread's units of a tile of kExtent by kDepth elements, as it steps along the depth.
+// One thread's thread tiles in a tile of kTileMn by kTileK elements, for any stage along K.
 template <class Shape, uint32_t kTileMn, uint32_t kTileK, uint32_t kThreads>
 class ThreadTiles {
   static constexpr uint32_t kCountMn = kTileMn / Shape::kMn;
@@ -71,32 +72,36 @@ class ThreadTiles {
 
   JAX_MMA_DEVICE ThreadTiles(const GmemArray& array, uint32_t matrix, uint32_t first_mn)
       : vectors_k_(ceil_div(array.k, Shape::kK)) {
-    const uint32_t vectors_mn = array.mn / Shape::kMn, first = first_mn / Shape::kMn;
+    const uint32_t vectors_mn = array.mn / Shape::kMn;
+    const uint32_t first = first_mn / Shape::kMn;
     const uint32_t mn_stride = Shape::kBytes * (Shape::kKMajor ? vectors_k_ : 1);
     k_stride_ = Shape::kBytes * (Shape::kKMajor ? 1 : vectors_mn);
     matrix_bytes_ = uint64_t{vectors_mn} * vectors_k_ * Shape::kBytes;
     start_ = array.data + matrix * matrix_bytes_ + uint64_t{first} * mn_stride;
 #pragma unroll
     for (uint32_t thread_tile = 0; thread_tile < kThreadTiles; ++thread_tile) {
-      // Results past the edge are never stored, so the last piece can stand in, with no test later.
+      // Results past the edge are never stored, so reading the last vector in place of those beyond
+      // it is harmless, and saves a bounds check in the main loop.
       const uint32_t index_mn = min(coord(thread_tile).mn / Shape::kMn, vectors_mn - 1 - first);
       offsets_[thread_tile] = index_mn * mn_stride + coord(thread_tile).k / Shape::kK * k_stride_;
     }
   }
 
-  // A small tile has no unit for some threads. They read one again, and must not store it.
+  // A small tile has fewer thread tiles than there are threads. The spare threads read one again,
+  // and must not store it.
   static JAX_MMA_DEVICE bool exists(uint32_t thread_tile) {
     return (thread_tile + 1) * kThreads <= kCountMn * kCountK ||
            number(thread_tile) < kCountMn * kCountK;
   }
 
-  // A unit's first element lies at the sum of these two, since all counts are powers of two.
+  // A thread tile's first element lies at the sum of these two, since all counts are powers of two.
+  // The second is a constant.
   static JAX_MMA_DEVICE Coord thread_coord() { return coord_of(arch::thread_index() % kThreads); }
   static JAX_MMA_DEVICE Coord thread_tile_coord(uint32_t thread_tile) {
     return coord_of(thread_tile * kThreads);
   }
 
-  // Only the last step can be ragged, and reach past the end of the depth.
+  // Whether a vector lies inside K. Only the last iteration can be ragged and reach past the end.
   template <bool kRagged>
   JAX_MMA_DEVICE bool present(StageNumber stage, uint32_t thread_tile, uint32_t vector) const {
     const uint32_t k = (stage.base + stage.further) * kTileK + coord(thread_tile).k;
@@ -111,7 +116,7 @@ class ThreadTiles {
     return {base, offsets_[thread_tile], stage.further * kStageVectors + vector, k_stride_};
   }
 
-  // If `parks`, every address is from now on that of the first piece.
+  // If `condition` holds, every address is from now on that of the tile's first vector.
   JAX_MMA_DEVICE void clamp_addresses_if(bool condition) {
     k_stride_ = arch::same_in_all_lanes(condition ? 0 : k_stride_);
 #pragma unroll
@@ -121,8 +126,8 @@ class ThreadTiles {
   }
 
  private:
-  // Neighbouring threads read neighbouring memory. A unit that will be transposed is the exception:
-  // there they write neighbouring memory, and still read whole cache lines together.
+  // Neighbouring threads read neighbouring memory, unless the thread tile will be transposed. In
+  // that case they write neighbouring smem, and together they still read whole cache lines.
   static JAX_MMA_DEVICE Coord coord_of(uint32_t number) {
     constexpr bool kKFirst = Shape::kKMajor || (Shape::kPerThreadTile > 1 && Shape::kMn > 1);
     const uint32_t index_mn = kKFirst ? number / kCountK : number;

@@ -1,8 +1,8 @@
-// One warp's part of the tile: a grid of accumulators, for any warp-level instruction.
+// One warp's rectangle of the tile: a grid of accumulators, for any warp-level instruction.
 //
 // Config::Fragments says how the instruction, or a few in a row, cover kM x kN x kK elements, with
-// the lane layouts A, B, C and Index from the catalog. As in the Hopper kernel, rounds of products
-// may be promoted to longer sums, and operands may be sums of bf16 parts.
+// the lane layouts A, B, C and Index from the catalog. As in the sm_90 kernel, each interval's
+// result may be promoted, and operands may be sums of bf16 parts.
 #pragma once
 
 #include "arch/scheduling.cuh"
@@ -29,14 +29,16 @@ class WarpTile {
   static_assert(!(Instruction::kOpaque && Config::kPromotes), "wmma does not say where a row lies");
 
   JAX_MMA_DEVICE WarpTile(uint32_t m, uint32_t n) : m_(m), n_(n) {
-    // The first slice finishes one of zeros, whose indices must still be legal.
+    // The first slice begins with the MMAs that a previous slice would have put off. Those multiply
+    // fragments of zeros, but their metadata must still be a legal pattern.
 #pragma unroll
     for (uint32_t fragment_m = 0; fragment_m < kFragmentsM; ++fragment_m) {
       metadata_[fragment_m] = kMetadataFlip;
     }
   }
 
-  // Multiplies stage kStage of a step, and calls `meanwhile(share)` between its products.
+  // Multiplies stage kStage of an iteration. Between its MMAs it calls `meanwhile` with each
+  // OpRange in turn.
   template <uint32_t kStage, class Meanwhile>
   JAX_MMA_DEVICE void multiply(arch::SmemAddress stage, Meanwhile meanwhile) {
     constexpr uint32_t kRanges = Order::op_ranges_before(kStage, Order::kPerStage);
@@ -57,7 +59,7 @@ class WarpTile {
     });
   }
 
-  // Completes the last slice.
+  // Issues the MMAs that the last slice has put off.
   JAX_MMA_DEVICE void finish() {
     unrolled<Order::kLate>([&](auto number) {
       promote_before<number>();
@@ -66,7 +68,7 @@ class WarpTile {
     promote_before<Order::kLate>();
   }
 
-  // Stores one fragment of sums, whose first element goes to `start`, in the order of Strip.
+  // Stores one fragment of accumulators to smem from `start` on, in the order of Strip.
   template <class Strip>
   JAX_MMA_DEVICE void store(arch::SmemAddress start, uint32_t fragment_m,
                             uint32_t fragment_n) const {
@@ -96,7 +98,8 @@ class WarpTile {
   static constexpr uint32_t kBParts = Config::B::kParts;
   static constexpr uint32_t kSlotMmas =
       Order::kLeft * Config::kProducts * Fragments::kRepeats * Fragments::kPasses;
-  // The compiler evens out the chores among about eight products. With more, it loses the order.
+  // The compiler interleaves other work with the MMAs of one scheduling region. It does that evenly
+  // for about eight MMAs, and with more it loses the order.
   static constexpr uint32_t kRegionSlots = ceil_div(8, kSlotMmas);
   using AFragment = Array<Words<Instruction::kAWords>, Fragments::kRepeats>;
   using BFragment = Array<Words<Instruction::kBWords>, Fragments::kRepeats>;
@@ -150,9 +153,9 @@ class WarpTile {
   JAX_MMA_DEVICE void load_metadata(arch::SmemAddress stage, uint32_t fragment_m, uint32_t k) {
     using MetadataTile = typename Stage::MetadataTile;
     const arch::SmemAddress start = stage + Stage::kMetadataOffset + MetadataTile::offset({m_, 0});
-    metadata_[fragment_m] = MetadataTile::template load<typename Fragments::Index>(
-                                start, {fragment_m * Fragments::kM, k}) ^
-                            Config::Pipeline::kRemainingMetadataFlip;
+    const Coord first{fragment_m * Fragments::kM, k};
+    const uint32_t loaded = MetadataTile::template load<typename Fragments::Index>(start, first);
+    metadata_[fragment_m] = loaded ^ Config::Pipeline::kRemainingMetadataFlip;
   }
 
   JAX_MMA_DEVICE void load_scales(arch::SmemAddress stage, uint32_t interval, uint32_t fragment_m) {
@@ -165,16 +168,17 @@ class WarpTile {
     }
   }
 
-  // The products of parts i and j are graded by i + j: each grade is 256 times smaller.
+  // The product of parts i and j has order i + j. Each order is 256 times smaller than the last, so
+  // orders above 0 have accumulators of their own.
   template <uint32_t kNumber>
   JAX_MMA_DEVICE void multiply_slot() {
     constexpr IssueSlot kSlot = Order::at(kNumber);
     unrolled<kAParts * kBParts>([&](auto parts) {
       constexpr uint32_t kAPart = parts / kBParts, kBPart = parts % kBParts;
       if constexpr (kAPart + kBPart <= Config::kMaxOrder) {
+        MmaAccumulators& accumulators = kAPart + kBPart == 0 ? main_ : correction_;
         multiply_row<kSlot.fragment_m, kSlot.fragments_n.begin, kSlot.fragments_n.end>(
-            (parts ? correction_ : main_)[kSlot.fragment_m], a_[kAPart][kSlot.fragment_m],
-            b_[kBPart]);
+            accumulators[kSlot.fragment_m], a_[kAPart][kSlot.fragment_m], b_[kBPart]);
       }
     });
   }
@@ -197,17 +201,19 @@ class WarpTile {
 
   JAX_MMA_DEVICE auto accumulated(uint32_t fragment_m, uint32_t fragment_n, uint32_t value) const {
     constexpr uint32_t kPassValues = kValues / Fragments::kPasses;
-    const auto of = [&](const MmaAccumulators& accumulators) {
+    const auto value_of = [&](const MmaAccumulators& accumulators) {
       using Values = Array<typename Instruction::C, kPassValues>;
-      return arch::bit_cast<Values>(
-          accumulators[fragment_m][fragment_n][value / kPassValues])[value % kPassValues];
+      const auto& registers = accumulators[fragment_m][fragment_n][value / kPassValues];
+      return arch::bit_cast<Values>(registers)[value % kPassValues];
     };
-    auto sum = of(main_);
-    if constexpr (Config::kMaxOrder > 0) promote(sum, of(correction_), 1, true);
+    auto sum = value_of(main_);
+    if constexpr (Config::kMaxOrder > 0) {
+      promote(sum, value_of(correction_), 1, /*only_if_finite=*/true);
+    }
     return sum;
   }
 
-  // If the beat before this one ended a round, moves its accumulators into the sums.
+  // If the slot before this one ended an interval, this promotes its accumulators and clears them.
   template <uint32_t kNumber>
   JAX_MMA_DEVICE void promote_before() {
     constexpr IssueSlot kSlot = Order::before(kNumber);
@@ -220,25 +226,25 @@ class WarpTile {
         for (uint32_t value = 0; value < kValues; ++value) {
           promote(promoted_[kFragmentM][fragment_n][value],
                   accumulated(kFragmentM, fragment_n, value),
-                  Config::kGroupSize ? scales_[kFragmentM][value] : 1, false);
+                  Config::kGroupSize ? scales_[kFragmentM][value] : 1, /*only_if_finite=*/false);
         }
 #pragma unroll
         for (uint32_t pass = 0; pass < Fragments::kPasses; ++pass) {
-          main_[kFragmentM][fragment_n][pass] = correction_[kFragmentM][fragment_n][pass] =
-              typename Instruction::Accumulator{};
+          correction_[kFragmentM][fragment_n][pass] = typename Instruction::Accumulator{};
+          main_[kFragmentM][fragment_n][pass] = typename Instruction::Accumulator{};
         }
       }
     }
   }
 
-  // The compiler drops those that a Config does not use.
+  // The compiler drops the members that a Config does not use.
   uint32_t m_, n_;
   AFragment a_[kAParts][kFragmentsM] = {};
   BFragment b_[kBParts][kFragmentsN] = {};
   uint32_t metadata_[kFragmentsM];
   float scales_[kFragmentsM][kValues] = {};
-  MmaAccumulators main_ = {},
-                  correction_ = {};  // for the products of the first parts, and the others
+  MmaAccumulators main_ = {};        // for the products of order 0
+  MmaAccumulators correction_ = {};  // for the higher orders
   Accumulator promoted_[kFragmentsM][kFragmentsN][kValues] = {};
 };
 

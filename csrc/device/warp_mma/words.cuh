@@ -37,7 +37,7 @@ JAX_MMA_DEVICE void scatter_words(Words<kCount> words, Store store) {
   }
 }
 
-// Values `value` and `value + 1` of a run along the contracted axis.
+// Returns values `value` and `value + 1` of a run along K.
 template <class Element, bool kIsBlock, uint32_t kCount>
 JAX_MMA_DEVICE Pair<Element> pair_from_k_run(const Words<kCount>& words, uint32_t value) {
   constexpr uint32_t kBits = kBitsOf<Element>;
@@ -47,7 +47,7 @@ JAX_MMA_DEVICE Pair<Element> pair_from_k_run(const Words<kCount>& words, uint32_
   } else if constexpr (kBits == 8) {
     return {arch::permute_bytes(words[word], 0, shift ? 0x0302 : 0x0100)};
   } else if constexpr (kBits == 4 && kIsBlock) {
-    return {words[Block<Element>::dealt_word(value)] >> Block<Element>::dealt_shift(value)};
+    return {words[Block<Element>::word_of_4_bit(value)] >> Block<Element>::shift_of_4_bit(value)};
   } else {
     const bool straddles = shift + 2 * kBits > 32;
     const uint32_t both = words[word] >> shift | (straddles ? words[word + 1] << (32 - shift) : 0);
@@ -55,7 +55,7 @@ JAX_MMA_DEVICE Pair<Element> pair_from_k_run(const Words<kCount>& words, uint32_
   }
 }
 
-// Element `position` of two runs across the contracted axis, at successive depths.
+// Returns element `mn` of two runs along M or N, which lie at successive k.
 template <class Element, uint32_t kCount>
 JAX_MMA_DEVICE Pair<Element> pair_from_mn_runs(const Words<kCount>& first,
                                                const Words<kCount>& second, uint32_t mn) {
@@ -83,9 +83,9 @@ JAX_MMA_DEVICE auto words_of(const Array<Pair<Element>, kPairs>& pairs) {
   return words;
 }
 
-// The four elements of a 2:4 group, from its kept pair and the low four bits of `index`.
+// Returns a 2:4 quad's four elements, from its kept pair and the low four bits of `index`.
 template <class Element>
-JAX_MMA_DEVICE Array<Pair<Element>, 2> expand_group(Pair<Element> kept, uint32_t index) {
+JAX_MMA_DEVICE Array<Pair<Element>, 2> expand_quad(Pair<Element> kept, uint32_t index) {
   const uint32_t first = index & 3, second = index >> 2 & 3;
   if constexpr (kBitsOf<Element> >= 32) {
     const auto at = [&](uint32_t position) {

@@ -57,6 +57,31 @@ def weight_lines(config: HopperConfig) -> int:
     return config.stored_weight_depth // block_values(config.product.weight_type.bits)
 
 
+def box_shapes(config: HopperConfig) -> dict[str, tuple[int, int]]:
+    """The bytes of one line, and the lines, of the box of each tensor map."""
+    product = config.product
+
+    def dense(element: NumberType, extent: int, other: int, contiguous: bool) -> tuple[int, int]:
+        columns, lines = (extent, other) if contiguous else (other, extent)
+        return min(columns * element.bits // 8, SWIZZLE_BYTES), lines
+
+    weight, layout = product.weight_type, product.weight_layout
+    if layout.blocked:
+        block_bytes = block_values(weight.bits) * weight.bits // 8
+        a = min(config.rows, 64 if block_bytes > 16 else 128) * block_bytes, weight_lines(config)
+    else:
+        a = dense(weight, config.rows, config.depth, layout is Layout.TRANSPOSED)
+    token_type, token_layout = product.token_form
+    metadata = 2 * (config.rows + INDEX_PADDING_ROWS), config.depth // INDEX_WORD_DEPTH
+    output = product.output
+    return {
+        "A": a,
+        "B": dense(token_type, config.tokens, config.depth, token_layout is Layout.TRANSPOSED),
+        "Metadata": metadata if product.sparse else (0, 0),
+        "Output": dense(output.type, SLICE_ROWS, config.chunk_tokens, output.rows_contiguous),
+    }
+
+
 def _band(config: HopperConfig, tiling: Tiling, resident: int) -> int:
     """The width in patches at which a wave reads as many bytes of tokens as of weight."""
     weight_bytes = (config.weight_bytes + config.index_bytes) * tiling.cluster_rows

@@ -34,6 +34,7 @@ using emulator::sync_warp;
 using emulator::thread_index;
 using emulator::warp_index;
 
+JAX_MMA_DEVICE uint32_t same_in_all_lanes(uint32_t value) { return value; }
 JAX_MMA_DEVICE uint32_t lane_index() { return thread_index() % kWarpThreads; }
 
 }  // namespace jax_mma::arch

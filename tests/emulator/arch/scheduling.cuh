@@ -10,9 +10,7 @@ JAX_MMA_DEVICE Address as_base(Address address) {
   return address;
 }
 
-JAX_MMA_DEVICE uint32_t same_in_all_lanes(uint32_t value) { return value; }
-
-template <uint32_t kProducts>
+template <uint32_t kMmas>
 JAX_MMA_DEVICE void interleave_mmas() {}
 
 }  // namespace jax_mma::arch

@@ -30,9 +30,9 @@ JAX_MMA_DEVICE void tma_load(SmemAddress destination, const TensorMap& map, BoxO
 }
 
 JAX_MMA_DEVICE void tma_load_multicast(SmemAddress destination, const TensorMap& map,
-                                       BoxOrigin origin, SmemAddress barrier, uint16_t blocks,
+                                       BoxOrigin origin, SmemAddress barrier, uint16_t ranks,
                                        CachePolicy) {
-  emulator::tma_load_multicast(destination, &map, origin, barrier, blocks);
+  emulator::tma_load_multicast(destination, &map, origin, barrier, ranks);
 }
 
 using emulator::fence_async_proxy;

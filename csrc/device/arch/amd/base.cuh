@@ -1,5 +1,5 @@
-// Function qualifiers, thread indices and block-level synchronisation. A wave is
-// called a warp here, and a workgroup a block.
+// Function qualifiers, thread indices and synchronisation within a CTA. AMD's wave is called a warp
+// here, its workgroup a CTA, and its compute unit an SM.
 #pragma once
 
 #include "integers.cuh"
@@ -28,7 +28,11 @@ JAX_MMA_DEVICE uint32_t thread_index() { return __builtin_amdgcn_workitem_id_x()
 JAX_MMA_DEVICE uint32_t lane_index() { return thread_index() % kWarpThreads; }
 JAX_MMA_DEVICE uint32_t cta_index() { return __builtin_amdgcn_workgroup_id_x(); }
 
-// In a scalar register, so that addresses derived from it stay there.
+// Moves a value into a scalar register, so that addresses derived from it stay in such registers.
+JAX_MMA_DEVICE uint32_t same_in_all_lanes(uint32_t value) {
+  return __builtin_amdgcn_readfirstlane(value);
+}
+
 JAX_MMA_DEVICE uint32_t warp_index() {
   return __builtin_amdgcn_readfirstlane(thread_index() / kWarpThreads);
 }
@@ -39,7 +43,7 @@ JAX_MMA_DEVICE void sync_warp() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
-// It orders only shared memory, so that loads from global memory stay in flight across it.
+// This barrier orders only smem, so that loads from global memory stay in flight across it.
 JAX_MMA_DEVICE void sync_cta() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
   __builtin_amdgcn_s_barrier();

@@ -33,7 +33,7 @@ extern "C" __attribute__((address_space(3), aligned(16))) uint8_t dynamic_smem[]
 
 }  // namespace detail
 
-// Addresses count from the start of the block's dynamic shared memory.
+// Addresses count from the start of the CTA's dynamic smem.
 JAX_MMA_DEVICE SmemAddress smem_start() { return 0; }
 
 template <class T>
@@ -52,8 +52,8 @@ JAX_MMA_DEVICE T load_global(const T* address) {
   return bit_cast<T>(*(const detail::InGlobal<T>*)address);
 }
 
-// The same from `base + own_offset + lines * stride`, where only the offset differs between lanes.
-// A buffer load adds those up itself, so addresses cost no vector instructions. T has 2 bytes or
+// Loads from `base + own_offset + lines * stride`, where only own_offset differs between lanes. A
+// buffer load adds those up itself, so addresses cost no vector instructions. T has 2 bytes or
 // more.
 template <class T>
 JAX_MMA_DEVICE T load_global(const uint8_t* base, uint32_t own_offset, uint32_t lines,
@@ -77,7 +77,7 @@ JAX_MMA_DEVICE void store_global(T* address, T value) {
   *(detail::InGlobal<T>*)address = bit_cast<typename detail::Bits<sizeof(T)>::Type>(value);
 }
 
-// Never defined: target::kLoadsMatrices is false.
+// This is never defined, because target::kLoadsMatrices is false.
 template <uint32_t kCount, bool kTranspose>
 void load_matrices(uint32_t* fragments, SmemAddress row);
 

@@ -51,9 +51,9 @@ JAX_MMA_DEVICE float logistic(float value) {
   return __builtin_amdgcn_rcpf(1.0f + __builtin_amdgcn_exp2f(-kLog2E * value));
 }
 
-// The nearest value from -most to most. For NaN it may be anything.
-JAX_MMA_DEVICE float limit_magnitude(float value, float most) {
-  return __builtin_amdgcn_fmed3f(value, -most, most);
+// The nearest value from -limit to limit. For NaN it may be anything.
+JAX_MMA_DEVICE float limit_magnitude(float value, float limit) {
+  return __builtin_amdgcn_fmed3f(value, -limit, limit);
 }
 
 // Like JAX, these return NaN if either argument is NaN.

@@ -47,7 +47,7 @@ JAX_MMA_DEVICE float fp8_to_float(uint32_t bytes) {
   }
 }
 
-// Never defined: target::kConvertsFp8 is false.
+// These are never defined, because target::kConvertsFp8 is false.
 uint32_t e4m3_pair_to_f16(uint16_t bytes);
 uint8_t float_to_e4m3(float value);
 uint8_t float_to_e5m2(float value);

@@ -1,4 +1,4 @@
-// Function qualifiers, thread indices and block-level synchronisation.
+// Function qualifiers, thread indices and synchronisation within a CTA.
 #pragma once
 
 #include "integers.cuh"
@@ -28,6 +28,9 @@ JAX_MMA_DEVICE uint32_t thread_index() { return threadIdx.x; }
 JAX_MMA_DEVICE uint32_t lane_index() { return threadIdx.x % kWarpThreads; }
 JAX_MMA_DEVICE uint32_t cta_index() { return blockIdx.x; }
 JAX_MMA_DEVICE uint32_t cta_count() { return gridDim.x; }
+
+// Only AMD's compiler needs this hint, to move a value into a scalar register.
+JAX_MMA_DEVICE uint32_t same_in_all_lanes(uint32_t value) { return value; }
 
 // The whole warp must call this. The shuffle tells the compiler that all lanes agree, so that
 // addresses derived from the index stay in uniform registers.

@@ -1,4 +1,4 @@
-// Thread-block clusters: blocks that run together and can reach each other's shared memory.
+// Thread-block clusters: CTAs that run together and can reach each other's shared memory.
 #pragma once
 
 #include "arch/memory.cuh"
@@ -16,7 +16,7 @@ JAX_MMA_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
 }
 
-// The same place in the shared memory of block `rank`.
+// The same place in the shared memory of CTA `rank`.
 JAX_MMA_DEVICE SmemAddress map_to_cta(SmemAddress address, uint32_t rank) {
   SmemAddress mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));

@@ -11,18 +11,18 @@ JAX_MMA_DEVICE void mbarrier_init(SmemAddress barrier, uint32_t arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Between mbarrier_init and the synchronisation that hands the barriers to other threads.
+// Call this between mbarrier_init and the synchronisation that hands the barriers to other threads.
 JAX_MMA_DEVICE void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// One arrival, after which the phase also waits for `bytes` bytes of copies.
+// Arrives once, and makes the phase also wait for `bytes` bytes of copies.
 JAX_MMA_DEVICE void mbarrier_arrive_expecting(SmemAddress barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
 }
 
-// `barrier` comes from map_to_cta, and may lie in any block of the cluster.
+// `barrier` comes from map_to_cta, and may lie in any CTA of the cluster.
 JAX_MMA_DEVICE void mbarrier_arrive(SmemAddress barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }

@@ -5,10 +5,10 @@
 
 namespace jax_mma::arch {
 
-// A byte address in the shared window. In a cluster its upper bits hold the block's rank.
+// A byte address in the shared window. In a cluster its upper bits hold the CTA's rank.
 using SmemAddress = uint32_t;
 
-// The start of the block's dynamic shared memory, aligned to 1024 bytes. The whole warp must call
+// The start of the CTA's dynamic shared memory, aligned to 1024 bytes. The whole warp must call
 // this. Without the shuffle the assembler rereads a slow special register in every loop iteration.
 JAX_MMA_DEVICE SmemAddress smem_start() {
   extern __shared__ __align__(1024) uint8_t dynamic_smem[];
@@ -45,18 +45,18 @@ JAX_MMA_DEVICE void store_smem(SmemAddress address, T value) {
       bit_cast<detail::BitsOf<T>>(value);
 }
 
-// For memory that nothing writes while the kernel runs.
+// This is only for memory that nothing writes while the kernel runs.
 template <class T>
 JAX_MMA_DEVICE T load_global(const T* address) {
   return bit_cast<T>(__ldg(reinterpret_cast<const detail::BitsOf<T>*>(address)));
 }
 
-// The same from `base + own_offset + lines * stride`, where only the offset differs between lanes.
+// Loads from `base + own_offset + lines * stride`, where only own_offset differs between lanes.
 template <class T>
 JAX_MMA_DEVICE T load_global(const uint8_t* base, uint32_t own_offset, uint32_t lines,
                              uint32_t stride) {
   const T* address;
-  // Given the sum, the compiler would keep each product in two registers of its own.
+  // If this were written in C++, the compiler would keep each product in two registers of its own.
   asm("mad.wide.u32 %0, %1, %2, %3;"
       : "=l"(address)
       : "r"(lines), "r"(stride), "l"(base + own_offset));

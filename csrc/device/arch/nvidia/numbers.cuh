@@ -62,9 +62,9 @@ JAX_MMA_DEVICE uint32_t round_to_tf32(uint32_t value) {
   return rounded;
 }
 
-// The nearest value from -most to most. For NaN it may be anything.
-JAX_MMA_DEVICE float limit_magnitude(float value, float most) {
-  return fminf(fmaxf(value, -most), most);
+// The nearest value from -limit to limit. For NaN it may be anything.
+JAX_MMA_DEVICE float limit_magnitude(float value, float limit) {
+  return fminf(fmaxf(value, -limit), limit);
 }
 
 // Unlike fmaxf and fminf, and like JAX, these return NaN if either argument is NaN.

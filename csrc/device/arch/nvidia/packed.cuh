@@ -35,7 +35,7 @@ JAX_MMA_DEVICE uint32_t multiply_add_pairs<f16>(uint32_t a, uint32_t b, uint32_t
   return result;
 }
 
-// Never defined: target::kWidensOcp and kWidensFnuz are false.
+// This is never defined, because target::kWidensOcp and kWidensFnuz are false.
 template <uint32_t kExponentBits, uint32_t kByte>
 __device__ float fp8_to_float(uint32_t bytes);
 

@@ -17,10 +17,8 @@ JAX_MMA_DEVICE const uint8_t* as_base(const uint8_t* address) {
   return address;
 }
 
-// These two serve AMD's compiler.
-JAX_MMA_DEVICE uint32_t same_in_all_lanes(uint32_t value) { return value; }
-
-template <uint32_t kProducts>
+// clang needs a hint on AMD to interleave MMAs with other work. NVIDIA's assembler needs none.
+template <uint32_t kMmas>
 JAX_MMA_DEVICE void interleave_mmas() {}
 
 }  // namespace jax_mma::arch

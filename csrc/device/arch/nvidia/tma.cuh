@@ -41,20 +41,20 @@ JAX_MMA_DEVICE void tma_load(SmemAddress destination, const TensorMap& map, BoxO
       : "memory");
 }
 
-// The same load into every block whose rank is set in `blocks`, each with its own barrier.
+// The same load into every CTA whose rank is set in `ranks`, each with its own barrier.
 JAX_MMA_DEVICE void tma_load_multicast(SmemAddress destination, const TensorMap& map,
-                                       BoxOrigin origin, SmemAddress barrier, uint16_t blocks,
+                                       BoxOrigin origin, SmemAddress barrier, uint16_t ranks,
                                        CachePolicy policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(
           destination),
-      "l"(&map), "r"(origin.column), "r"(origin.line), "r"(origin.matrix), "r"(barrier),
-      "h"(blocks), "l"(policy)
+      "l"(&map), "r"(origin.column), "r"(origin.line), "r"(origin.matrix), "r"(barrier), "h"(ranks),
+      "l"(policy)
       : "memory");
 }
 
-// Makes this thread's shared-memory stores visible to copies and products issued after the next
+// Makes this thread's shared-memory stores visible to copies and wgmmas issued after the next
 // barrier.
 JAX_MMA_DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -1,5 +1,5 @@
-// Ordering of warpgroup products, and register budgets. The product itself is rendered from the
-// catalog into "instruction.cuh". All four warps of a warpgroup call each function here.
+// Ordering of wgmmas, and register budgets. The wgmma itself is rendered from the catalog into
+// "instruction.cuh". All four warps of a warpgroup call each function here.
 #pragma once
 
 #include "arch/base.cuh"
@@ -8,7 +8,7 @@ namespace jax_mma::arch {
 
 constexpr uint32_t kWarpgroupThreads = 128;
 
-// Between ordinary code that touches a product's registers and the product.
+// Call this between ordinary code that touches a wgmma's registers and the wgmma.
 JAX_MMA_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 JAX_MMA_DEVICE void wgmma_commit() {
@@ -21,7 +21,7 @@ JAX_MMA_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Emits nothing. It keeps the compiler from moving a use of `value` across a fence or a wait.
+// These emit nothing. They keep the compiler from moving a use of `value` across a fence or a wait.
 JAX_MMA_DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 JAX_MMA_DEVICE void fence_operand(int32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 JAX_MMA_DEVICE void fence_operand(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
