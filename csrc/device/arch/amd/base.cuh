@@ -33,9 +33,7 @@ JAX_MMA_DEVICE uint32_t same_in_all_lanes(uint32_t value) {
   return __builtin_amdgcn_readfirstlane(value);
 }
 
-JAX_MMA_DEVICE uint32_t warp_index() {
-  return __builtin_amdgcn_readfirstlane(thread_index() / kWarpThreads);
-}
+JAX_MMA_DEVICE uint32_t warp_index() { return same_in_all_lanes(thread_index() / kWarpThreads); }
 
 JAX_MMA_DEVICE void sync_warp() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
