@@ -13,8 +13,8 @@ from tests.support.oracle import assert_exact, f64, masked, small_integers
 SWAPPED_LANES = {
     "sm_90": Fault(
         "sm90/operands.cuh",
-        "run =  arch::lane_index() % 8;",
-        "run =  arch::lane_index() % 8 ^ 2;",
+        "run = arch::lane_index() % 8;",
+        "run = arch::lane_index() % 8 ^ 2;",
     ),
     "gfx942": Fault(
         "warp_mma/stage.cuh",
