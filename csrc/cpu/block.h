@@ -1,7 +1,8 @@
-// One block of the weight's depth, for as many rows as there are lanes.
+// One storage block of the weight, for as many rows as there are lanes.
 //
-// In memory a row's values lie together. Here they are transposed, so that a lane is a row: sums
-// then need no reduction across lanes, and all lanes choose among the same four activations.
+// In memory a row's values lie together. Here they are transposed, so that a lane is a row. The
+// accumulators then need no reduction across lanes, and all lanes choose among the same four
+// activations.
 #pragma once
 
 #include "product.h"
@@ -18,9 +19,11 @@ inline std::array<Words, kCount> deinterleave(const std::array<Words, kCount>& v
     std::array<Words, kCount / 2> even, odd;
     unrolled<kCount / 2>([&](int i) {
       const auto unzipped = unzip(vectors[2 * i], vectors[2 * i + 1]);
-      even[i] = unzipped.even, odd[i] = unzipped.odd;
+      even[i] = unzipped.even;
+      odd[i] = unzipped.odd;
     });
-    even = deinterleave(even), odd = deinterleave(odd);
+    even = deinterleave(even);
+    odd = deinterleave(odd);
     std::array<Words, kCount> columns;
     unrolled<kCount>([&](int i) { columns[i] = (i % 2 ? odd : even)[i / 2]; });
     return columns;
@@ -31,22 +34,23 @@ template <Type kType>
 class Block {
  public:
   static constexpr int kValues = values_per_block(kType);
-  static constexpr int kDepth = 2 * kValues;
-  static constexpr int kParts = blocks_stored_together(kType);
-  static constexpr int kRowBytes = kParts * kValues * bits_of(kType) / 8;
-  static constexpr int kIndexWords = kDepth / kDepthPerIndexWord;
+  static constexpr int kK = 2 * kValues;
+  static constexpr int kStoredTogether = blocks_stored_together(kType);
+  static constexpr int kRowBytes = kStoredTogether * kValues * bits_of(kType) / 8;
+  static constexpr int kIndexWords = kK / kIndexWordK;
 
-  // `part` chooses among the blocks that are stored together.
-  Block(const std::byte* values, int part, const uint16_t* indices, int64_t index_stride) {
+  // `sub_block` chooses among the blocks that are stored together.
+  Block(const std::byte* values, int sub_block, const uint16_t* indices, int64_t index_stride) {
     unrolled<kWords>([&](int i) { words_[i] = load<Words>(values + i * sizeof(Words)); });
     words_ = deinterleave(words_);
-    if constexpr (kParts > 1) unrolled<kWords>([&](int i) { words_[i] >>= 8 * part; });
+    if constexpr (kStoredTogether > 1)
+      unrolled<kWords>([&](int i) { words_[i] >>= 8 * sub_block; });
     positions_ = load_widened(indices);
     if constexpr (kIndexWords == 2) positions_ |= load_widened(indices + index_stride) << 16;
     positions_ ^= kIndexFlip;
   }
 
-  // Bits 2i and 2i + 1 are the position of value i within its group of four.
+  // Bits 2i and 2i + 1 are the position of value i within its quad.
   Words positions() const { return positions_; }
 
   // Value i of each row.
@@ -95,18 +99,21 @@ class Block {
     }
   }
 
-  // The high byte of each half of a lane. f16 has the same sign and no fewer bits in either field.
+  // Widens the high byte of each half of a lane. It goes through f16, which has its sign in the
+  // same place and no fewer bits in either field.
   static EvenAndOdd<Floats> widen_fp8(Words pairs) {
     if constexpr (kType == Type::kE5M2) return widen_f16(pairs & 0xff00ff00);
     const Words magnitudes = pairs >> 1 & 0x3f803f80;
-    const Words nans = (magnitudes + 0x00800080) & 0x40004000;  // only all ones carry this far
+    // Only NaN, whose magnitude is all ones, carries this far.
+    const Words nans = (magnitudes + 0x00800080) & 0x40004000;
     const auto [even, odd] = widen_f16((pairs & 0x80008000) | nans | magnitudes);
     constexpr float kBiasDifference = 1 << (15 - 7);
     return {even * kBiasDifference, odd * kBiasDifference};
   }
 
   static constexpr int kWords = kRowBytes / 4;
-  static constexpr uint32_t kIndexFlip = 0x44444444;  // each group's index is stored XOR 4
+  // Each quad's index is stored XOR 4.
+  static constexpr uint32_t kIndexFlip = 0x44444444;
 
   std::array<Words, kWords> words_;
   Words positions_;

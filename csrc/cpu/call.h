@@ -58,41 +58,40 @@ inline int64_t matrix_index(int64_t position, Sizes batch, Sizes strides) {
 
 struct Call {
   ffi::AnyBuffer values;                 // [matrix, block, row, value]
-  ffi::AnyBuffer indices;                // [matrix, 16 of the depth, row]
-  ffi::AnyBuffer tokens;                 // [matrix, token, depth]
+  ffi::AnyBuffer indices;                // [matrix, k / 16, row]
+  ffi::AnyBuffer tokens;                 // [matrix, token, k]
   std::optional<ffi::AnyBuffer> scales;  // [matrix, group, row]
-  ffi::AnyBuffer sums;                   // [position in the batch, token, row]
+  ffi::AnyBuffer output;                 // [position in the batch, token, row]
   Sizes batch, weight_strides, token_strides;
 
-  int64_t batch_size() const { return sums.dimensions()[0]; }
-  int64_t token_count() const { return sums.dimensions()[1]; }
-  int64_t rows() const { return sums.dimensions()[2]; }
-  int64_t depth() const { return tokens.dimensions()[2]; }
+  int64_t batch_size() const { return output.dimensions()[0]; }
+  int64_t token_count() const { return output.dimensions()[1]; }
+  int64_t rows() const { return output.dimensions()[2]; }
+  int64_t k() const { return tokens.dimensions()[2]; }
 
   Types types() const {
-    const Type stored = type_of(sums);
+    const Type stored = type_of(output);
     return {type_of(values), type_of(tokens), stored == Type::kBF16 ? Type::kF32 : stored};
   }
 
   // The kernel trusts its sizes, so a call that disagrees with its buffers must end here.
   void check() const {
-    for (const ffi::AnyBuffer& each : {indices, tokens, sums, scales.value_or(sums)}) {
+    for (const ffi::AnyBuffer& each : {indices, tokens, output, scales.value_or(output)}) {
       require(each.dimensions().size() == 3 && each.element_count() > 0,
               "an operand of the CPU kernel is empty or has the wrong rank");
     }
     const int64_t weights = indices.dimensions()[0];
-    const int64_t block_depth = 2 * values_per_block(type_of(values));
-    const int64_t stored_depth = block_depth * blocks_stored_together(type_of(values));
-    const int64_t padded_depth = round_up(depth(), stored_depth);
-    require(has_shape(values, {weights, padded_depth / stored_depth, rows(), stored_depth / 2}) &&
-                has_shape(indices, {weights, padded_depth / kDepthPerIndexWord, rows()}) &&
+    const int64_t block_k = 2 * values_per_block(type_of(values));
+    const int64_t stored_k = block_k * blocks_stored_together(type_of(values));
+    const int64_t padded_k = round_up(k(), stored_k);
+    require(has_shape(values, {weights, padded_k / stored_k, rows(), stored_k / 2}) &&
+                has_shape(indices, {weights, padded_k / kIndexWordK, rows()}) &&
                 indices.element_type() == ffi::U16 && tokens.dimensions()[1] == token_count(),
             "the operands of the CPU kernel do not fit each other");
     if (scales) {
       const int64_t groups = scales->dimensions()[1];
-      require(has_shape(*scales, {weights, groups, rows()}) &&
-                  depth() % (groups * block_depth) == 0 && type_of(*scales) == Type::kF32 &&
-                  types().sums == Type::kF32,
+      require(has_shape(*scales, {weights, groups, rows()}) && k() % (groups * block_k) == 0 &&
+                  type_of(*scales) == Type::kF32 && types().accumulator == Type::kF32,
               "the scales of the CPU kernel do not fit its weight");
     }
     check_batch(weight_strides, weights);
@@ -118,11 +117,11 @@ struct Call {
             .indices = matrix<uint16_t>(indices, weight),
             .scales = scales ? matrix<float>(*scales, weight) : nullptr,
             .tokens = matrix<std::byte>(tokens, matrix_index(position, batch, token_strides)),
-            .sums = matrix<std::byte>(sums, position),
+            .output = matrix<std::byte>(output, position),
             .rows = rows(),
-            .depth = depth(),
-            .group_depth = scales ? depth() / scales->dimensions()[1] : depth(),
-            .sum_type = type_of(sums)};
+            .k = k(),
+            .group_size = scales ? k() / scales->dimensions()[1] : k(),
+            .output_type = type_of(output)};
   }
 };
 

@@ -44,7 +44,7 @@ std::vector<InstructionSet> detect() {
 }  // namespace
 
 const std::vector<InstructionSet>& supported_instruction_sets() {
-  // Never destroyed, because XLA's threads may outlive static destructors.
+  // This is never destroyed, because XLA's threads may outlive static destructors.
   static const auto& sets = *new std::vector(detect());
   return sets;
 }

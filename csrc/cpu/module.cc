@@ -32,14 +32,15 @@ Kernel find_kernel(std::string_view instruction_set, Types types) {
 // No exception may cross into XLA.
 ffi::Error multiply(ffi::ThreadPool pool, ffi::AnyBuffer values, ffi::AnyBuffer indices,
                     ffi::AnyBuffer tokens, ffi::RemainingArgs scales,
-                    ffi::Result<ffi::AnyBuffer> sums, std::string_view instruction_set, Sizes batch,
-                    Sizes weight_strides, Sizes token_strides, int64_t most_threads) try {
-  Call call{values, indices, tokens, std::nullopt, *sums, batch, weight_strides, token_strides};
+                    ffi::Result<ffi::AnyBuffer> output, std::string_view instruction_set,
+                    Sizes batch, Sizes weight_strides, Sizes token_strides,
+                    int64_t max_threads) try {
+  Call call{values, indices, tokens, std::nullopt, *output, batch, weight_strides, token_strides};
   if (!scales.empty()) call.scales = scales.get<ffi::AnyBuffer>(0).value();
   call.check();
   const Kernel kernel = find_kernel(instruction_set, call.types());
 
-  const int64_t threads = std::max<int64_t>(1, std::min(most_threads, pool.num_threads()));
+  const int64_t threads = std::max<int64_t>(1, std::min(max_threads, pool.num_threads()));
   const TaskGrid grid(call.token_count(), call.rows(), ceil_div(threads, call.batch_size()));
   parallel_for(pool, threads, call.batch_size() * grid.size(), [&](int64_t task) {
     kernel(call.product(task / grid.size()), grid[task % grid.size()]);

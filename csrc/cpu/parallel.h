@@ -14,17 +14,18 @@
 
 namespace jax_mma::cpu {
 
-// The tasks of one matrix of sums.
+// The tasks of one matrix of the output.
 class TaskGrid {
  public:
-  // `wanted_tasks` affects only how the rows are cut, which the sums' order does not depend on.
+  // `wanted_tasks` affects only how the rows are cut, which does not change the order of additions.
   TaskGrid(int64_t tokens, int64_t rows, int64_t wanted_tasks)
       : tokens_(tokens), rows_(rows), token_tasks_(ceil_div(tokens, kTaskTokens)) {
     const int64_t task_tokens = padded_tokens(std::min(tokens, kTaskTokens));
-    const int64_t most_rows = kMaxTaskSums / task_tokens / kMaxTile * kMaxTile;
-    // A multiple of the wanted count, so that threads finish together.
-    const int64_t parts = round_up(ceil_div(rows, most_rows), ceil_div(wanted_tasks, token_tasks_));
-    task_rows_ = round_up(ceil_div(rows, parts), kMaxTile);
+    const int64_t max_rows = kMaxTaskOutputs / task_tokens / kMaxTile * kMaxTile;
+    // The count is a multiple of the wanted one, so that threads finish together.
+    const int64_t row_tasks =
+        round_up(ceil_div(rows, max_rows), ceil_div(wanted_tasks, token_tasks_));
+    task_rows_ = round_up(ceil_div(rows, row_tasks), kMaxTile);
   }
 
   int64_t size() const { return token_tasks_ * ceil_div(rows_, task_rows_); }
@@ -38,7 +39,8 @@ class TaskGrid {
   }
 
  private:
-  // Enough for the arithmetic to outlast reading the weight, which a task does once.
+  // With this many tokens the arithmetic takes longer than reading the weight, which a task does
+  // once.
   static constexpr int64_t kTaskTokens = 64;
 
   int64_t tokens_, rows_, token_tasks_, task_rows_;

@@ -1,4 +1,4 @@
-// What the kernel computes: sums[token, row] = the sum over k of tokens[token, k] * weight[row, k].
+// What the kernel computes: output[token, row] = sum over k of weight[row, k] * tokens[token, k].
 #pragma once
 
 #include <cstddef>
@@ -20,10 +20,10 @@ constexpr int values_per_block(Type weight) { return bits_of(weight) <= 8 ? 16 :
 // 4-bit values are stored 32 together. They count as two blocks, so that each can have a scale.
 constexpr int blocks_stored_together(Type weight) { return weight == Type::kS4 ? 2 : 1; }
 
-inline constexpr int kDepthPerIndexWord = 16;
+inline constexpr int kIndexWordK = 16;
 
 struct Types {
-  Type weight, tokens, sums;
+  Type weight, tokens, accumulator;
 
   bool operator==(const Types&) const = default;
 };
@@ -31,14 +31,17 @@ struct Types {
 // One pair of matrices. jax_mma/arrays/sparse.py defines the weight's layout.
 struct Product {
   const std::byte* values;  // [block, row, value]
-  const uint16_t* indices;  // [16 of the depth, row]
+  const uint16_t* indices;  // [k / 16, row]
   const float* scales;      // [group, row], or null
-  const std::byte* tokens;  // [token, depth]
-  std::byte* sums;          // [token, row]
+  const std::byte* tokens;  // [token, k]
+  std::byte* output;        // [token, row]
   int64_t rows;
-  int64_t depth;        // without the weight's padding
-  int64_t group_depth;  // what shares a scale: whole blocks, or the whole depth
-  Type sum_type;        // as they are stored; bf16 rounds the finished f32 sums
+  // This does not count the weight's padding.
+  int64_t k;
+  // This much of K shares a scale. It is whole blocks, or all of K.
+  int64_t group_size;
+  // A bf16 output is rounded from the finished f32 accumulators.
+  Type output_type;
 };
 
 struct Range {
@@ -47,14 +50,15 @@ struct Range {
   int64_t size() const { return end - begin; }
 };
 
-// A rectangle of the sums, which one thread computes over the whole depth.
+// A rectangle of the output, which one thread computes over all of K.
 struct Task {
   Range tokens, rows;
 };
 
-// A task's sums stay on its thread's stack. Rounded up to whole tiles, they must fit these bounds.
-inline constexpr int64_t kMaxTaskSums = 32 * 1024;
-inline constexpr int64_t kMaxTile = 16;  // every tile's rows and tokens divide this
+// A task's totals stay on its thread's stack. Rounded up to whole tiles, they must fit this bound.
+inline constexpr int64_t kMaxTaskOutputs = 32 * 1024;
+// Every tile's rows and tokens divide this.
+inline constexpr int64_t kMaxTile = 16;
 
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
   return (value + divisor - 1) / divisor;

@@ -45,7 +45,7 @@ class CudaDriver final : public Driver {
     load_module_(&module, image.c_str());
     get_function_(&function, module, kKernelName);
     set_attribute_(function, cuda::kFunctionMaxDynamicSharedBytes,
-                   static_cast<int>(launch.shared_bytes));
+                   static_cast<int>(launch.smem_bytes));
     return function;
   }
 
@@ -62,13 +62,13 @@ class CudaDriver final : public Driver {
 
   void launch(Kernel kernel, const Record::Header& launch, void* parameter,
               Stream stream) const override {
-    cuda::LaunchAttribute cluster{cuda::kLaunchClusterDimension, {launch.cluster_blocks, 1, 1}};
-    const cuda::LaunchConfig config{.grid = {launch.blocks, 1, 1},
+    cuda::LaunchAttribute cluster{cuda::kLaunchClusterDimension, {launch.cluster_ctas, 1, 1}};
+    const cuda::LaunchConfig config{.grid = {launch.ctas, 1, 1},
                                     .block = {launch.threads, 1, 1},
-                                    .shared_bytes = launch.shared_bytes,
+                                    .shared_bytes = launch.smem_bytes,
                                     .stream = stream,
                                     .attributes = &cluster,
-                                    .attribute_count = launch.cluster_blocks > 1 ? 1u : 0u};
+                                    .attribute_count = launch.cluster_ctas > 1 ? 1u : 0u};
     launch_kernel_(&config, kernel, &parameter, nullptr);
   }
 

@@ -34,9 +34,9 @@ class HipDriver final : public Driver {
 
   void launch(Kernel kernel, const Record::Header& launch, void* parameter,
               Stream stream) const override {
-    if (launch.cluster_blocks != 1) throw MalformedRecord("AMD GPUs have no clusters");
-    launch_kernel_(kernel, launch.blocks, 1u, 1u, launch.threads, 1u, 1u, launch.shared_bytes,
-                   stream, &parameter, nullptr);
+    if (launch.cluster_ctas != 1) throw MalformedRecord("AMD GPUs have no clusters");
+    launch_kernel_(kernel, launch.ctas, 1u, 1u, launch.threads, 1u, 1u, launch.smem_bytes, stream,
+                   &parameter, nullptr);
   }
 
  private:

@@ -17,7 +17,8 @@ struct Buffer {
   size_t bytes;
 };
 
-// Safe to call from several threads. It allocates no device memory, so launches can be captured.
+// A launcher may be called from several threads. It allocates no device memory, so its launches can
+// be captured in a graph.
 class Launcher {
  public:
   explicit Launcher(std::unique_ptr<Driver> driver) : driver_(std::move(driver)) {}

@@ -9,7 +9,7 @@
 
 namespace jax_mma {
 
-// Never closed: loaded kernels live as long as the process.
+// A library is never closed, because loaded kernels live as long as the process.
 class Library {
  public:
   explicit Library(const std::string& name)
@@ -32,7 +32,7 @@ class Library {
 // Gives the text of a status, or null if there is none.
 using DescribeStatus = std::function<const char*(int)>;
 
-// A function that returns 0 for success. This throws otherwise.
+// Wraps a function that returns 0 for success, and throws if it returns anything else.
 template <class Signature>
 class CheckedFunction {
  public:

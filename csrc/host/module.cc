@@ -15,8 +15,8 @@ namespace {
 namespace ffi = xla::ffi;
 namespace nb = nanobind;
 
-// Each is opened on first use, and never destroyed, because XLA's threads may outlive static
-// destructors.
+// Each launcher is opened on first use. It is never destroyed, because XLA's threads may outlive
+// static destructors.
 using GetLauncher = Launcher&();
 
 Launcher& cuda_launcher() {
@@ -30,7 +30,8 @@ Launcher& rocm_launcher() {
   return launcher;
 }
 
-// For a library that stands in for a vendor's driver on the CPU.
+// These launch through a library that stands in for a vendor's driver on the CPU, such as the
+// tests' emulator.
 std::atomic<Launcher*> cuda_stand_in = nullptr, rocm_stand_in = nullptr;
 
 // No exception may cross into XLA.
@@ -62,7 +63,8 @@ std::vector<Buffer> buffers_of(ffi::RemainingArgs operands, ffi::RemainingRets r
   return buffers;
 }
 
-// Loading during execution could deadlock with a collective that another device has begun.
+// The binary is loaded here, because loading during execution could deadlock with a collective that
+// another device has begun.
 template <GetLauncher launcher>
 ffi::Error prepare(std::string_view record, std::string_view binary) {
   return guarded([&] { launcher().load(Record::decode(record), binary); });

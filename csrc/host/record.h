@@ -30,7 +30,7 @@ struct MalformedRecord : std::invalid_argument {
 struct Record {
   struct Header {
     uint32_t version;
-    uint32_t blocks, threads, cluster_blocks, shared_bytes;
+    uint32_t ctas, threads, cluster_ctas, smem_bytes;
     uint32_t pointer_count, tensor_map_count, parameter_bytes;
     BinaryDigest binary_digest;
   };

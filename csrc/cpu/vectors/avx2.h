@@ -30,8 +30,8 @@ inline EvenAndOdd<Floats> widen_f16(Words pairs) {
           _mm256_cvtph_ps(_mm256_extracti128_si256(packed, 1))};
 }
 
-inline Floats pick(const float* group, Words positions) {
-  return _mm256_permutevar_ps(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(group)),
+inline Floats pick(const float* quad, Words positions) {
+  return _mm256_permutevar_ps(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(quad)),
                               __m256i(positions));
 }
 

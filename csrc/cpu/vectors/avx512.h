@@ -36,8 +36,8 @@ inline EvenAndOdd<Floats> widen_f16(Words pairs) {
   return {low_halves(pairs), low_halves(pairs >> 16)};
 }
 
-inline Floats pick(const float* group, Words positions) {
-  return _mm512_permutevar_ps(_mm512_broadcast_f32x4(load<__m128>(group)), __m512i(positions));
+inline Floats pick(const float* quad, Words positions) {
+  return _mm512_permutevar_ps(_mm512_broadcast_f32x4(load<__m128>(quad)), __m512i(positions));
 }
 
 inline Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }

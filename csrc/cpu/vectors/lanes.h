@@ -30,7 +30,7 @@ inline Value load(const void* source) {
 
 inline Floats to_floats(Integers integers) { return __builtin_convertvector(integers, Floats); }
 
-// To the nearest, and to even in a tie.
+// Rounds to nearest, and to even in a tie.
 inline HalfWords to_bf16(Floats floats) {
   const Words bits = Words(floats), is_nan = Words(floats != floats);
   const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;

@@ -5,10 +5,10 @@
 
 namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET {
 
-// How many tokens' sums a tile holds in registers.
+// How many tokens' accumulators a tile holds in registers.
 inline constexpr int kTileTokens = 8;
 
-// One 16-bit word for each lane.
+// Loads one 16-bit word into each lane.
 inline Words load_widened(const uint16_t* source) {
   return Words{source[0], source[1], source[2], source[3]};
 }
@@ -25,7 +25,7 @@ inline EvenAndOdd<Floats> widen_f16(Words pairs) {
     const Integers magnitude = Integers(words & 0x7fff);
     const Words is_subnormal = Words(magnitude < 0x0400), is_finite = Words(magnitude < 0x7c00);
     const Words normal = (Words(magnitude << 13) + kBiasDifference) | (~is_finite & 0x7f800000);
-    // Not through a subnormal f32, which XLA's threads read as zero.
+    // This avoids a subnormal f32, which XLA's threads read as zero.
     const Words subnormal = Words(to_floats(magnitude) * 0x1p-24f);
     return Floats((words & 0x8000) << 16 | (is_subnormal & subnormal) | (~is_subnormal & normal));
   };
@@ -33,9 +33,9 @@ inline EvenAndOdd<Floats> widen_f16(Words pairs) {
 }
 
 // For each lane, the one of four floats that the two lowest bits of its position name.
-inline Floats pick(const float* group, Words positions) {
+inline Floats pick(const float* quad, Words positions) {
   positions &= 3;
-  return Floats{group[positions[0]], group[positions[1]], group[positions[2]], group[positions[3]]};
+  return Floats{quad[positions[0]], quad[positions[1]], quad[positions[2]], quad[positions[3]]};
 }
 
 inline Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }

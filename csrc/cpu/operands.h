@@ -1,4 +1,4 @@
-// The operands of one step along the depth, in the forms that a tile reads without any checks.
+// The operands of one iteration along K, in the forms that a tile reads without any checks.
 #pragma once
 
 #include <algorithm>
@@ -7,55 +7,61 @@
 
 namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET {
 
-// Fewer blocks spend more time on the totals, and more make too many streams for the memory.
-inline constexpr int kStepBlocks = 8;
+// With fewer blocks, more time goes to updating the totals. With more, there are too many streams
+// for the memory system.
+inline constexpr int kIterationBlocks = 8;
 inline constexpr int kCacheLineBytes = 64;
 
-// A step's blocks of the weight, from some row on.
+// An iteration's blocks of the weight, from some row on.
 template <Type kType>
 struct Panel {
-  static constexpr int kBlockDepth = Block<kType>::kDepth;
+  static constexpr int kBlockK = Block<kType>::kK;
   static constexpr int kRowBytes = Block<kType>::kRowBytes;
   static constexpr int kIndexWords = Block<kType>::kIndexWords;
-  static constexpr unsigned kParts = Block<kType>::kParts;
+  static constexpr unsigned kStoredTogether = Block<kType>::kStoredTogether;
 
   const std::byte* values;
   const uint16_t* indices;
   const float* scales;  // or null
   int64_t stride;       // in rows
   int blocks;
-  int first_part;  // of the blocks that are stored together at `values`
+  // Which of the blocks that are stored together at `values` comes first.
+  int first_sub_block;
 
-  static Panel of(const Product& product, Range depth) {
-    const int64_t block = depth.begin / kBlockDepth, group = depth.begin / product.group_depth;
-    return {.values = product.values + block / kParts * product.rows * kRowBytes,
+  static Panel of(const Product& product, Range k_range) {
+    const int64_t block = k_range.begin / kBlockK, group = k_range.begin / product.group_size;
+    return {.values = product.values + block / kStoredTogether * product.rows * kRowBytes,
             .indices = product.indices + block * product.rows * kIndexWords,
             .scales = product.scales ? product.scales + group * product.rows : nullptr,
             .stride = product.rows,
-            .blocks = int(ceil_div(depth.size(), kBlockDepth)),
-            .first_part = int(block % kParts)};
+            .blocks = int(ceil_div(k_range.size(), kBlockK)),
+            .first_sub_block = int(block % kStoredTogether)};
   }
 
   Panel from_row(int64_t row) const {
     const float* row_scales = scales ? scales + row : nullptr;
-    return {values + row * kRowBytes, indices + row, row_scales, stride, blocks, first_part};
+    return {values + row * kRowBytes, indices + row, row_scales, stride, blocks, first_sub_block};
   }
 
-  int stored(int block) const { return kParts == 1 ? block : (first_part + block) / kParts; }
+  int stored(int block) const {
+    return kStoredTogether == 1 ? block : (first_sub_block + block) / kStoredTogether;
+  }
   const std::byte* values_of(int block) const {
     return values + stored(block) * stride * kRowBytes;
   }
   const uint16_t* indices_of(int block) const { return indices + block * stride * kIndexWords; }
 
   Block<kType> load(int block) const {
-    return {values_of(block), int((first_part + block) % kParts), indices_of(block), stride};
+    return {values_of(block), int((first_sub_block + block) % kStoredTogether), indices_of(block),
+            stride};
   }
 
   // Unless this is inlined first, GCC drops the call as having no effect.
   [[gnu::always_inline]] void prefetch(int block) const {
     if (block >= blocks) return;
     const auto fetch = [](const void* base, int64_t bytes) __attribute__((always_inline)) {
-      // Summed as an integer, because the last rows' vector reaches beyond the array.
+      // The address is summed as an integer, because the last vector of rows reaches beyond the
+      // array.
       __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + bytes));
     };
     for (int byte = 0; byte < kLanes * kRowBytes; byte += kCacheLineBytes) {
@@ -83,32 +89,32 @@ class EdgeRows {
     }
     if (panel.scales) std::copy_n(panel.scales, rows, scales_);
     const float* scales = panel.scales ? scales_ : nullptr;
-    return {values_, indices_, scales, kLanes, panel.blocks, panel.first_part};
+    return {values_, indices_, scales, kLanes, panel.blocks, panel.first_sub_block};
   }
 
  private:
-  std::byte values_[kStepBlocks * kLanes * kRowBytes];
-  uint16_t indices_[kStepBlocks * kIndexWords * kLanes];
+  std::byte values_[kIterationBlocks * kLanes * kRowBytes];
+  uint16_t indices_[kIterationBlocks * kIndexWords * kLanes];
   float scales_[kLanes];
 };
 
-// A tile's activations, at constant offsets, with zeros beyond the last token and the depth.
-template <class Arithmetic, int kBlockDepth>
+// A tile's activations, at constant offsets, with zeros beyond the last token and beyond K.
+template <class Arithmetic, int kBlockK>
 class StagedTokens {
   using Activation = typename Arithmetic::Activation;
 
  public:
-  StagedTokens(const Product& product, Range tokens, Range depth, int tile_tokens) {
+  StagedTokens(const Product& product, Range tokens, Range k_range, int tile_tokens) {
     const auto* source = reinterpret_cast<const Activation*>(product.tokens);
     for (int token = 0; token < tile_tokens; ++token) {
-      const int64_t start = (tokens.begin + token) * product.depth;
-      const int64_t end = token < tokens.size() ? depth.end : 0;
-      for (int64_t block = 0, k = depth.begin; k < depth.end; ++block, k += kBlockDepth) {
+      const int64_t start = (tokens.begin + token) * product.k;
+      const int64_t end = token < tokens.size() ? k_range.end : 0;
+      for (int64_t block = 0, k = k_range.begin; k < k_range.end; ++block, k += kBlockK) {
         auto& staged = activations_[block][token];
-        if (k + kBlockDepth <= end) {
+        if (k + kBlockK <= end) {
           std::memcpy(staged, source + start + k, sizeof staged);
         } else {
-          for (int i = 0; i < kBlockDepth; ++i) staged[i] = k + i < end ? source[start + k + i] : 0;
+          for (int i = 0; i < kBlockK; ++i) staged[i] = k + i < end ? source[start + k + i] : 0;
         }
         if constexpr (Arithmetic::kZero != 0) {
           for (Activation& activation : staged) activation ^= Arithmetic::kZero;
@@ -120,7 +126,7 @@ class StagedTokens {
   const Activation* at(int block, int token) const { return activations_[block][token]; }
 
  private:
-  alignas(kCacheLineBytes) Activation activations_[kStepBlocks][kTileTokens][kBlockDepth];
+  alignas(kCacheLineBytes) Activation activations_[kIterationBlocks][kTileTokens][kBlockK];
 };
 
 }  // namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET
