@@ -42,9 +42,13 @@ class LaneMaps(NamedTuple):
     groups: list[Group]  # none if the vendor specifies no map
 
 
-def lane_maps(row: Instruction) -> LaneMaps:
-    title = f"{row.name} ({row.shape_name}) on {', '.join(row.targets)}"
-    operands = [operand_of(row, role) for role in ROLES if operand_of(row, role).in_registers]
+def lane_maps(instruction: Instruction) -> LaneMaps:
+    title = f"{instruction.name} ({instruction.shape_name}) on {', '.join(instruction.targets)}"
+    operands = [
+        operand_of(instruction, role)
+        for role in ROLES
+        if operand_of(instruction, role).in_registers
+    ]
     if not operands:
         note = (
             "NVIDIA may change which lane holds an element, so jax_mma loads and stores these "
@@ -53,30 +57,33 @@ def lane_maps(row: Instruction) -> LaneMaps:
         )
         return LaneMaps(title, "wmma has no specified lane map.", [note], [])
 
-    groups = [_product(row, operands, block) for block in range(row.blocks)]
-    if row.sparse:
-        groups += [_index_set(row, number) for number in range(row.index_sets)]
-    shape = f"{row.m}x{row.n}x{row.k}"
-    headline = f"One {shape} product{', with a 2:4-sparse A' * row.sparse}."
-    if row.blocks > 1:
-        headline = f"One instruction, {row.blocks} independent {shape} products on different data."
-    return LaneMaps(title, headline, list(_notes(row)), groups)
+    groups = [_product(instruction, operands, block) for block in range(instruction.blocks)]
+    if instruction.sparse:
+        groups += [_index_set(instruction, number) for number in range(instruction.index_sets)]
+    shape = f"{instruction.m}x{instruction.n}x{instruction.k}"
+    sparsity = ", with a 2:4-sparse A" if instruction.sparse else ""
+    headline = f"One {shape} product{sparsity}."
+    if instruction.blocks > 1:
+        headline = (
+            f"One instruction, {instruction.blocks} independent {shape} products on different data."
+        )
+    return LaneMaps(title, headline, list(_notes(instruction)), groups)
 
 
-def _notes(row: Instruction) -> Iterator[str]:
-    if row.blocks > 1:
+def _notes(instruction: Instruction) -> Iterator[str]:
+    if instruction.blocks > 1:
         yield "Each has its own A, B and C. Nothing is loaded twice, and no result is thrown away."
-    if _has_quad_pairs(row):
+    if _has_quad_pairs(instruction):
         yield (
             "Each pair of quads computes one. Its eight lanes pool their registers, so lane 0's "
             "row of A meets all eight columns of B."
         )
-    if row.family == "wgmma":
+    if instruction.family == "wgmma":
         yield (
             "Lanes count through a warpgroup's 128 threads. B has no lane map, since it always "
             "lies in shared memory. A may lie there too."
         )
-    if row.sparse:
+    if instruction.sparse:
         yield (
             "A holds the two kept values of each group of four along k. A group's 4-bit index is "
             "the first one's position, plus 4 times the second one's."
@@ -87,9 +94,9 @@ def _notes(row: Instruction) -> Iterator[str]:
     )
 
 
-def _product(row: Instruction, operands: list[Operand], block: int) -> Group:
-    label = str(block) if row.blocks > 1 else ""
-    axes = {"A": "m by kept k" if row.sparse else "m by k", "B": "k by n", "C": "m by n"}
+def _product(instruction: Instruction, operands: list[Operand], block: int) -> Group:
+    label = str(block) if instruction.blocks > 1 else ""
+    axes = {"A": "m by kept k" if instruction.sparse else "m by k", "B": "k by n", "C": "m by n"}
 
     def grid(operand: Operand) -> Grid:
         kind = f"{operand.rows}x{operand.columns} {operand.type.short_name}"
@@ -97,7 +104,7 @@ def _product(row: Instruction, operands: list[Operand], block: int) -> Group:
         return Grid(operand.name, caption, _places(operand, block))
 
     grids = [grid(operand) for operand in operands]
-    if row.blocks == 1:
+    if instruction.blocks == 1:
         return Group("C += A B", grids)
     source = "in" if grids[0].lanes == grids[-1].lanes else "with A and B from"
     heading = (
@@ -105,20 +112,22 @@ def _product(row: Instruction, operands: list[Operand], block: int) -> Group:
     )
     example = (
         f"Fill A{block} with {block + 1} and B{block} with 1,",
-        f"and all of C{block} gains {row.k * (block + 1)}.",
+        f"and all of C{block} gains {instruction.k * (block + 1)}.",
     )
-    return Group(heading, grids, block, example if _has_quad_pairs(row) else ())
+    return Group(heading, grids, block, example if _has_quad_pairs(instruction) else ())
 
 
-def _has_quad_pairs(row: Instruction) -> bool:
-    return row.family == "mma" and row.blocks > 1
+def _has_quad_pairs(instruction: Instruction) -> bool:
+    return instruction.family == "mma" and instruction.blocks > 1
 
 
-def _index_set(row: Instruction, number: int) -> Group:
-    index = index_of(row)
+def _index_set(instruction: Instruction, number: int) -> Group:
+    index = index_of(instruction)
     caption = f"index: {index.rows}x{index.columns}, m by group"
     heading = (
-        f"Index set {number}, for {set_modifier(row)}={number}" if index.blocks > 1 else "Index"
+        f"Index set {number}, for {set_modifier(instruction)}={number}"
+        if index.blocks > 1
+        else "Index"
     )
     return Group(heading, [Grid(index.name, caption, _places(index, number))])
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from jax_mma import isa
 from jax_mma.cli.lane_maps import Grid, LaneMaps, lane_maps
 from jax_mma.cli.picture import draw
-from jax_mma.fragment.lookup import nearest_names, rows_named
+from jax_mma.fragment.lookup import instructions_named, nearest_names
 from jax_mma.isa.instruction import Instruction
 
 _MARGIN = 5  # for the numbers of a table's rows
@@ -29,15 +29,15 @@ def run(arguments: argparse.Namespace) -> None:
     output = arguments.output
     if output and output.suffix.lower() != ".svg":
         raise ValueError(f"The picture is SVG. Name it {output.stem}.svg.")
-    rows = _search(arguments.words)
-    if len(rows) > 1:
-        print("\n".join(_listing(rows)))
-        advice = f"Name one, as in `jax-mma layout {rows[0].name}`"
+    found = _search(arguments.words)
+    if len(found) > 1:
+        print("\n".join(_listing(found)))
+        advice = f"Name one, as in `jax-mma layout {found[0].name}`"
         if output:
-            raise ValueError(f"{len(rows)} instructions fit, so nothing was drawn. {advice}.")
+            raise ValueError(f"{len(found)} instructions fit, so nothing was drawn. {advice}.")
         print(f"\n{advice}, or add words such as a target or a type.")
         return
-    maps = lane_maps(rows[0])
+    maps = lane_maps(found[0])
     if output is None:
         print("\n".join(_tables(maps, shutil.get_terminal_size().columns)))
     elif maps.groups:
@@ -48,27 +48,36 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _search(words: Sequence[str]) -> list[Instruction]:
-    rows = list(isa.instructions())
+    found = list(isa.instructions())
     for word in words:
         # A whole name stands for itself, even if it is also a part of longer ones.
-        exact = rows_named(word) or [row for row in isa.instructions() if word in row.targets]
-        rows = [row for row in rows if row in exact or (not exact and _mentions(row, word))]
-    if not rows:
+        exact = instructions_named(word) or [
+            instruction for instruction in isa.instructions() if word in instruction.targets
+        ]
+        found = [
+            instruction
+            for instruction in found
+            if instruction in exact or (not exact and _mentions(instruction, word))
+        ]
+    if not found:
         raise ValueError(
             f"No instruction fits {' '.join(words)!r}. The nearest names are "
             f"{', '.join(nearest_names(max(words, key=len)))}, and `jax-mma layout` lists them all."
         )
-    return rows
+    return found
 
 
-def _mentions(row: Instruction, word: str) -> bool:
-    return word.lower() in " ".join([row.name, row.shape_name, *row.targets]).lower()
+def _mentions(instruction: Instruction, word: str) -> bool:
+    return (
+        word.lower()
+        in " ".join([instruction.name, instruction.shape_name, *instruction.targets]).lower()
+    )
 
 
-def _listing(rows: Sequence[Instruction]) -> Iterator[str]:
-    width = max(len(row.name) for row in rows)
-    for row in rows:
-        yield f"{row.name:{width}}  {row.shape_name:16}  {' '.join(row.targets)}"
+def _listing(found: Sequence[Instruction]) -> Iterator[str]:
+    width = max(len(instruction.name) for instruction in found)
+    for each in found:
+        yield f"{each.name:{width}}  {each.shape_name:16}  {' '.join(each.targets)}"
 
 
 def _tables(maps: LaneMaps, width: int) -> Iterator[str]:
@@ -88,14 +97,16 @@ def _table(grid: Grid, width: int) -> Iterator[str]:
     cells = [[f"{place.lane}:{place.register}" for place in row] for row in grid.places]
     columns = range(len(cells[0]))
     cell_width = 1 + max(len(cell) for row in cells for cell in row)
-    step = max((width - _MARGIN) // cell_width, 1)
-    step = 1 << step.bit_length() - 1  # a power of two, like the periods of the maps
+    width_in_cells = max((width - _MARGIN) // cell_width, 1)
+    width_in_cells = (
+        1 << width_in_cells.bit_length() - 1
+    )  # a power of two, like the periods of the maps
 
     def line(label: object, entries: Sequence[object]) -> str:
         return f"{label:>{_MARGIN - 2}} |" + "".join(f"{each:>{cell_width}}" for each in entries)
 
     yield f"\n{grid.caption}"
-    for start in columns[::step]:
-        yield line("", columns[start : start + step])
+    for start in columns[::width_in_cells]:
+        yield line("", columns[start : start + width_in_cells])
         for number, row in enumerate(cells):
-            yield line(number, row[start : start + step])
+            yield line(number, row[start : start + width_in_cells])

@@ -12,18 +12,16 @@ class Asm:
         self._inputs: list[str] = []
 
     def bind(self, constraint: str, value: str) -> str:
-        (self._outputs if constraint[0] in "+=" else self._inputs).append(
-            f'"{constraint}"({value})'
-        )
+        bindings = self._outputs if constraint[0] in "+=" else self._inputs
+        bindings.append(f'"{constraint}"({value})')
         return f"%{next(self._numbers)}"
 
     def vector(self, constraint: str, pattern: str, length: int) -> str:
         """`pattern` has a {} for the element's number."""
-        return (
-            "{" + ", ".join(self.bind(constraint, pattern.format(i)) for i in range(length)) + "}"
-        )
+        elements = [self.bind(constraint, pattern.format(i)) for i in range(length)]
+        return "{" + ", ".join(elements) + "}"
 
     def statement(self, mnemonic: str, operands: list[str], *, touches_memory: bool = False) -> str:
-        clobber = ' : "memory"' * touches_memory
+        clobber = ' : "memory"' if touches_memory else ""
         bindings = f"{', '.join(self._outputs)} : {', '.join(self._inputs)}{clobber}"
         return f'asm volatile("{mnemonic} {", ".join(operands)};" : {bindings});'

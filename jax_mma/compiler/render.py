@@ -6,7 +6,7 @@ from jax_mma.compiler.epilogue import CPP_TYPES, statements
 from jax_mma.compiler.source import KernelSource, headers_for
 from jax_mma.compiler.warp_instruction import warp_instruction_header
 from jax_mma.compiler.wgmma import wgmma_header
-from jax_mma.isa.layout import Digit, LaneLayout
+from jax_mma.isa.layout import LaneLayout, Mode
 from jax_mma.isa.target import Target
 from jax_mma.isa.tile import run_length, warp_tile
 from jax_mma.plan.config import KernelConfig
@@ -230,17 +230,17 @@ def _fragment_members(config: TiledConfig) -> Members:
 
 
 def _layout_members(layout: LaneLayout) -> Members:
-    def terms(number: str, digits: tuple[Digit, ...], direction: str) -> list[str]:
+    def terms(number: str, modes: tuple[Mode, ...], direction: str) -> list[str]:
         found, unit = [], 1
-        for digit in digits:
-            if digit.size > 1 and (stride := getattr(digit, direction)):
-                found.append(f"{number} / {unit} % {digit.size} * {stride}")
-            unit *= digit.size
+        for mode in modes:
+            if mode.size > 1 and (stride := getattr(mode, direction)):
+                found.append(f"{number} / {unit} % {mode.size} * {stride}")
+            unit *= mode.size
         return found
 
     def function(direction: str) -> list[str]:
-        both = terms("thread", layout.thread_digits, direction) + terms(
-            "value", layout.value_digits, direction
+        both = terms("thread", layout.thread_modes, direction) + terms(
+            "value", layout.value_modes, direction
         )
         return [f"return {' + '.join(both) or 0};"]
 

@@ -20,9 +20,9 @@ _HEADER = """\
 namespace jax_mma {{
 
 struct Instruction {{
-  using A = {row.a_type.cpp};
-  using B = {row.b_type.cpp};
-  using C = {row.c_type.cpp};
+  using A = {instruction.a_type.cpp};
+  using B = {instruction.b_type.cpp};
+  using C = {instruction.c_type.cpp};
   using Accumulator = {accumulator};
   static constexpr uint32_t kAWords = {a_words}, kBWords = {b_words};
   static constexpr bool kSparse = {sparse}, kOpaque = {opaque};
@@ -64,99 +64,120 @@ _REGISTERS = {F64: ("double", "d"), F32: ("float", "f"), S32: ("int32_t", "r")}
 _WORD = ("uint32_t", "r")
 
 
-def warp_instruction_header(row: Instruction) -> str:
-    a_words, b_words, c_words = register_words(row)
-    if row.builtin:
-        accumulator = _vector(row, row.c_type, c_words)
-        multiply, more = _builtin_call(row, a_words, b_words), ""
+def warp_instruction_header(instruction: Instruction) -> str:
+    a_words, b_words, c_words = register_words(instruction)
+    if instruction.builtin:
+        accumulator = _vector(instruction, instruction.c_type, c_words)
+        multiply, more = _builtin_call(instruction, a_words, b_words), ""
     else:
-        c_registers = c_words // 2 if row.c_type == F64 else c_words
-        accumulator = f"Array<{_REGISTERS.get(row.c_type, _WORD)[0]}, {c_registers}>"
-        multiply = _ptx_product(row, a_words, b_words, c_registers)
-        more = _wmma_memory(row, a_words, b_words, c_registers) if row.family == "wmma" else ""
+        c_registers = c_words // 2 if instruction.c_type == F64 else c_words
+        accumulator = f"Array<{_REGISTERS.get(instruction.c_type, _WORD)[0]}, {c_registers}>"
+        multiply = _ptx_product(instruction, a_words, b_words, c_registers)
+        more = (
+            _wmma_memory(instruction, a_words, b_words, c_registers)
+            if instruction.family == "wmma"
+            else ""
+        )
     return _HEADER.format(
-        row=row,
-        include="arch/vectors.cuh" if row.builtin else "arch/memory.cuh",
+        instruction=instruction,
+        include="arch/vectors.cuh" if instruction.builtin else "arch/memory.cuh",
         accumulator=accumulator,
         a_words=a_words,
         b_words=b_words,
-        sparse=str(row.sparse).lower(),
-        opaque=str(row.family == "wmma").lower(),
-        whole_broadcast=row.blocks.bit_length() - 1,
+        sparse=str(instruction.sparse).lower(),
+        opaque=str(instruction.family == "wmma").lower(),
+        whole_broadcast=instruction.blocks.bit_length() - 1,
         multiply=multiply,
         more=more,
     )
 
 
-def register_words(row: Instruction) -> tuple[int, int, int]:
+def register_words(instruction: Instruction) -> tuple[int, int, int]:
     """The 32-bit words that a thread holds of A, B and C."""
-    lanes = row.a_layout.threads if row.a_layout else 32
-    sizes = (row.m * row.stored_k, row.k * row.n, row.m * row.n)
+    lanes = instruction.a_layout.threads if instruction.a_layout else 32
+    sizes = (
+        instruction.m * instruction.stored_k,
+        instruction.k * instruction.n,
+        instruction.m * instruction.n,
+    )
     a, b, c = (
-        ceil_div(size * row.blocks * element.bits, 32 * lanes)
-        for size, element in zip(sizes, (row.a_type, row.b_type, row.c_type), strict=True)
+        ceil_div(size * instruction.blocks * element.bits, 32 * lanes)
+        for size, element in zip(
+            sizes, (instruction.a_type, instruction.b_type, instruction.c_type), strict=True
+        )
     )
     # Whatever the shape, wmma keeps f16 operands in eight registers, with repeats.
-    return (8, 8, c) if row.family == "wmma" and row.a_type == F16 else (a, b, c)
+    return (8, 8, c) if instruction.family == "wmma" and instruction.a_type == F16 else (a, b, c)
 
 
-def _ptx_product(row: Instruction, a_words: int, b_words: int, c_registers: int) -> str:
+def _ptx_product(instruction: Instruction, a_words: int, b_words: int, c_registers: int) -> str:
     asm = Asm()
 
     def operand(name: str, words: int) -> str:
-        if row.a_type == F64:
+        if instruction.a_type == F64:
             return asm.vector(
                 "d", f"arch::bit_cast<Array<double, {words // 2}>>({name})[{{}}]", words // 2
             )
         return asm.vector(
             "r",
-            f"arch::round_to_tf32({name}[{{}}])" if row.a_type == TF32 else name + "[{}]",
+            f"arch::round_to_tf32({name}[{{}}])" if instruction.a_type == TF32 else name + "[{}]",
             words,
         )
 
-    c = asm.vector("+" + _REGISTERS.get(row.c_type, _WORD)[1], "c[{}]", c_registers)
+    c = asm.vector("+" + _REGISTERS.get(instruction.c_type, _WORD)[1], "c[{}]", c_registers)
     operands = [c, operand("a", a_words), operand("b", b_words), c]
-    if row.sparse:
+    if instruction.sparse:
         operands += [asm.bind("r", "index"), asm.bind("n", "kSet")]
 
-    shape = f"m{row.m}n{row.n}k{row.k}"
-    types = [row.c_type, row.a_type, row.b_type, row.c_type]
-    if row.family == "wmma":
+    shape = f"m{instruction.m}n{instruction.n}k{instruction.k}"
+    types = [instruction.c_type, instruction.a_type, instruction.b_type, instruction.c_type]
+    if instruction.family == "wmma":
         stem = f"wmma.mma.sync.aligned.row.col.{shape}"
-        types = types[::3] if row.a_type == F16 else types
+        if instruction.a_type == F16:
+            types = [instruction.c_type, instruction.c_type]  # PTX leaves f16 inputs unnamed.
     else:
-        stem = f"mma{'.sp::ordered_metadata' * row.sparse}.sync.aligned.{shape}.row.col"
+        sparse = ".sp::ordered_metadata" if instruction.sparse else ""
+        stem = f"mma{sparse}.sync.aligned.{shape}.row.col"
     return asm.statement(".".join([stem, *(each.short_name for each in types)]), operands)
 
 
-def _wmma_memory(row: Instruction, a_words: int, b_words: int, c_registers: int) -> str:
+def _wmma_memory(instruction: Instruction, a_words: int, b_words: int, c_registers: int) -> str:
     def statement(
         action: str, order: str, element: NumberType, constraint: str, length: int
     ) -> str:
         asm = Asm()
-        registers = asm.vector(constraint, action[-1].replace("d", "c") + "[{}]", length)
-        place = [f"[{asm.bind('r', 'start')}]", registers]
-        operands = [*(place if action == "store.d" else place[::-1]), asm.bind("r", "stride")]
-        mnemonic = f"wmma.{action}.sync.aligned.{order}.m{row.m}n{row.n}k{row.k}.shared"
+        variable = "c" if action == "store.d" else action.removeprefix("load.")
+        registers = asm.vector(constraint, variable + "[{}]", length)
+        address = f"[{asm.bind('r', 'start')}]"
+        operands = [address, registers] if action == "store.d" else [registers, address]
+        operands.append(asm.bind("r", "stride"))
+        shape = f"m{instruction.m}n{instruction.n}k{instruction.k}"
+        mnemonic = f"wmma.{action}.sync.aligned.{order}.{shape}.shared"
         return asm.statement(f"{mnemonic}.{element.short_name}", operands, touches_memory=True)
 
-    c_constraint = _REGISTERS.get(row.c_type, _WORD)[1]
+    c_constraint = _REGISTERS.get(instruction.c_type, _WORD)[1]
     return _WMMA_MEMORY.format(
-        load_a=statement("load.a", "row", row.a_type, "=r", a_words),
-        load_b=statement("load.b", "col", row.b_type, "=r", b_words),
-        load_c=statement("load.c", "row", row.c_type, "=" + c_constraint, c_registers),
-        store_columns=statement("store.d", "col", row.c_type, c_constraint, c_registers),
-        store_rows=statement("store.d", "row", row.c_type, c_constraint, c_registers),
+        load_a=statement("load.a", "row", instruction.a_type, "=r", a_words),
+        load_b=statement("load.b", "col", instruction.b_type, "=r", b_words),
+        load_c=statement("load.c", "row", instruction.c_type, "=" + c_constraint, c_registers),
+        store_columns=statement("store.d", "col", instruction.c_type, c_constraint, c_registers),
+        store_rows=statement("store.d", "row", instruction.c_type, c_constraint, c_registers),
     )
 
 
-def _vector(row: Instruction, element: NumberType, words: int) -> str:
+def _vector(instruction: Instruction, element: NumberType, words: int) -> str:
     """The C++ type in which a builtin takes `words` registers of `element`."""
     if element == F16:
-        scalar = "arch::StorageHalf" if row.family == "rdna" and row.sparse else "arch::Half"
+        scalar = (
+            "arch::StorageHalf"
+            if instruction.family == "rdna" and instruction.sparse
+            else "arch::Half"
+        )
     elif element == BF16:
-        scalar = "arch::BrainFloat" if row.targets == ("gfx950",) else "int16_t"
-    elif element.bits <= 8 and words == 2 and row.family == "mfma" and not row.sparse:
+        scalar = "arch::BrainFloat" if instruction.targets == ("gfx950",) else "int16_t"
+    elif (
+        element.bits <= 8 and words == 2 and instruction.family == "mfma" and not instruction.sparse
+    ):
         return "int64_t"
     else:
         scalar = _REGISTERS[element.stored if element.bits >= 32 else S32][0]
@@ -164,28 +185,37 @@ def _vector(row: Instruction, element: NumberType, words: int) -> str:
     return f"arch::Vector<{scalar}, {length}>" if length > 1 else scalar
 
 
-def _builtin_call(row: Instruction, a_words: int, b_words: int) -> str:
-    assert row.builtin
-    scaled = "_scale_" in row.builtin
+def _builtin_call(instruction: Instruction, a_words: int, b_words: int) -> str:
+    assert instruction.builtin
+    scaled = "_scale_" in instruction.builtin
 
     def operand(name: str, element: NumberType, words: int) -> str:
         if scaled:  # it takes eight words, and ignores those that a narrow format leaves
             name, words = f"padded<8>({name})", 8
-        value = f"arch::bit_cast<{_vector(row, element, words)}>({name})"
+        value = f"arch::bit_cast<{_vector(instruction, element, words)}>({name})"
         is_signed = str(element.significant_bits < element.bits).lower()
-        return f"{is_signed}, {value}" if row.family == "rdna" and element.integer else value
+        return (
+            f"{is_signed}, {value}" if instruction.family == "rdna" and element.integer else value
+        )
 
-    arguments = [operand("a", row.a_type, a_words), operand("b", row.b_type, b_words), "c"]
-    if row.sparse:
+    arguments = [
+        operand("a", instruction.a_type, a_words),
+        operand("b", instruction.b_type, b_words),
+        "c",
+    ]
+    if instruction.sparse:
         arguments.append("int32_t(index)")
     if scaled:
         # Scales that are the constant 0 select the form without scales, a factor of 1.
-        formats = (str(SCALED_FORMATS.index(each)) for each in (row.a_type, row.b_type))
+        formats = (
+            str(SCALED_FORMATS.index(each)) for each in (instruction.a_type, instruction.b_type)
+        )
         arguments += [*formats, "0", "0", "0", "0"]
-    elif row.family == "rdna":
-        arguments += ["false"] * row.a_type.integer  # sums wrap
-    elif row.sparse:
+    elif instruction.family == "rdna":
+        if instruction.a_type.integer:
+            arguments.append("false")  # The accumulator wraps, and does not saturate.
+    elif instruction.sparse:
         arguments += ["kCbsz", "kSet"]  # kSet is abid
     else:
         arguments += ["kCbsz", "kBlock < 0 ? 0 : kBlock", "0"]
-    return f"c = __builtin_amdgcn_{row.builtin}({', '.join(arguments)});"
+    return f"c = __builtin_amdgcn_{instruction.builtin}({', '.join(arguments)});"

@@ -39,19 +39,19 @@ def load(
     A sparse instruction's A comes from a SparseMatrix, or from an array of the kept values alone.
     A 6-bit operand may also come as bfloat16, which is rounded.
     """
-    row = resolve(instruction)
-    operand, what = operand_of(row, role), f"{role} of {row.name}"
+    instruction = resolve(instruction)
+    operand, what = operand_of(instruction, role), f"{role} of {instruction.name}"
     source = as_operand(array)
     if isinstance(source, Quantized):
         raise TypeError("A fragment has no scales. Load the Quantized's `.values`.")
     _require_type(source, operand, what)
     if not isinstance(source, SparseMatrix):
         start = _start(source.shape, operand.shape, offset, what)
-    elif row.sparse and role == "A":
+    elif instruction.sparse and role == "A":
         start = _start_among_kept(source, operand.shape, offset, what)
     else:
         raise TypeError(f"{what} is dense. Load the SparseMatrix's `.todense()`.")
-    return Fragment(_gather(operand, source, start), row, role)
+    return Fragment(_gather(operand, source, start), instruction, role)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -98,9 +98,12 @@ def load_index(
     `pattern` is a SparseMatrix, or an integer array that gives each kept value's position, 0 to 3,
     in its group of four. With several `sets`, set s is for the A that lies s tiles further along k.
     """
-    row = resolve(instruction)
-    require_index_sets(row, sets)
-    shape, what = (row.m, sets * row.stored_k), f"The index of {row.name} with {sets=}"
+    instruction = resolve(instruction)
+    require_index_sets(instruction, sets)
+    shape, what = (
+        (instruction.m, sets * instruction.stored_k),
+        f"The index of {instruction.name} with {sets=}",
+    )
     if isinstance(pattern, SparseMatrix):
         positions = _kept_positions(shape, pattern, _start_among_kept(pattern, shape, offset, what))
     else:
@@ -108,7 +111,7 @@ def load_index(
             pattern = jnp.asarray(pattern)
             positions = _slice(pattern, _start(pattern.shape, shape, offset, what), shape)
         _require_legal(positions)
-    return SparseIndex(_index_words(index_of(row), positions), row, sets)
+    return SparseIndex(_index_words(index_of(instruction), positions), instruction, sets)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -179,10 +182,10 @@ def _start_among_kept(
             f"{what} is sparse along its rows, but this matrix is along its columns. Pass its "
             "`.mT`, or prune with axis=-1."
         )
-    *outer, depth = _start(matrix.shape, (shape[0], 2 * shape[1]), offset, what)
-    if isinstance(depth, np.integer) and depth % 4:
-        raise ValueError(f"The offset {depth} along k splits a group. Use a multiple of 4.")
-    return [*outer, depth // 4 * 2]
+    *outer, k = _start(matrix.shape, (shape[0], 2 * shape[1]), offset, what)
+    if isinstance(k, np.integer) and k % 4:
+        raise ValueError(f"The offset {k} along k splits a group. Use a multiple of 4.")
+    return [*outer, k // 4 * 2]
 
 
 def _slice(array: jax.Array, start: Start, shape: tuple[int, ...]) -> jax.Array:

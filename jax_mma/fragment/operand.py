@@ -11,7 +11,7 @@ import numpy as np
 
 from jax_mma.isa.dtypes import NumberType
 from jax_mma.isa.instruction import Instruction
-from jax_mma.isa.layout import Digit, LaneLayout
+from jax_mma.isa.layout import LaneLayout, Mode
 
 Role = Literal["A", "B", "C"]
 ROLES: tuple[Role, ...] = ("A", "B", "C")
@@ -63,46 +63,71 @@ class Operand:
         return values.reshape(-1)[order.reshape(self.blocks, self.rows, self.columns)]
 
 
-def operand_of(row: Instruction, role: Role) -> Operand:
+def operand_of(instruction: Instruction, role: Role) -> Operand:
     if role == "A":
-        layout = row.a_layout or _by_rows(row.m, row.k)
-        return Operand(role, row.a_type, row.blocks, row.m, row.stored_k, layout)
+        layout = instruction.a_layout or _by_rows(instruction.m, instruction.k)
+        return Operand(
+            role,
+            instruction.a_type,
+            instruction.blocks,
+            instruction.m,
+            instruction.stored_k,
+            layout,
+        )
     if role == "B":
         return Operand(
-            role, row.b_type, row.blocks, row.k, row.n, row.b_layout or _b_in_memory(row)
+            role,
+            instruction.b_type,
+            instruction.blocks,
+            instruction.k,
+            instruction.n,
+            instruction.b_layout or _b_in_memory(instruction),
         )
     if role == "C":
-        layout = row.c_layout or _by_rows(row.m, row.n)
-        return Operand(role, row.c_type, row.blocks, row.m, row.n, layout)
+        layout = instruction.c_layout or _by_rows(instruction.m, instruction.n)
+        return Operand(
+            role, instruction.c_type, instruction.blocks, instruction.m, instruction.n, layout
+        )
     raise ValueError(f'Unknown role {role!r}. Use "A", "B" or "C", as in C += A @ B.')
 
 
-def index_of(row: Instruction) -> Operand:
+def index_of(instruction: Instruction) -> Operand:
     """The 4-bit indices of a sparse instruction, with a block for each index set."""
-    assert row.index_layout
-    threads, values = row.index_layout.thread_digits, row.index_layout.value_digits
-    sets = Digit(row.index_sets, blocks=1)
-    if row.family == "mfma":  # abid picks bits
+    assert instruction.index_layout
+    threads, values = instruction.index_layout.thread_modes, instruction.index_layout.value_modes
+    sets = Mode(instruction.index_sets, blocks=1)
+    if instruction.family == "mfma":  # abid picks bits
         values = (*values, sets)
     else:  # the selector picks among the lanes that the catalog gives the same elements
-        threads = tuple(sets if digit == Digit(row.index_sets) else digit for digit in threads)
-    return Operand("index", NIBBLE, row.index_sets, row.m, row.k // 4, LaneLayout(threads, values))
+        threads = tuple(sets if mode == Mode(instruction.index_sets) else mode for mode in threads)
+    return Operand(
+        "index",
+        NIBBLE,
+        instruction.index_sets,
+        instruction.m,
+        instruction.k // 4,
+        LaneLayout(threads, values),
+    )
 
 
-def set_modifier(row: Instruction) -> str:
+def set_modifier(instruction: Instruction) -> str:
     """The name of the argument that chooses an index set."""
-    return "abid" if row.builtin else "selector"
+    return "abid" if instruction.builtin else "selector"
 
 
 def _by_rows(rows: int, columns: int) -> LaneLayout:
-    return LaneLayout((), (Digit(columns, columns=1), Digit(rows, rows=1)))
+    return LaneLayout((), (Mode(columns, columns=1), Mode(rows, rows=1)))
 
 
-def _b_in_memory(row: Instruction) -> LaneLayout:
+def _b_in_memory(instruction: Instruction) -> LaneLayout:
     """wmma reads whole columns, and wgmma runs of 16 bytes."""
-    run = row.k if row.family == "wmma" else 128 // row.b_type.bits
-    digits = (Digit(run, rows=1), Digit(row.n, columns=1), Digit(row.k // run, rows=run))
-    return LaneLayout((), digits)
+    run = instruction.k if instruction.family == "wmma" else 128 // instruction.b_type.bits
+    modes = (
+        Mode(run, rows=1),
+        Mode(instruction.n, columns=1),
+        Mode(instruction.k // run, rows=run),
+    )
+    return LaneLayout((), modes)
 
 
 @cache

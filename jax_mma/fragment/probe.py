@@ -27,22 +27,26 @@ class Modifiers(NamedTuple):
     choice: int = 0  # AMD's abid or NVIDIA's selector
 
 
-def source(row: Instruction, modifiers: Modifiers, target: Target) -> KernelSource:
+def source(instruction: Instruction, modifiers: Modifiers, target: Target) -> KernelSource:
     members: Members = {
-        "kThreads": _threads(row, target),
+        "kThreads": _threads(instruction, target),
         "kCtasPerSm": 1,
-        "kN": row.n,
-        "kK": row.k,
-        **{f"k{role}Bytes": operand_of(row, role).nbytes for role in ROLES},
-        "kSet": modifiers.choice if row.sparse else 0,
-        "kBlock": 0 if row.sparse else modifiers.choice,
+        "kN": instruction.n,
+        "kK": instruction.k,
+        **{f"k{role}Bytes": operand_of(instruction, role).nbytes for role in ROLES},
+        "kSet": modifiers.choice if instruction.sparse else 0,
+        "kBlock": 0 if instruction.sparse else modifiers.choice,
         "kCbsz": modifiers.cbsz,
     }
-    if row.family == "wgmma":
-        header = wgmma_header(row, a_in_registers=True, a_transposed=False, b_transposed=False)
+    if instruction.family == "wgmma":
+        header = wgmma_header(
+            instruction, a_in_registers=True, a_transposed=False, b_transposed=False
+        )
         return instantiate("WgmmaProbe", ["fragment/wgmma.cuh"], members, header, target)
-    kernel = "WmmaProbe" if row.family == "wmma" else "RegisterProbe"
-    return instantiate(kernel, ["fragment/warp.cuh"], members, warp_instruction_header(row), target)
+    kernel = "WmmaProbe" if instruction.family == "wmma" else "RegisterProbe"
+    return instantiate(
+        kernel, ["fragment/warp.cuh"], members, warp_instruction_header(instruction), target
+    )
 
 
 def run(
@@ -54,14 +58,14 @@ def run(
     index: SparseIndex | None,
 ) -> jax.Array:
     """The values of the new C."""
-    row = c.instruction
+    instruction = c.instruction
     buffers = {"a": _packed(a), "b": _packed(b), "c": c.values}
     if index is not None:
         buffers["index"] = index.values
     names = [*buffers, "result"]
     launch = Launch(
         blocks=1,
-        threads=_threads(row, device.target),
+        threads=_threads(instruction, device.target),
         cluster_blocks=1,
         shared_bytes=sum(
             each.operand.nbytes for each in (a, b, c) if not each.operand.in_registers
@@ -70,14 +74,14 @@ def run(
             Pointer(name if name in names else None) for name in ("a", "b", "c", "index", "result")
         ],
     )
-    binary = device.compile(source(row, modifiers, device.target))
+    binary = device.compile(source(instruction, modifiers, device.target))
     result = jax.ShapeDtypeStruct(c.values.shape, c.dtype)
     call = jax.ffi.ffi_call(device.call_name, result, vmap_method="sequential")
     return call(*buffers.values(), record=record.encode(launch, binary, names), binary=binary)
 
 
-def _threads(row: Instruction, target: Target) -> int:
-    return row.c_layout.threads if row.c_layout else target.warp_threads
+def _threads(instruction: Instruction, target: Target) -> int:
+    return instruction.c_layout.threads if instruction.c_layout else target.warp_threads
 
 
 def _packed(fragment: Fragment) -> jax.Array:

@@ -24,7 +24,7 @@ from jax_mma.runtime.device import (
     register_call,
 )
 
-_MOST_SPARSE_CBSZ = 3
+_MAX_SPARSE_CBSZ = 3
 
 
 def mma(
@@ -62,46 +62,48 @@ def mma(
     return replace(c, values=_multiply(current_device(), modifiers, a, b, c, index))
 
 
-def _modifiers(row: Instruction, cbsz: int, abid: int, selector: int) -> Modifiers:
-    def checked(name: str, value: int, most: int) -> int:
+def _modifiers(instruction: Instruction, cbsz: int, abid: int, selector: int) -> Modifiers:
+    def checked(name: str, value: int, limit: int) -> int:
         if not isinstance(value, int | np.integer):
             raise TypeError(f"{name} is part of the instruction. Pass an int that is not traced.")
-        if not 0 <= value <= most:
-            remedy = f"Use 0 to {most}." if most else "Leave it out."
-            if name != "cbsz" and row.index_sets > 1 and not most:
-                remedy = f"Choose the index set with `{set_modifier(row)}`."
-            elif name == "abid" and row.family == "mfma" and row.blocks > 1:
+        if not 0 <= value <= limit:
+            remedy = f"Use 0 to {limit}." if limit else "Leave it out."
+            if name != "cbsz" and instruction.index_sets > 1 and not limit:
+                remedy = f"Choose the index set with `{set_modifier(instruction)}`."
+            elif name == "abid" and instruction.family == "mfma" and instruction.blocks > 1:
                 remedy = "It must be below 2**cbsz."
-            raise ValueError(f"{row.name} does not take {name}={value}. {remedy}")
+            raise ValueError(f"{instruction.name} does not take {name}={value}. {remedy}")
         return int(value)
 
-    if row.family != "mfma":
+    if instruction.family != "mfma":
         checked("cbsz", cbsz, 0)
         checked("abid", abid, 0)
-        return Modifiers(0, checked("selector", selector, row.index_sets - 1))
+        return Modifiers(0, checked("selector", selector, instruction.index_sets - 1))
     checked("selector", selector, 0)
-    cbsz = checked("cbsz", cbsz, _MOST_SPARSE_CBSZ if row.sparse else row.blocks.bit_length() - 1)
-    return Modifiers(cbsz, checked("abid", abid, (row.index_sets if row.sparse else 2**cbsz) - 1))
+    max_cbsz = _MAX_SPARSE_CBSZ if instruction.sparse else instruction.blocks.bit_length() - 1
+    cbsz = checked("cbsz", cbsz, max_cbsz)
+    choices = instruction.index_sets if instruction.sparse else 2**cbsz
+    return Modifiers(cbsz, checked("abid", abid, choices - 1))
 
 
 def _index_set(modifiers: Modifiers) -> int:
     return 0 if modifiers.cbsz else modifiers.choice
 
 
-def _check_index(row: Instruction, index: SparseIndex | None, modifiers: Modifiers) -> None:
-    if not row.sparse:
+def _check_index(instruction: Instruction, index: SparseIndex | None, modifiers: Modifiers) -> None:
+    if not instruction.sparse:
         if index is not None:
-            raise ValueError(f"{row.name} is dense and takes no index. Leave it out.")
+            raise ValueError(f"{instruction.name} is dense and takes no index. Leave it out.")
         return
-    if not isinstance(index, SparseIndex) or index.instruction != row:
+    if not isinstance(index, SparseIndex) or index.instruction != instruction:
         raise ValueError(
-            f"{row.name} needs its own index operand, but got {index!r}. Make it with "
+            f"{instruction.name} needs its own index operand, but got {index!r}. Make it with "
             "fragment.load_index."
         )
     index.check()
     if (chosen := _index_set(modifiers)) >= index.sets:
         raise ValueError(
-            f"{set_modifier(row)}={chosen} chooses a set that {index!r} lacks. Pass "
+            f"{set_modifier(instruction)}={chosen} chooses a set that {index!r} lacks. Pass "
             f"sets={chosen + 1} to fragment.load_index."
         )
 
@@ -118,7 +120,8 @@ def _multiply(device: Device, modifiers: Modifiers, *operands: Any) -> jax.Array
     )
     platform = "cpu"
     if device != current_stand_in():
-        register_call(platform := platform_of(device.target))
+        platform = platform_of(device.target)
+        register_call(platform)
     # Operands that are committed to the CPU take the product there, whatever the default device.
     return lax.platform_dependent(*operands, default=by_catalog, **{platform: on_device})
 
@@ -126,21 +129,23 @@ def _multiply(device: Device, modifiers: Modifiers, *operands: Any) -> jax.Array
 def _by_catalog(
     modifiers: Modifiers, a: Fragment, b: Fragment, c: Fragment, index: SparseIndex | None
 ) -> jax.Array:
-    row = c.instruction
-    sum_type = row.c_type if row.c_type.bits >= 32 else F32
+    instruction = c.instruction
+    accumulator_type = instruction.c_type if instruction.c_type.bits >= 32 else F32
 
     def blocks_of(fragment: Fragment) -> jax.Array:
-        blocks = fragment.operand.from_lanes(fragment.values.astype(sum_type.name))
+        blocks = fragment.operand.from_lanes(fragment.values.astype(accumulator_type.name))
         if fragment.operand.type == TF32:
             return lax.reduce_precision(blocks, 8, TF32.significant_bits - 1)
         return blocks
 
     left, right = blocks_of(a), blocks_of(b)
     if index is None:
-        group_starts = np.arange(row.blocks) >> modifiers.cbsz << modifiers.cbsz
+        group_starts = np.arange(instruction.blocks) >> modifiers.cbsz << modifiers.cbsz
         products = jnp.matmul(left[group_starts + modifiers.choice], right, precision="highest")
     else:
         # Only the rows of B that face a kept value are read, so NaN in the others does no harm.
-        depths = np.arange(row.stored_k) // 2 * 4 + positions_in(index, _index_set(modifiers))
-        products = jnp.einsum("bmk,bmkn->bmn", left, right[:, depths], precision="highest")
+        kept_k = np.arange(instruction.stored_k) // 2 * 4 + positions_in(
+            index, _index_set(modifiers)
+        )
+        products = jnp.einsum("bmk,bmkn->bmn", left, right[:, kept_k], precision="highest")
     return c.operand.to_lanes(products + blocks_of(c)).astype(c.dtype)

@@ -20,7 +20,7 @@ class _Registers:
     def __post_init__(self) -> None:
         if not isinstance(self.instruction, Instruction):
             raise TypeError(
-                f"{self.instruction!r} is not a row of the catalog. fragment.instruction finds one."
+                f"{self.instruction!r} is not an Instruction. fragment.instruction finds one."
             )
         self.check()
 
@@ -100,12 +100,15 @@ class SparseIndex(_Registers):
         return f"SparseIndex(sets={self.sets} of {self.instruction.name})"
 
 
-def require_index_sets(row: Instruction, sets: int) -> None:
-    if not row.sparse:
-        raise ValueError(f"{row.name} is dense and takes no index. Use a sparse instruction.")
-    if sets not in range(1, row.index_sets + 1):
+def require_index_sets(instruction: Instruction, sets: int) -> None:
+    if not instruction.sparse:
         raise ValueError(
-            f"The index of {row.name} cannot hold {sets} sets. Use from 1 to {row.index_sets}."
+            f"{instruction.name} is dense and takes no index. Use a sparse instruction."
+        )
+    if sets not in range(1, instruction.index_sets + 1):
+        raise ValueError(
+            f"The index of {instruction.name} cannot hold {sets} sets. "
+            f"Use from 1 to {instruction.index_sets}."
         )
 
 

@@ -14,4 +14,4 @@ def instructions(target: str | None = None) -> tuple[Instruction, ...]:
     if target is None:
         return _CATALOG
     name = target_named(target).name
-    return tuple(row for row in _CATALOG if name in row.targets)
+    return tuple(each for each in _CATALOG if name in each.targets)

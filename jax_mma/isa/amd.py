@@ -1,7 +1,7 @@
 """AMD's matrix instructions: MFMA and SMFMAC on CDNA, and WMMA and SWMMAC on RDNA4.
 
-A row is named after its mnemonic on the newest target that has it. Where one mnemonic serves
-several types, they follow after dots.
+An instruction is named after its mnemonic on the newest target that has it. Where one mnemonic
+serves several types, they follow after dots.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from itertools import product
 from jax_mma.isa import dtypes
 from jax_mma.isa.dtypes import BF16, E4M3, E5M2, F16, F32, F64, S8, S32, TF32, U8, NumberType
 from jax_mma.isa.instruction import Instruction
-from jax_mma.isa.layout import Digit, LaneLayout
+from jax_mma.isa.layout import LaneLayout, Mode
 
 _CDNA = ("gfx908", "gfx90a", "gfx942", "gfx950")
 _UP_TO_CDNA2, _FROM_CDNA2, _FROM_CDNA3 = _CDNA[:2], _CDNA[1:], _CDNA[2:]
@@ -23,7 +23,7 @@ _SPELLINGS = {S8: "i8", S32: "i32", TF32: "xf32"} | dict(
     zip(_OCP + _FNUZ, ("fp8", "bf8") * 2, strict=True)
 )
 
-# In the order of the scaled instructions' format codes.
+# These are in the order of the scaled instructions' format codes.
 SCALED_FORMATS = (E4M3, E5M2, dtypes.E2M3, dtypes.E3M2, dtypes.E2M1)
 
 
@@ -39,19 +39,19 @@ def _type_suffix(a: NumberType, b: NumberType) -> str:
     return f".{a.short_name}.{b.short_name}"
 
 
-def _input_layout(m: int, depth: int, run: int, *, lanes: int = 64, blocks: int = 1) -> LaneLayout:
-    """Lanes go through the rows, then the blocks, and then along the depth in runs."""
+def _input_layout(m: int, k: int, run: int, *, lanes: int = 64, blocks: int = 1) -> LaneLayout:
+    """Lanes go through the rows, then the blocks, and then along K in runs."""
     groups = lanes // (m * blocks)
     return LaneLayout(
-        (Digit(m, rows=1), Digit(blocks, blocks=1), Digit(groups, columns=run)),
-        (Digit(run, columns=1), Digit(depth // (groups * run), columns=groups * run)),
+        (Mode(m, rows=1), Mode(blocks, blocks=1), Mode(groups, columns=run)),
+        (Mode(run, columns=1), Mode(k // (groups * run), columns=groups * run)),
     )
 
 
 def _result_layout(m: int, run: int, *, lanes: int = 64, blocks: int = 1) -> LaneLayout:
     """Lanes go through the columns, and then down the rows in runs."""
     one_block = _input_layout(m, m, run, lanes=lanes).transposed
-    return LaneLayout(one_block.thread_digits, (*one_block.value_digits, Digit(blocks, blocks=1)))
+    return LaneLayout(one_block.thread_modes, (*one_block.value_modes, Mode(blocks, blocks=1)))
 
 
 def _mfma(
@@ -59,17 +59,18 @@ def _mfma(
 ) -> Instruction:
     c = S32 if a.integer else F64 if a == F64 else F32
     stem, types = f"mfma_{_spelling(c)}_{m}x{m}x{k}", _operand_spelling(a, b)
-    # Builtins and older mnemonics run the type on, and mark CDNA2's deeper bf16 with "_1k".
+    # Builtins and older mnemonics run the type on, and mark CDNA2's longer bf16 with "_1k".
     from_cdna3 = "gfx90a" not in targets
-    builtin = stem + "_" * from_cdna3 + types + "_1k" * (a == BF16 and targets == _FROM_CDNA2)
-    mnemonic = (
-        f"{stem}{f'_{blocks}b' * (blocks > 1)}_{types}" if targets != _UP_TO_CDNA2 else builtin
-    )
+    separator = "_" if from_cdna3 else ""
+    marker = "_1k" if a == BF16 and targets == _FROM_CDNA2 else ""
+    builtin = f"{stem}{separator}{types}{marker}"
+    block_count = f"_{blocks}b" if blocks > 1 else ""
+    mnemonic = builtin if targets == _UP_TO_CDNA2 else f"{stem}{block_count}_{types}"
     layout = _input_layout(m, k, k * m * blocks // 64, blocks=blocks)
-    # As on gfx942, or on the only generation that has it.
+    # Cycles are those of gfx942, or of the only generation that has the instruction.
     half_rate = a in (F32, F64) or targets == _UP_TO_CDNA2 or blocks > 1
     return Instruction(
-        name=f"v_{mnemonic}" + _type_suffix(a, b) * (a in _OCP + _FNUZ),
+        name=f"v_{mnemonic}" + (_type_suffix(a, b) if a in _OCP + _FNUZ else ""),
         family="mfma",
         m=m,
         n=m,
@@ -80,7 +81,7 @@ def _mfma(
         c_type=c,
         targets=targets,
         short_sums=a in _OCP,
-        cycles=m * (1 + half_rate),
+        cycles=2 * m if half_rate else m,
         builtin=builtin,
         a_layout=layout,
         b_layout=layout.transposed,
@@ -91,9 +92,9 @@ def _mfma(
 def _smfmac(m: int, k: int, a: NumberType, b: NumberType, targets: tuple[str, ...]) -> Instruction:
     c = S32 if a.integer else F32
     builtin = f"smfmac_{_spelling(c)}_{m}x{m}x{k}_{_operand_spelling(a, b)}"
-    lane_depth = k * m // 64
+    lane_k = k * m // 64
     return Instruction(
-        name=f"v_{builtin}" + _type_suffix(a, b) * (a in _OCP + _FNUZ),
+        name=f"v_{builtin}" + (_type_suffix(a, b) if a in _OCP + _FNUZ else ""),
         family="mfma",
         m=m,
         n=m,
@@ -103,15 +104,15 @@ def _smfmac(m: int, k: int, a: NumberType, b: NumberType, targets: tuple[str, ..
         b_type=b,
         c_type=c,
         targets=targets,
-        index_sets=32 // lane_depth,
+        index_sets=32 // lane_k,
         short_sums=a in _OCP,
         cycles=m,
         builtin=builtin,
-        a_layout=_input_layout(m, k // 2, lane_depth // 2),
-        # Runs of 16 bytes, so in gfx950's wide forms a lane's B does not face its own A.
+        a_layout=_input_layout(m, k // 2, lane_k // 2),
+        # B comes in runs of 16 bytes, so in gfx950's wide forms a lane's B does not face its own A.
         b_layout=_input_layout(m, k, 128 // b.bits).transposed,
         c_layout=_result_layout(m, 4),
-        index_layout=_input_layout(m, k // 4, lane_depth // 4),
+        index_layout=_input_layout(m, k // 4, lane_k // 4),
     )
 
 
@@ -131,7 +132,7 @@ def _scaled_mfma(m: int, a: NumberType, b: NumberType) -> Instruction:
         c_type=F32,
         targets=_CDNA4,
         short_sums=eight_bit,
-        cycles=m * (1 + eight_bit),
+        cycles=2 * m if eight_bit else m,
         builtin=builtin,
         a_layout=a_layout,
         b_layout=b_layout.transposed,
@@ -143,9 +144,10 @@ def _rdna(a: NumberType, b: NumberType, c: NumberType, sparse: bool) -> Instruct
     k = 32 if sparse else 16
     types = "iu8" if a.integer else _operand_spelling(a, b)
     mnemonic = f"{'swmmac' if sparse else 'wmma'}_{_spelling(c)}_16x16x{k}_{types}"
-    run = 64 // a.bits  # of stored values
+    # A run counts stored values.
+    run = 64 // a.bits
     return Instruction(
-        name=f"v_{mnemonic}" + _type_suffix(a, b) * a.integer,
+        name=f"v_{mnemonic}" + (_type_suffix(a, b) if a.integer else ""),
         family="rdna",
         m=16,
         n=16,
@@ -155,7 +157,7 @@ def _rdna(a: NumberType, b: NumberType, c: NumberType, sparse: bool) -> Instruct
         b_type=b,
         c_type=c,
         targets=_RDNA4,
-        builtin=f"{mnemonic}_w32" + "_gfx12" * (not sparse),
+        builtin=f"{mnemonic}_w32" + ("" if sparse else "_gfx12"),
         a_layout=_input_layout(16, 16, run, lanes=32),
         b_layout=_input_layout(16, k, run * k // 16, lanes=32).transposed,
         c_layout=_result_layout(16, 8, lanes=32),
@@ -164,7 +166,7 @@ def _rdna(a: NumberType, b: NumberType, c: NumberType, sparse: bool) -> Instruct
 
 
 def _cdna_instructions(m: int) -> Iterator[Instruction]:
-    """Depths are given for 16x16. The 32x32 form of each has half the depth."""
+    """K is given for 16x16. The 32x32 form of each has half that K."""
     dense = (
         (F32, 4, _CDNA),
         (F16, 16, _CDNA),

@@ -5,8 +5,11 @@ from math import prod
 from typing import NamedTuple
 
 
-class Digit(NamedTuple):
-    """One digit of a thread's or value's number, and how far a step of it moves."""
+class Mode(NamedTuple):
+    """One digit of a thread's or value's number: a shape and its strides, as in CuTe.
+
+    Each of its `size` values lies this many rows, columns and blocks beyond the one before.
+    """
 
     size: int
     rows: int = 0
@@ -22,35 +25,35 @@ class Element(NamedTuple):
 
 @dataclass(frozen=True)
 class LaneLayout:
-    """Thread and value numbers as mixed-radix digits, the least significant first.
+    """Thread and value numbers as mixed-radix numbers, the least significant mode first.
 
     A thread's values fill its registers in order, from the low bits up.
     """
 
-    thread_digits: tuple[Digit, ...]
-    value_digits: tuple[Digit, ...]
+    thread_modes: tuple[Mode, ...]
+    value_modes: tuple[Mode, ...]
 
     @property
     def threads(self) -> int:
-        return prod(digit.size for digit in self.thread_digits)
+        return prod(mode.size for mode in self.thread_modes)
 
     @property
     def values(self) -> int:
-        return prod(digit.size for digit in self.value_digits)
+        return prod(mode.size for mode in self.value_modes)
 
     @property
     def transposed(self) -> "LaneLayout":
-        def swapped(digits: tuple[Digit, ...]) -> tuple[Digit, ...]:
-            return tuple(each._replace(rows=each.columns, columns=each.rows) for each in digits)
+        def swapped(modes: tuple[Mode, ...]) -> tuple[Mode, ...]:
+            return tuple(each._replace(rows=each.columns, columns=each.rows) for each in modes)
 
-        return LaneLayout(swapped(self.thread_digits), swapped(self.value_digits))
+        return LaneLayout(swapped(self.thread_modes), swapped(self.value_modes))
 
     def element(self, thread: int, value: int) -> Element:
         number = thread + self.threads * value
         block = row = column = 0
-        for digit in self.thread_digits + self.value_digits:
-            number, steps = divmod(number, digit.size)
-            block += steps * digit.blocks
-            row += steps * digit.rows
-            column += steps * digit.columns
+        for mode in self.thread_modes + self.value_modes:
+            number, coordinate = divmod(number, mode.size)
+            block += coordinate * mode.blocks
+            row += coordinate * mode.rows
+            column += coordinate * mode.columns
         return Element(block, row, column)

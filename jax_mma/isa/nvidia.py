@@ -5,7 +5,7 @@ from itertools import product
 
 from jax_mma.isa.dtypes import BF16, E4M3, E5M2, F16, F32, F64, S8, S32, TF32, U8, NumberType
 from jax_mma.isa.instruction import Instruction
-from jax_mma.isa.layout import Digit, LaneLayout
+from jax_mma.isa.layout import LaneLayout, Mode
 from jax_mma.isa.target import TARGETS
 
 # The hardware has every multiple of 8. These are the widths that a kernel tile has.
@@ -16,7 +16,7 @@ _INTEGER_PAIRS = tuple(product((S8, U8), repeat=2))
 # Elsewhere the assembler accepts warp-level fp8, but converts it to f16.
 _FP8_TARGETS = ("sm_89", "sm_120")
 
-_QUADS = Digit(8, rows=1)  # a warp's lanes form eight quads, one for each row
+_QUADS = Mode(8, rows=1)  # a warp's lanes form eight quads, one for each row
 
 
 def _from(capability: int) -> tuple[str, ...]:
@@ -29,23 +29,21 @@ def _quad_layout(rows: int, columns: int, run: int) -> LaneLayout:
     Of 16 rows it holds two, eight apart. Of 64, each of four warps has 16.
     """
     return LaneLayout(
-        (Digit(4, columns=run), _QUADS, Digit(max(rows // 16, 1), rows=16)),
+        (Mode(4, columns=run), _QUADS, Mode(max(rows // 16, 1), rows=16)),
         (
-            Digit(run, columns=1),
-            Digit(min(rows // 8, 2), rows=8),
-            Digit(columns // (4 * run), columns=4 * run),
+            Mode(run, columns=1),
+            Mode(min(rows // 8, 2), rows=8),
+            Mode(columns // (4 * run), columns=4 * run),
         ),
     )
 
 
 def _index_layout(rows: int, bits: int) -> LaneLayout:
-    warps, lower_row = Digit(rows // 16, rows=16), Digit(2, rows=8)
+    warps, lower_row = Mode(rows // 16, rows=16), Mode(2, rows=8)
     if bits == 8:
-        return LaneLayout((lower_row, Digit(2, columns=8), _QUADS, warps), (Digit(8, columns=1),))
+        return LaneLayout((lower_row, Mode(2, columns=8), _QUADS, warps), (Mode(8, columns=1),))
     # Both pairs of a quad have a place for each index, and the selector picks a pair.
-    return LaneLayout(
-        (Digit(2, columns=4), Digit(2), _QUADS, warps), (Digit(4, columns=1), lower_row)
-    )
+    return LaneLayout((Mode(2, columns=4), Mode(2), _QUADS, warps), (Mode(4, columns=1), lower_row))
 
 
 def _name(family: str, shape: tuple[int, int, int], *types: NumberType) -> str:
@@ -53,7 +51,7 @@ def _name(family: str, shape: tuple[int, int, int], *types: NumberType) -> str:
     return "{}.m{}n{}k{}.".format(family, *shape) + ".".join(each.short_name for each in types)
 
 
-def _sum_type(a: NumberType) -> NumberType:
+def _accumulator_type(a: NumberType) -> NumberType:
     return S32 if a.integer else F64 if a == F64 else F32
 
 
@@ -68,11 +66,11 @@ def _mma(
 ) -> Instruction:
     """A warp's mma, or with 64 rows a warpgroup's wgmma."""
     m, n, k = shape
-    c = c or _sum_type(a)
+    c = c or _accumulator_type(a)
     family = "wgmma" if m == 64 else "mma"
     run = max(32 // a.bits, 1)
     return Instruction(
-        name=_name(family + ".sp" * sparse, shape, c, a, b),
+        name=_name(f"{family}.sp" if sparse else family, shape, c, a, b),
         family=family,
         m=m,
         n=n,
@@ -93,14 +91,14 @@ def _mma(
 
 def _volta_mma(c: NumberType) -> Instruction:
     """Product q belongs to lanes 4q to 4q + 3, with rows 0 to 3, and to the four lanes 16 later."""
-    upper_digits = (Digit(4, blocks=1), Digit(2, rows=4))
-    a_layout = LaneLayout((Digit(4, rows=1), *upper_digits), (Digit(4, columns=1),))
+    upper_modes = (Mode(4, blocks=1), Mode(2, rows=4))
+    a_layout = LaneLayout((Mode(4, rows=1), *upper_modes), (Mode(4, columns=1),))
     if c == F16:
-        c_layout = LaneLayout(a_layout.thread_digits, (Digit(8, columns=1),))
+        c_layout = LaneLayout(a_layout.thread_modes, (Mode(8, columns=1),))
     else:
         c_layout = LaneLayout(
-            (Digit(2, rows=1), Digit(2, columns=2), *upper_digits),
-            (Digit(2, columns=1), Digit(2, rows=2), Digit(2, columns=4)),
+            (Mode(2, rows=1), Mode(2, columns=2), *upper_modes),
+            (Mode(2, columns=1), Mode(2, rows=2), Mode(2, columns=4)),
         )
     return Instruction(
         name=_name("mma", (8, 8, 4), c, F16, F16),

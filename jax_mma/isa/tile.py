@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import cache
 
 from jax_mma.isa.instruction import Instruction
-from jax_mma.isa.layout import Digit, LaneLayout
+from jax_mma.isa.layout import LaneLayout, Mode
 
 
 @dataclass(frozen=True)
 class WarpTile:
-    """An m by n tile that `repeats` instructions, or sets of passes, carry `k` deeper.
+    """An m by n by k product, made of `repeats` instructions or sets of passes along k.
 
     B is given as n by k, like A. The values of repeat r follow those of repeat r - 1.
     """
@@ -25,58 +25,68 @@ class WarpTile:
 
 
 @cache
-def warp_tile(row: Instruction, repeats: int = 1) -> WarpTile:
-    assert row.a_layout and row.b_layout and row.c_layout
-    m, a, b, c = row.m, row.a_layout, row.b_layout.transposed, row.c_layout
+def warp_tile(instruction: Instruction, repeats: int = 1) -> WarpTile:
+    assert instruction.a_layout and instruction.b_layout and instruction.c_layout
+    m, a, b, c = (
+        instruction.m,
+        instruction.a_layout,
+        instruction.b_layout.transposed,
+        instruction.c_layout,
+    )
     side = 1
-    if row.blocks > 1 and row.family == "mfma":
+    if instruction.blocks > 1 and instruction.family == "mfma":
         # Pass p broadcasts block p of A to all blocks of B.
-        side = row.blocks
-        a, b = (_placed(each, Digit(side, rows=m)) for each in (a, b))
-        c = _placed(c, Digit(side, columns=m))
-        c = LaneLayout(c.thread_digits, (*c.value_digits, Digit(side, rows=m)))
-    elif row.blocks > 1:
+        side = instruction.blocks
+        a, b = (_placed(each, Mode(side, rows=m)) for each in (a, b))
+        c = _placed(c, Mode(side, columns=m))
+        c = LaneLayout(c.thread_modes, (*c.value_modes, Mode(side, rows=m)))
+    elif instruction.blocks > 1:
         # Volta's four products are the quarters of a tile.
         side = 2
-        a, b = _placed(a, Digit(2, rows=m), Digit(2)), _placed(b, Digit(2), Digit(2, rows=m))
-        c = _placed(c, Digit(2, rows=m), Digit(2, columns=m))
-    index = row.index_layout and _repeated(row.index_layout, repeats)
+        a, b = _placed(a, Mode(2, rows=m), Mode(2)), _placed(b, Mode(2), Mode(2, rows=m))
+        c = _placed(c, Mode(2, rows=m), Mode(2, columns=m))
+    index = instruction.index_layout and _repeated(instruction.index_layout, repeats)
     a, b = _repeated(a, repeats), _repeated(b, repeats)
-    return WarpTile(m * side, row.n * side, row.k * repeats, repeats, a, b, c, index)
+    return WarpTile(
+        m * side, instruction.n * side, instruction.k * repeats, repeats, a, b, c, index
+    )
 
 
 def run_length(layout: LaneLayout) -> int:
     """How many successive values of a thread are neighbours in a row."""
     run = 1
-    for digit in layout.value_digits:
-        if digit.size > 1 and (digit.rows or digit.columns != run):
+    for mode in layout.value_modes:
+        if mode.size > 1 and (mode.rows or mode.columns != run):
             break
-        run *= digit.size
+        run *= mode.size
     return run
 
 
-def can_repeat(row: Instruction) -> bool:
+def can_repeat(instruction: Instruction) -> bool:
     """Whether each lane holds one run of each operand, all at the same place along k.
 
     Sums do not depend on the order of k, so such a lane may load one longer run and feed several
     instructions from it.
     """
-    tile = warp_tile(row)
+    tile = warp_tile(instruction)
     return all(run_length(each) == each.values for each in (tile.a, tile.b))
 
 
-def _placed(layout: LaneLayout, *places: Digit) -> LaneLayout:
-    """Replaces the digit that counts blocks with digits that say where each block lies."""
+def _placed(layout: LaneLayout, *places: Mode) -> LaneLayout:
+    """Replaces the mode that counts blocks with modes that say where each block lies."""
 
-    def replaced(digits: tuple[Digit, ...]) -> tuple[Digit, ...]:
-        counting = (digit for digit in digits if digit.size > 1)
-        return tuple(new for digit in counting for new in (places if digit.blocks else (digit,)))
+    def replaced(modes: tuple[Mode, ...]) -> tuple[Mode, ...]:
+        result: list[Mode] = []
+        for mode in modes:
+            if mode.size > 1:
+                result += places if mode.blocks else [mode]
+        return tuple(result)
 
-    return LaneLayout(replaced(layout.thread_digits), replaced(layout.value_digits))
+    return LaneLayout(replaced(layout.thread_modes), replaced(layout.value_modes))
 
 
 def _repeated(layout: LaneLayout, repeats: int) -> LaneLayout:
     return LaneLayout(
-        tuple(digit._replace(columns=digit.columns * repeats) for digit in layout.thread_digits),
-        (*layout.value_digits, Digit(repeats, columns=layout.values)),
+        tuple(mode._replace(columns=mode.columns * repeats) for mode in layout.thread_modes),
+        (*layout.value_modes, Mode(repeats, columns=layout.values)),
     )

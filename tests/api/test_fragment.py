@@ -390,7 +390,7 @@ REFUSALS = {
     'Unknown role .D.. Use "A"': lambda: fragment.load(HALVES, DENSE, "D"),
     r"is float32, but the array is float16.*astype": lambda: fragment.load(HALVES, DENSE, "C"),
     "after the array": lambda: fragment.load(DENSE, HALVES, "A"),
-    "not a row of the catalog": lambda: fragment.Fragment(HALVES, DENSE, "A"),
+    "not an Instruction": lambda: fragment.Fragment(HALVES, DENSE, "A"),
     "cannot take a tile": lambda: fragment.store(zeros(DENSE, "A"), jax_mma.prune(HALVES), (0, 0)),
     "jax_enable_x64": lambda: fragment.load(np.ones((8, 4)), "mma.m8n8k4.f64.f64.f64", "A"),
     r"\(16, 8\), but .* Pass an `offset`": lambda: fragment.load(HALVES, DENSE, "B"),
