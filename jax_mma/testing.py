@@ -36,6 +36,8 @@ _FP8_SUM_UNIT = 2.0**-13
 _FP8_PROMOTION_DEPTH = 128
 
 
+# The reference is calculated on the host.
+@jax.transfer_guard("allow")
 def assert_matmul_close(actual: Any, a: Any, b: Any, **options: Any) -> None:
     """Asserts that `actual` is `jax_mma.matmul(a, b, **options)`, as closely as its types allow.
 

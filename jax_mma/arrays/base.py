@@ -1,9 +1,10 @@
 """What sparse, packed and quantized matrices have in common."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from math import prod
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax.typing import DTypeLike
 
 # For each axis of a leaf, the logical axis that it follows, or None for one inside a block.
 LeafAxes = tuple[int | None, ...]
+Node = TypeVar("Node")
 
 
 class StructuredMatrix(ABC):
@@ -37,11 +39,19 @@ class StructuredMatrix(ABC):
         """The same stack with each matrix transposed."""
 
     @abstractmethod
-    def todense(self) -> jax.Array: ...
+    def expanded(self) -> jax.Array:
+        """`todense` without the checks."""
 
     @abstractmethod
     def leaf_axes(self) -> list[LeafAxes]:
         """In the order of `jax.tree.leaves`."""
+
+    def checked(self) -> Self:
+        """The matrix to calculate with. Raises if its leaves no longer make one."""
+        return self
+
+    def todense(self) -> jax.Array:
+        return self.checked().expanded()
 
     @property
     def ndim(self) -> int:
@@ -86,6 +96,58 @@ def check_single(value: object) -> None:
         raise TypeError(
             f"Expected one matrix, but got a {type(value).__name__}. Call this for each of its "
             "entries."
+        )
+
+
+def exportable(node_type: type[Node]) -> type[Node]:
+    """Lets `jax.export` serialize a pytree node whose static data is a flat tuple."""
+    return jax.export.register_pytree_node_serialization(
+        node_type,
+        serialized_name=f"jax_mma.{node_type.__name__}",
+        serialize_auxdata=lambda static: json.dumps(static).encode(),
+        deserialize_auxdata=lambda data: tuple(json.loads(data)),
+    )
+
+
+def as_array(value: Any, *, exact: bool = False) -> jax.Array:
+    """`jnp.asarray`, but it refuses 64-bit numbers that would wrap or overflow in 32 bits.
+
+    With `exact`, it also refuses to round them.
+    """
+    check_single(value)
+    if isinstance(value, np.ndarray | np.generic):
+        dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+        if dtype != value.dtype:
+            value = _narrowed(np.asarray(value), dtype, exact)
+    return jnp.asarray(value)
+
+
+def _narrowed(wide: Any, dtype: np.dtype[Any], exact: bool) -> Any:
+    with np.errstate(over="ignore"):
+        narrow = wide.astype(dtype)
+    if exact or np.issubdtype(dtype, np.integer):
+        lost = (narrow != wide) & ~np.isnan(wide)
+    else:
+        lost = np.isinf(narrow) & np.isfinite(wide)
+    if lost.any():
+        raise ValueError(
+            f"With jax_enable_x64 off, {wide.dtype} becomes {dtype}, which would change "
+            f"{wide[lost][0]} to {narrow[lost][0]}. Turn it on, or convert the array yourself."
+        )
+    return narrow
+
+
+def check_integers(name: str, leaf: Any) -> None:
+    """Refuses a leaf of codes that an optimizer or a tree-wide cast has turned into floats.
+
+    JAX also fills trees with shardings, shapes and summaries such as norms, which pass.
+    """
+    is_array = isinstance(leaf, jax.Array | np.ndarray) and leaf.ndim > 1
+    if is_array and leaf.dtype.kind not in "iu" and jnp.issubdtype(leaf.dtype, jnp.inexact):
+        raise ValueError(
+            f"The matrix's {name} are {leaf.dtype}, as after a cast of every leaf or an "
+            "optimizer's step, but they are codes that no arithmetic may touch. Cast with `astype` "
+            "or only the float leaves, and give an optimizer only `.values` or `.scale`."
         )
 
 

@@ -14,7 +14,14 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_mma.arrays import fp6
-from jax_mma.arrays.base import LeafAxes, StructuredMatrix, bits_of, reshape_axes
+from jax_mma.arrays.base import (
+    LeafAxes,
+    StructuredMatrix,
+    bits_of,
+    check_integers,
+    exportable,
+    reshape_axes,
+)
 from jax_mma.plan.problem import block_values
 
 _STATIC = {"static": True}
@@ -29,6 +36,10 @@ class BlockedMatrix(StructuredMatrix):
     packed_type: str | None = field(default=None, metadata=_STATIC)  # if `values` holds its bytes
 
     depth_per_value: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        if self.packed_type:
+            check_integers("packed values", self.values)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -51,6 +62,22 @@ class BlockedMatrix(StructuredMatrix):
         """False after a cast of the leaves themselves to a type with another block size."""
         return self._block_values == block_values(bits_of(self.dtype))
 
+    @property
+    def padding_matters(self) -> bool:
+        """Kernels multiply the padding by zeros, which hides any number but NaN and infinity."""
+        is_inexact = jnp.issubdtype(self.values.dtype, jnp.inexact)
+        return self.padding > 0 and is_inexact and bits_of(self.dtype) >= 8
+
+    def with_zero_padding(self) -> Self:
+        """Clears whatever a function of all the values has written into the padding."""
+        blocks, _, length = self.values.shape[-3:]
+        position = jnp.arange(blocks * length).reshape(blocks, 1, length)
+        if length == _FOUR_BIT_BLOCK:
+            position = _in_four_bit_order(position)
+        is_value = position < self.shape[self.axis] // self.depth_per_value
+        is_value = jnp.expand_dims(is_value, range(self.ndim - 2))
+        return replace(self, values=jnp.where(is_value, self.values, jnp.zeros((), self.dtype)))
+
     def leaf_axes(self) -> list[LeafAxes]:
         blocked = self.ndim + self.axis
         return [(*range(self.ndim - 2), blocked, 2 * self.ndim - 3 - blocked, None)]
@@ -60,6 +87,7 @@ class BlockedMatrix(StructuredMatrix):
         length = self.values.shape[-1]
         return length * 8 // 6 if self.packed_type else length
 
+    @jax.jit
     def stored_values(self) -> jax.Array:
         """The values in natural order, as [..., stored depth, extent], without the padding."""
         blocks = fp6.unpack(self.values, self.dtype) if self.packed_type else self.values
@@ -78,9 +106,7 @@ def blocked_fields(stored: jax.Array, dtype: DTypeLike, depth_per_value: int) ->
     stored = pad_depth(stored, padding)
     blocks = reshape_axes(stored, -2, -1, stored.shape[-2] // length, length).mT
     if length == _FOUR_BIT_BLOCK:
-        # Value 8i + 2t + j becomes nibble 4j + i of word t. Lane t of a quad then widens its
-        # pairs from that one word with a shift and a mask each.
-        blocks = _permute(blocks, (4, 4, 2), source=-3, destination=-1)
+        blocks = _in_four_bit_order(blocks)
     return {
         "values": fp6.pack(blocks, dtype) if packed else blocks.astype(dtype),
         "padding": padding * depth_per_value,
@@ -100,6 +126,14 @@ def pad_depth(array: jax.Array, padding: int) -> jax.Array:
     return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, padding), (0, 0)])
 
 
+def _in_four_bit_order(blocks: jax.Array) -> jax.Array:
+    """Value 8i + 2t + j becomes nibble 4j + i of word t.
+
+    Lane t of a quad then widens its pairs from that one word, with a shift and a mask for each.
+    """
+    return _permute(blocks, (4, 4, 2), source=-3, destination=-1)
+
+
 def _permute(
     blocks: jax.Array, digits: tuple[int, ...], source: int, destination: int
 ) -> jax.Array:
@@ -107,13 +141,14 @@ def _permute(
     return moved.reshape(blocks.shape)
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PackedMatrix(BlockedMatrix):
     """A dense matrix of 6-bit floats. `todense` gives their values exactly, as bf16."""
 
     @jax.jit
-    def todense(self) -> jax.Array:
+    def expanded(self) -> jax.Array:
         values = self.stored_values()
         return values if self.axis == -2 else values.mT
 

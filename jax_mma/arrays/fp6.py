@@ -30,13 +30,15 @@ def nearest(values: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
 def _encode(values: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
     info = ml_dtypes.finfo(dtype)
     values = values.astype(jnp.float32)
-    magnitude = jnp.minimum(jnp.abs(values), float(info.max))
+    # The type has no NaN, whose exponent would spill into the neighbouring codes.
+    magnitude = jnp.where(jnp.isnan(values), 0, jnp.minimum(jnp.abs(values), float(info.max)))
     exponent = jnp.maximum(
         (lax.bitcast_convert_type(magnitude, jnp.int32) >> 23) - 127, info.minexp
     )
     # The significand includes the implicit bit, which adds the 1 that the exponent field lacks.
     significand = jnp.round(magnitude * _power_of_two(info.nmant - exponent)).astype(jnp.int32)
-    return ((exponent - info.minexp) << info.nmant) + significand + _SIGN * jnp.signbit(values)
+    sign = _SIGN * jnp.signbit(values).astype(jnp.int32)
+    return sign + ((exponent - info.minexp) << info.nmant) + significand
 
 
 def _decode(codes: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
@@ -55,8 +57,10 @@ def _regroup(fields: jax.Array, from_bits: int, to_bits: int) -> jax.Array:
     """Cuts the same string of bits, 24 at a time, into fields of another width."""
     words = fields.shape[-1] * from_bits // 24
     fields = reshape_axes(fields, -1, 0, words, 24 // from_bits)
-    joined = jnp.sum(
-        fields << np.arange(0, 24, from_bits, dtype=np.int32), -1, jnp.int32, keepdims=True
-    )
-    cut = (joined >> np.arange(0, 24, to_bits, dtype=np.int32)) & (2**to_bits - 1)
+
+    def shifts(bits: int) -> jax.Array:
+        return jnp.arange(0, 24, bits, dtype=jnp.int32).reshape(*[1] * (fields.ndim - 1), -1)
+
+    joined = jnp.sum(fields << shifts(from_bits), -1, jnp.int32, keepdims=True)
+    cut = (joined >> shifts(to_bits)) & (2**to_bits - 1)
     return reshape_axes(cut, -2, 0, words * 24 // to_bits)

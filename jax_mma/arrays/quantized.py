@@ -1,7 +1,7 @@
 """Narrow values with the scales that restore their size."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
 from math import prod
@@ -19,8 +19,10 @@ from jax_mma.arrays.base import (
     LeafAxes,
     Operand,
     StructuredMatrix,
+    as_array,
     bits_of,
-    check_single,
+    check_integers,
+    exportable,
     is_concrete,
     leaf_axes,
     matrix_axis,
@@ -40,6 +42,7 @@ _CHILDREN = ("values", "scale", "zero_point", "global_scale", "permutation")
 UnevenBlock = tuple[int | None, int | None]
 
 
+@exportable
 @jax.tree_util.register_pytree_with_keys_class
 class Quantized(StructuredMatrix):
     """Stands for `(values - zero_point) * scale * global_scale`.
@@ -74,7 +77,9 @@ class Quantized(StructuredMatrix):
     ) -> None:
         if isinstance(values, Quantized):
             raise TypeError("The values are quantized already. Multiply the two scales instead.")
-        self.values, self.scale = as_operand(values), _as_scale(scale, "scale")
+        self.values, self.scale = _as_matrix(values), _as_scale(scale, "scale")
+        if not _is_real(self.dtype):
+            raise TypeError(f"The values are {self.dtype}. Give the two parts a matrix each.")
         self.zero_point = self.global_scale = self.permutation = None
         if zero_point is not None:
             self.scale, self.zero_point = _with_zero_point(self.scale, zero_point, self.dtype)
@@ -141,8 +146,32 @@ class Quantized(StructuredMatrix):
         children = {name: transposed(getattr(self, name)) for name in _CHILDREN[1:]}
         return self.replace(values=self.values.mT, uneven_block=self.uneven_block[::-1], **children)
 
+    def checked(self) -> Self:
+        values = self.values.checked() if isinstance(self.values, StructuredMatrix) else self.values
+        if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self)):
+            return self
+        self._check_shard()
+        values, scale = jax.tree.map(_refusing_narrow_gradient, (values, self.scale))
+        return self.replace(values=values, scale=scale)
+
+    def _check_shard(self) -> None:
+        """Beside a shard of the values, whole scales would seem to cover smaller groups."""
+        values, scale = (
+            jax.typeof(jax.tree.leaves(each)[0]).manual_axis_type.varying
+            for each in (self.values, self.scale)
+        )
+        if not values - scale:
+            return
+        counts = zip(self.scale.shape, self.shape, strict=False)
+        if any(count not in (1, size) for count, size in counts):
+            raise ValueError(
+                f"The values vary over the mesh axes {set(values - scale)}, but their group scales "
+                f"do not. {_CUT_BLOCKS} If every shard does use all the scales, mark them as "
+                "varying with `lax.pcast`."
+            )
+
     @jax.jit
-    def todense(self) -> jax.Array:
+    def expanded(self) -> jax.Array:
         """The matrix in float32, in its logical order."""
         return self.dequantized(jnp.float32)
 
@@ -192,9 +221,11 @@ class Quantized(StructuredMatrix):
 
     @classmethod
     def tree_unflatten(cls, uneven_block: UnevenBlock, children: Sequence[Any]) -> Self:
-        """Unchecked, because JAX fills trees with all kinds of objects."""
+        """Checks little, because JAX fills trees with all kinds of objects."""
         quantized = object.__new__(cls)
         vars(quantized).update(zip(_CHILDREN, children, strict=True), uneven_block=uneven_block)
+        check_integers("zero points", quantized.zero_point)
+        check_integers("permuted positions", quantized.permutation)
         return quantized
 
     def __repr__(self) -> str:
@@ -212,6 +243,35 @@ _CUT_BLOCKS = (
     "Slice or shard a Quantized only between its blocks of scales. For any other split, multiply "
     "it outside shard_map."
 )
+
+
+def _without_derivative(message: str) -> Callable[[jax.Array], jax.Array]:
+    """The identity, as a function that raises when it is differentiated."""
+
+    def refuse(primals: Any, tangents: Any) -> NoReturn:
+        raise TypeError(message)
+
+    identity = jax.custom_jvp(lambda array: array)
+    identity.defjvp(refuse)
+    return identity
+
+
+# The true derivative, through the scale alone, would silently train almost nothing.
+_before_rounding = _without_derivative(
+    "quantize has no useful derivative, because rounding is flat. Pass it "
+    "`jax.lax.stop_gradient(w)`. To train through it, multiply by "
+    "`w + jax.lax.stop_gradient(q.todense() - w)`, where `q` is that result."
+)
+_narrow_constant = _without_derivative(
+    "The gradient of a Quantized's values or scales would have their type, a float of 8 bits or "
+    "fewer, where most of it underflows. Keep the matrix out of what is differentiated, and train "
+    "a dense master copy, or float32 scales with `q.replace(scale=scale)`."
+)
+
+
+def _refusing_narrow_gradient(leaf: Any) -> Any:
+    is_narrow_float = jnp.issubdtype(leaf.dtype, jnp.floating) and bits_of(leaf.dtype) <= 8
+    return _narrow_constant(leaf) if is_narrow_float and isinstance(leaf, jax.core.Tracer) else leaf
 
 
 def _full_rank(shape: tuple[int, ...], ndim: int) -> tuple[int, ...]:
@@ -260,7 +320,7 @@ def _uneven_block(
 
 
 def _as_scale(value: Any, name: str) -> Any:
-    scale = as_operand(value)
+    scale = _as_matrix(value)
     if isinstance(scale, StructuredMatrix) or not _is_real(scale.dtype):
         raise TypeError(f"{name} must be an array of real numbers, but it is {scale!r}.")
     return scale if jnp.issubdtype(scale.dtype, jnp.floating) else scale.astype(jnp.float32)
@@ -268,7 +328,7 @@ def _as_scale(value: Any, name: str) -> Any:
 
 def _with_zero_point(scale: Any, zero_point: Any, dtype: np.dtype[Any]) -> tuple[Any, Any]:
     """The two in one shape, with the zero point in the values' type."""
-    zero_point = as_operand(zero_point)
+    zero_point = _as_matrix(zero_point)
     if not (jnp.issubdtype(dtype, jnp.integer) and jnp.issubdtype(zero_point.dtype, jnp.integer)):
         raise TypeError(
             f"A zero point and its values are integers, but these are {zero_point.dtype} and "
@@ -304,7 +364,7 @@ def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
 
 
 def _as_permutation(value: Any, values: Any) -> Any:
-    permutation = as_operand(value)
+    permutation = _as_matrix(value)
     shape = permutation.shape
     axis = -2 if len(shape) > 1 and shape[-1] == 1 else -1
     fits = (
@@ -376,14 +436,17 @@ def widened(operand: Operand, dtype: DTypeLike) -> jax.Array:
 
 
 def as_operand(value: Any, axis: int = -2) -> Any:
-    """An array, a structured matrix, or a shape and type. 6-bit values are packed along `axis`."""
+    """An array, a checked matrix, or a shape and type. 6-bit values are packed along `axis`."""
+    return value.checked() if isinstance(value, StructuredMatrix) else _as_matrix(value, axis)
+
+
+def _as_matrix(value: Any, axis: int = -2) -> Any:
     if isinstance(value, StructuredMatrix | jax.ShapeDtypeStruct):
         return value
-    check_single(value)
     if hasattr(value, "dtype") and bits_of(value.dtype) == 6:
-        widened = jnp.asarray(value.astype(jnp.bfloat16))
-        return pack(widened, value.dtype, axis) if value.ndim >= 2 else widened
-    return jnp.asarray(value)
+        carried = jnp.asarray(value.astype(jnp.bfloat16))
+        return pack(carried, value.dtype, axis) if value.ndim >= 2 else carried
+    return as_array(value)
 
 
 def quantize(
@@ -408,7 +471,7 @@ def quantize(
     """
     if isinstance(x, Quantized):
         raise TypeError("The matrix is quantized already. To change that, pass its `.todense()`.")
-    operand = as_operand(x)
+    operand = _as_matrix(x)
     if isinstance(dtype, str) and dtype in _NICKNAMES:
         raise ValueError(f"There are several {dtype} types. Name one, such as {_NICKNAMES[dtype]}.")
     dtype, scale_dtype = np.dtype(dtype), np.dtype(scale_dtype)
@@ -481,21 +544,6 @@ def _quantize(
     return sparse if x.axis == -2 else sparse.mT
 
 
-@jax.custom_jvp
-def _without_derivative(dense: jax.Array) -> jax.Array:
-    return dense
-
-
-@_without_derivative.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
-    """The true one, through the scale alone, would silently train almost nothing."""
-    raise TypeError(
-        "quantize has no useful derivative, because rounding is flat. Pass it "
-        "`jax.lax.stop_gradient(w)`. To train through it, multiply by "
-        "`w + jax.lax.stop_gradient(q.todense() - w)`, where `q` is that result."
-    )
-
-
 def _quantize_dense(
     dense: jax.Array,
     dtype: np.dtype[Any],
@@ -505,7 +553,7 @@ def _quantize_dense(
     symmetric: bool,
 ) -> Quantized:
     """6-bit values are left unpacked."""
-    dense = _without_derivative(dense.astype(jnp.float32))
+    dense = _before_rounding(dense.astype(jnp.float32))
     matrix_axes = tuple(range(-min(dense.ndim, 2), 0))
     block_shape = [1] * dense.ndim
     for each in matrix_axes if axis is None else (axis,):
@@ -518,12 +566,12 @@ def _quantize_dense(
         return _grouped(array, axis, group_size).max(axis, initial=0)
 
     if symmetric:
-        step = block_max(jnp.abs(dense)) / _largest_value(dtype)
+        step = _step(block_max(jnp.abs(dense)), _largest_value(dtype))
     else:
         above, below = block_max(dense), block_max(-dense)
         steps = 2 ** bits_of(dtype) - 1
         # Halved first, because the width of the range could overflow.
-        step = (above / 2 + below / 2) / (steps / 2)
+        step = _step(above / 2 + below / 2, steps / 2)
 
     global_scale = None
     if scale_dtype == jnp.float8_e4m3fn:
@@ -563,13 +611,17 @@ def _global_scale_for(step: jax.Array, matrix_axes: tuple[int, ...]) -> jax.Arra
 
 def scale_for(largest: jax.Array, dtype: np.dtype[Any], scale_dtype: np.dtype[Any]) -> jax.Array:
     """The least scale that brings magnitudes up to `largest` into the range of `dtype`."""
-    return _rounded_up(largest / _largest_value(dtype), scale_dtype)
+    return _rounded_up(_step(largest, _largest_value(dtype)), scale_dtype)
+
+
+def _step(width: jax.Array, steps: float) -> jax.Array:
+    # Some backends flush subnormals, which would make a tiny step look like that of all zeros.
+    return jnp.where(width == 0, 0, jnp.maximum(width / steps, _FLOAT32.smallest_normal))
 
 
 def _rounded_up(step: jax.Array, scale_dtype: np.dtype[Any]) -> jax.Array:
     """`step` as a scale. It is rounded up, so that the largest value does not saturate."""
-    # Some backends flush subnormals, which would turn a tiny scale into a division by zero.
-    scale = jnp.where(step == 0, 1, jnp.maximum(step, _FLOAT32.smallest_normal))
+    scale = jnp.where(step == 0, 1, step)
     if scale_dtype == jnp.float8_e4m3fn:
         # Its subnormals are evenly spaced, and have fewer bits than the mask below keeps.
         spacing = float(_E4M3.smallest_subnormal)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Self
+from weakref import WeakValueDictionary
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_mma.arrays.base import (
     LeafAxes,
     StructuredMatrix,
+    as_array,
     bits_of,
-    check_single,
+    check_integers,
+    exportable,
+    is_concrete,
     matrix_axis,
     reshape_axes,
 )
@@ -28,7 +32,11 @@ _INDEX_FLIP = 4
 # The lower and the higher kept position of each group, as [..., group, extent].
 Positions = tuple[jax.Array, jax.Array]
 
+# The index arrays that are known to be legal, by their id, so that each is read only once.
+_legal_indices: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
+
+@exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class SparseMatrix(BlockedMatrix):
@@ -41,17 +49,34 @@ class SparseMatrix(BlockedMatrix):
 
     depth_per_value: ClassVar[int] = 2
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_integers("indices", self.indices)
+
+    def checked(self) -> Self:
+        if id(self.indices) in _legal_indices or not is_concrete(self.indices):
+            return self
+        self.check_leaves()
+        if not self.has_legal_indices():
+            raise ValueError(
+                "The sparse matrix's indices are no 2:4 pattern, as after arithmetic on every leaf "
+                "of a tree. Calculate with `.values`, and put the result back with `with_values`."
+            )
+        _legal_indices[id(self.indices)] = self.indices
+        return self
+
     @jax.jit
-    def todense(self) -> jax.Array:
+    def expanded(self) -> jax.Array:
         kept = self.stored_values()
         kept = reshape_axes(kept, -2, -1, kept.shape[-2] // 2, 2)
         first, second = (position[..., None, :] for position in self.kept_positions())
-        place = np.arange(4, dtype=np.uint16)[:, None]
+        place = _column(np.arange(4), kept.ndim)
         others = jnp.where(second == place, kept[..., 1:, :], jnp.zeros((), kept.dtype))
         groups = jnp.where(first == place, kept[..., :1, :], others)
         dense = reshape_axes(groups, -3, -1, self.shape[self.axis])
         return dense if self.axis == -2 else dense.mT
 
+    @jax.jit
     def mask(self) -> jax.Array:
         """True at the kept positions."""
         return self.with_values(jnp.ones_like(self.values, bool)).todense()
@@ -67,29 +92,35 @@ class SparseMatrix(BlockedMatrix):
                 f"The new values have shape {jnp.shape(values)}, not that of `.values`, "
                 f"{self.values.shape}. To keep the pattern of a dense matrix, use `with_dense`."
             )
-        return replace(self, values=values)
+        return replace(self, values=as_array(values))
 
-    @partial(jax.jit, static_argnames="dtype")
-    def with_dense(self, dense: jax.Array, dtype: DTypeLike | None = None) -> "SparseMatrix":
+    def with_dense(self, dense: ArrayLike, dtype: DTypeLike | None = None) -> "SparseMatrix":
         """The same pattern with the values that `dense` has there, as `dtype` if given."""
+        dense = as_array(dense)
         if dense.shape != self.shape:
             raise ValueError(f"Expected a matrix of shape {self.shape}, but got {dense.shape}.")
-        return _keep(
-            _groups(dense, self.axis), self.kept_positions(), dtype or dense.dtype, self.axis
-        )
+        return self._with_dense(dense, dense.dtype if dtype is None else dtype)
 
+    @partial(jax.jit, static_argnames="dtype")
+    def _with_dense(self, dense: jax.Array, dtype: DTypeLike) -> "SparseMatrix":
+        return _keep(_groups(dense, self.axis), self.kept_positions(), dtype, self.axis)
+
+    @jax.jit
     def kept_positions(self) -> Positions:
         """The places, 0 to 3, that each pair of `stored_values` has in its group."""
-        shifts = np.arange(0, 16, 4, dtype=np.uint16)[:, None]
+        shifts = _column(np.arange(0, 16, 4), self.indices.ndim + 1)
         nibbles = ((self.indices[..., None, :] >> shifts) & 15) ^ _INDEX_FLIP
         nibbles = reshape_axes(nibbles, -3, -1, nibbles.shape[-3] * _GROUPS_PER_WORD)
         nibbles = nibbles[..., : self.shape[self.axis] // 4, :]
         return nibbles & 3, nibbles >> 2
 
-    @jax.jit
-    def has_legal_indices(self) -> jax.Array:
-        first, second = self.kept_positions()
-        return (first < second).all()
+    def has_legal_indices(self) -> bool:
+        """Whether each group's first position is below its second. It reads the indices."""
+        nibbles = np.uint16(0x1111)
+        words = jax.device_get(self.indices) ^ (_INDEX_FLIP * nibbles)
+        first, second = words & (3 * nibbles), (words >> 2) & (3 * nibbles)
+        # In each nibble, second - first + 3 is from 0 to 6, and has the bit 4 if second is greater.
+        return bool(np.all((second + 3 * nibbles - first) & (4 * nibbles) == 4 * nibbles))
 
     def leaf_axes(self) -> list[LeafAxes]:
         [values] = super().leaf_axes()
@@ -122,7 +153,7 @@ def prune(dense: ArrayLike, axis: int = -2, *, scores: ArrayLike | None = None) 
         return prune(dense.astype(jnp.bfloat16), axis, scores=scores).astype(dtype)  # type: ignore[union-attr]
     dense, axis = _checked(dense, axis)
     if scores is not None:
-        scores = jnp.asarray(scores)
+        scores = as_array(scores)
         if scores.shape != dense.shape or jnp.iscomplexobj(scores):
             raise ValueError(
                 f"scores must be real and have the matrix's shape {dense.shape}, but they are "
@@ -140,11 +171,14 @@ def compress(masked: ArrayLike, axis: int = -2) -> SparseMatrix:
         )
     if dtype := _six_bit_dtype(masked):
         return compress(masked.astype(jnp.bfloat16), axis).astype(dtype)  # type: ignore[union-attr]
-    with jax.ensure_compile_time_eval():  # a concrete array can be checked inside jit too
-        masked, axis = _checked(masked, axis)
-        if _is_too_dense(masked, axis):
-            raise ValueError(_describe_first_bad_group(masked, axis))
-        return _prune(masked, None, axis)
+    # In this mode a concrete array can be checked inside jit too.
+    with jax.ensure_compile_time_eval():
+        masked, axis = _checked(masked, axis, exact=True)
+        # The mode also puts our own constants on the device one by one.
+        with jax.transfer_guard("allow"):
+            if _is_too_dense(masked, axis):
+                raise ValueError(_describe_first_bad_group(masked, axis))
+            return _prune(masked, None, axis)
 
 
 def _six_bit_dtype(dense: Any) -> str | None:
@@ -153,13 +187,12 @@ def _six_bit_dtype(dense: Any) -> str | None:
     return dense.dtype.name if is_array and bits_of(dense.dtype) == 6 else None
 
 
-def _checked(dense: ArrayLike, axis: int) -> tuple[jax.Array, int]:
+def _checked(dense: ArrayLike, axis: int, *, exact: bool = False) -> tuple[jax.Array, int]:
     if isinstance(dense, SparseMatrix):
         raise TypeError("The matrix is sparse already. To prune it anew, pass its `.todense()`.")
     if isinstance(dense, StructuredMatrix):
         raise TypeError("The matrix is quantized. Prune first, and then quantize the result.")
-    check_single(dense)
-    dense = jnp.asarray(dense)
+    dense = as_array(dense, exact=exact)
     if dense.ndim < 2:
         raise ValueError(
             f"A sparse matrix needs two axes, but the shape is {dense.shape}. Add one."
@@ -215,6 +248,11 @@ def _score_keys(scores: jax.Array) -> jax.Array:
     return jnp.where(negative, -magnitude, magnitude)
 
 
+def _column(numbers: Any, ndim: int) -> Any:
+    """As uint16, along the last but one of `ndim` axes."""
+    return numbers.astype(np.uint16).reshape(*[1] * (ndim - 2), -1, 1)
+
+
 def _groups(dense: jax.Array, axis: int) -> jax.Array:
     """As [..., group, 4, extent]."""
     dense = dense if axis == -2 else dense.mT
@@ -242,7 +280,7 @@ def assemble(kept: jax.Array, positions: Positions, dtype: DTypeLike, axis: int)
 
 def _nonzeros(masked: jax.Array, axis: int) -> jax.Array:
     """In each group, in the order of the matrix's own axes."""
-    counts = jnp.sum(_groups(_magnitude_keys(masked) != 0, axis), axis=-2, dtype=jnp.uint8)
+    counts = _groups(_magnitude_keys(masked) != 0, axis).astype(jnp.uint8).sum(-2, jnp.uint8)
     return counts if axis == -2 else counts.mT
 
 

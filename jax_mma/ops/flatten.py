@@ -211,6 +211,9 @@ def _readable_operand(
         if isinstance(values, SparseMatrix) and not values.has_native_blocks:
             passes.append(f"{name} is laid out anew for its type, as `astype` would do once")
             return with_values(operand, values.astype(values.dtype))
+        if values.padding_matters:
+            passes.append(f"{name} is copied: the padding of its last block is cleared")
+            return with_values(operand, values.with_zero_padding())
     return operand
 
 

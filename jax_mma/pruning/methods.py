@@ -11,11 +11,18 @@ from jax import lax
 from jax.scipy.linalg import block_diag, solve_triangular
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mma.arrays.base import StructuredMatrix, bits_of, matrix_axis
+from jax_mma.arrays.base import StructuredMatrix, as_array, bits_of, matrix_axis
 from jax_mma.arrays.blocked import pad_depth
 from jax_mma.arrays.quantized import Quantized, quantize, round_to, scale_for
 from jax_mma.arrays.sparse import SparseMatrix, prune
-from jax_mma.pruning.statistics import Statistics, gathered, matmul_in_f32
+from jax_mma.pruning.statistics import (
+    Statistics,
+    check_finite,
+    gathered,
+    in_units_of,
+    is_finite,
+    matmul_in_f32,
+)
 
 # Channels are settled four at a time inside a block, and the rest is updated once for each block.
 _LARGEST_BLOCK = 64
@@ -67,7 +74,7 @@ def sparsegpt(
         )
     if not 0 < damping < float(_FLOAT32.max):
         raise ValueError(f"damping={damping} must be positive and finite. Try the default, 0.01.")
-    return _sparsegpt(weight, statistics.gram, damping, axis, dtype, group_size)
+    return _sparsegpt(weight, statistics.gram, float(damping), axis, dtype, group_size)
 
 
 def _checked(weight: ArrayLike, statistics: Statistics, axis: int) -> tuple[jax.Array, int]:
@@ -77,7 +84,7 @@ def _checked(weight: ArrayLike, statistics: Statistics, axis: int) -> tuple[jax.
         raise TypeError(
             f"Expected Statistics, not {type(statistics).__name__}. Pass `Statistics.of(inputs)`."
         )
-    weight = jnp.asarray(weight)
+    weight = as_array(weight)
     if not jnp.issubdtype(weight.dtype, jnp.floating) or bits_of(weight.dtype) < 16:
         raise TypeError(
             f"The weight is {weight.dtype}, but pruning needs floats of 16 bits or more. Multiply "
@@ -85,6 +92,7 @@ def _checked(weight: ArrayLike, statistics: Statistics, axis: int) -> tuple[jax.
         )
     statistics.check_fit(weight.shape, axis)
     _run_checks_of(partial(prune, axis=axis), weight)
+    check_finite(weight, statistics)
     return weight, matrix_axis(axis, weight.shape)
 
 
@@ -94,13 +102,19 @@ def _run_checks_of(function: Callable[[jax.Array], Any], weight: jax.Array) -> N
 
 @partial(jax.jit, static_argnums=2)
 def _wanda(weight: jax.Array, gram: jax.Array, axis: int) -> SparseMatrix:
+    gram = jnp.expand_dims(gram, range(weight.ndim - gram.ndim))
     # With the floor, channels that were never active are still ranked by magnitude.
     norms = jnp.sqrt(jnp.maximum(jnp.diagonal(gram, 0, -2, -1), _FLOAT32.smallest_normal))
     scores = jnp.abs(weight.astype(jnp.float32)) * jnp.expand_dims(norms, -3 - axis)
-    return prune(weight, axis, scores=scores)
+    return prune(_nan_unless_finite(weight, weight, gram), axis, scores=scores)
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5))
+def _nan_unless_finite(result: jax.Array, weight: jax.Array, gram: jax.Array) -> jax.Array:
+    """A pattern that was chosen from NaN or infinity looks like any other, so it must be marked."""
+    return jnp.where(is_finite(weight) & is_finite(gram), result, jnp.nan)
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _sparsegpt(
     weight: jax.Array,
     gram: jax.Array,
@@ -115,7 +129,9 @@ def _sparsegpt(
         signature="(k,n),(k,k)->(k,n),(k,n),(groups,n)",
     )
     rows = jnp.moveaxis(gathered(weight), axis, -2).astype(jnp.float32)
-    values, kept, scale = settle(rows, factor(gathered(gram)))
+    gram = jnp.expand_dims(gathered(gram), range(weight.ndim - gram.ndim))
+    values, kept, scale = settle(rows, factor(gram))
+    values, scale = (_nan_unless_finite(each, rows, gram) for each in (values, scale))
     sparse = prune(values, scores=kept).astype(weight.dtype if dtype is None else dtype)
     block_shape = (*[1] * (weight.ndim - 2), group_size or sparse.shape[-2], 1)
     result = sparse if dtype is None else Quantized(sparse, scale, block_shape=block_shape)
@@ -129,8 +145,9 @@ def _inverse_factor(gram: jax.Array, damping: float) -> jax.Array:
     """
     identity = jnp.eye(len(gram), dtype=gram.dtype)
     # With next to no damping, a channel that was never active never displaces one that was.
-    shares = jnp.diag(jnp.where(jnp.diagonal(gram) > 0, 1, 2**-40))
-    gram = gram / jnp.maximum(jnp.mean(jnp.diagonal(gram)), _FLOAT32.smallest_normal)
+    shares = jnp.diag(jnp.where(jnp.diagonal(gram) > 0, 1.0, 2.0**-40))
+    # The diagonal is divided before it is summed, which could overflow.
+    gram = in_units_of(jnp.sum(jnp.diagonal(gram) / len(gram)), gram)
 
     def attempt(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         # Factoring in reverse order gives U's inverse, which saves inverting the Gram matrix.
@@ -160,7 +177,7 @@ def _settle_matrix(
     )
 
     def scale_of(rows: jax.Array) -> jax.Array:
-        largest = jnp.abs(rows).max(0)
+        largest = jnp.abs(rows).max(0, keepdims=True)
         return (
             jnp.ones_like(largest) if dtype is None else scale_for(largest, dtype, _FLOAT32.dtype)
         )
@@ -176,7 +193,7 @@ def _settle_matrix(
 
     settled, scales = lax.scan(step, weight, jnp.arange(0, len(weight), size))[1]
     values, kept, _ = (each.reshape(weight.shape)[:depth] for each in settled)
-    return values, kept, scales if group_size else channel_scale[None]
+    return values, kept, scales[:, 0] if group_size else channel_scale
 
 
 def _settle_block(block: jax.Array, factor: jax.Array, dtype: np.dtype[Any] | None) -> _Settled:
@@ -191,7 +208,7 @@ def _settle_block(block: jax.Array, factor: jax.Array, dtype: np.dtype[Any] | No
             rounded = group[row] if dtype is None else round_to(group[row], dtype)
             values.append(jnp.where(kept[row], rounded.astype(jnp.float32), 0))
             errors.append((group[row] - values[row]) / pivots[row])
-            group -= group_factor[row, :, None] * errors[row]
+            group -= jnp.outer(group_factor[row], errors[row])
         settled = _Settled(jnp.stack(values), kept, jnp.stack(errors))
         return block - matmul_in_f32(factor_rows.T, settled.errors), settled
 

@@ -12,14 +12,25 @@ from jax import lax
 from jax.typing import ArrayLike
 from tqdm.auto import tqdm
 
-from jax_mma.arrays.base import Operand, matrix_axis, todense
+from jax_mma.arrays.base import (
+    Operand,
+    StructuredMatrix,
+    as_array,
+    exportable,
+    is_concrete,
+    matrix_axis,
+    todense,
+)
 
 Batch = TypeVar("Batch")
+
+_SMALLEST_NORMAL = float(jnp.finfo(jnp.float32).smallest_normal)
 
 # SparseGPT inverts the Gram matrix, which would magnify the rounding errors of tf32.
 matmul_in_f32 = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Statistics:
@@ -34,7 +45,7 @@ class Statistics:
     @staticmethod
     def of(inputs: ArrayLike) -> "Statistics":
         """From the `x` of `x @ w`, as [..., K]. Rows of zeros add nothing, so zero any padding."""
-        return _statistics_of(jnp.asarray(inputs))
+        return _statistics_of(as_array(inputs))
 
     def __add__(self, other: "Statistics") -> "Statistics":
         if self.gram.shape != other.gram.shape:
@@ -60,6 +71,33 @@ class Statistics:
             )
 
 
+@jax.jit
+def is_finite(matrices: jax.Array) -> jax.Array:
+    """For each matrix of a stack, as [..., 1, 1]."""
+    return jnp.isfinite(matrices).all((-2, -1), keepdims=True)
+
+
+def check_finite(weight: Operand, statistics: Statistics) -> None:
+    """Traced arrays cannot be checked, so the callers also turn their results into NaN."""
+    if _is_known_not_finite(statistics.gram):
+        raise ValueError(
+            "The inputs held NaN, infinity or numbers whose squares overflow float32. Check that "
+            "the dense model runs."
+        )
+    if _is_known_not_finite(weight):
+        raise ValueError("The weight holds NaN or infinity. Check that the dense model runs.")
+
+
+def _is_known_not_finite(matrices: Operand) -> bool:
+    finite = is_finite(todense(matrices))
+    return is_concrete(finite) and not jax.device_get(finite).all()
+
+
+def in_units_of(unit: jax.Array, array: jax.Array) -> jax.Array:
+    """`array / unit`, roughly. XLA may multiply by the reciprocal, so that too must be normal."""
+    return array / jnp.clip(unit, _SMALLEST_NORMAL, 1 / _SMALLEST_NORMAL)
+
+
 def gathered(array: jax.Array) -> jax.Array:
     """Whole on each device. Explicit mesh axes allow no sum or loop over a sharded axis."""
     sharding = jax.typeof(array).sharding
@@ -72,6 +110,8 @@ def gathered(array: jax.Array) -> jax.Array:
 def _statistics_of(inputs: jax.Array) -> Statistics:
     if inputs.ndim == 0:
         raise ValueError("A layer's inputs have the shape [..., channels], but this is a scalar.")
+    if jnp.iscomplexobj(inputs):
+        raise TypeError(f"The inputs are {inputs.dtype}, but pruning needs real numbers.")
     rows = gathered(inputs).reshape(prod(inputs.shape[:-1]), inputs.shape[-1]).astype(jnp.float32)
     return Statistics(matmul_in_f32(rows.T, rows), jnp.int32(len(rows)))
 
@@ -102,17 +142,35 @@ def calibrate(
     return totals
 
 
-@partial(jax.jit, static_argnames="axis")
 def output_error(
     weight: Operand, pruned: Operand, statistics: Statistics, axis: int = -2
 ) -> jax.Array:
     """`|x @ weight - x @ pruned| / |x @ weight|` in the Frobenius norm, over the tokens seen."""
+    weight, pruned = (
+        each if isinstance(each, StructuredMatrix) else as_array(each) for each in (weight, pruned)
+    )
     statistics.check_fit(weight.shape, axis)
+    if pruned.shape != weight.shape:
+        raise ValueError(
+            f"The weight has shape {weight.shape}, but the pruned one {pruned.shape}. Pass both "
+            "with their axes in the same order."
+        )
+    for each in (weight, pruned):
+        check_finite(each, statistics)
+    return _output_error(weight, pruned, statistics.gram, axis)
 
+
+@partial(jax.jit, static_argnums=3)
+def _output_error(weight: Operand, pruned: Operand, gram: jax.Array, axis: int) -> jax.Array:
     def squared_output(matrix: jax.Array) -> jax.Array:
         matrix = jnp.moveaxis(matrix, axis, -2)
-        return jnp.maximum(jnp.sum(matrix * matmul_in_f32(statistics.gram, matrix)), 0)
+        return jnp.maximum(jnp.sum(matrix * matmul_in_f32(gram, matrix)), 0)
 
     dense = todense(weight).astype(jnp.float32)
-    lost = squared_output(dense - todense(pruned).astype(jnp.float32))
-    return jnp.sqrt(jnp.where(lost == 0, 0, lost / squared_output(dense)))
+    change = dense - todense(pruned).astype(jnp.float32)
+    finite = jnp.isfinite(change).all() & jnp.isfinite(gram).all()
+    # The ratio does not depend on the units, and in these ones the squares stay in range.
+    gram = in_units_of(gram.max(initial=0), jnp.expand_dims(gram, range(dense.ndim - gram.ndim)))
+    largest = jnp.abs(dense).max(initial=0)
+    lost, whole = (squared_output(in_units_of(largest, each)) for each in (change, dense))
+    return jnp.where(finite, jnp.sqrt(jnp.where(lost == 0, 0, lost / whole)), jnp.nan)

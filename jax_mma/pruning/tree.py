@@ -3,11 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from math import isnan
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from tqdm.auto import tqdm
 
 from jax_mma.arrays.base import StructuredMatrix
@@ -87,8 +86,7 @@ def _prune_layer(
     weight: Any, statistics: Statistics, method: Method, axis: int
 ) -> tuple[StructuredMatrix, LayerReport]:
     pruned = method(weight, statistics, axis)
-    error = float(output_error(weight, pruned, statistics, axis))
-    if isnan(error):
-        culprit = "weight holds" if jnp.isfinite(statistics.gram).all() else "inputs held"
-        raise ValueError(f"The {culprit} NaN or infinity. Check that the dense model runs.")
-    return pruned, LayerReport(int(statistics.tokens.min()), error, weight.nbytes, pruned.nbytes)
+    error, tokens = jax.device_get(
+        (output_error(weight, pruned, statistics, axis), statistics.tokens)
+    )
+    return pruned, LayerReport(int(np.min(tokens)), float(error), weight.nbytes, pruned.nbytes)

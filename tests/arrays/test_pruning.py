@@ -73,14 +73,14 @@ def test_wanda_ranks_by_magnitude_times_input_norm(weight, x, axis):
 
 @pytest.mark.parametrize(
     ("dtype", "group_size"),
-    [(None, None), ("int8", None), ("float8_e4m3fn", None), ("int4", 8), ("float6_e2m3fn", 36)],
+    [(None, None), ("int8", None), ("float8_e4m3fn", None), ("int4", 16), ("float6_e2m3fn", 36)],
 )
 def test_sparsegpt_follows_its_definition(weight, x, dtype, group_size):
     options = {"dtype": dtype and dtype_named(dtype), "group_size": group_size}
     result = sparsegpt(weight, Statistics.of(x), **options)
     assert isinstance(result.values if dtype else result, SparseMatrix)
     assert result.dtype == dtype_named(dtype or "float32")
-    assert dtype is None or result.scale.shape == (K // (group_size or K), N)
+    assert dtype is None or result.scale.shape == (-(-K // (group_size or K)), N)
     # f32 arithmetic on a matrix whose condition number is near 1000.
     expected = optimal_brain_surgeon(weight, x, dtype, group_size)
     np.testing.assert_allclose(result.todense(), expected, rtol=0, atol=1e-3)
@@ -174,6 +174,34 @@ def test_a_layer_that_is_not_finite_is_named(weight, x, method, bad):
         prune_tree({"w": weight}, {"w": healthy}, method)
 
 
+@pytest.mark.parametrize("method", [wanda, sparsegpt, partial(sparsegpt, dtype="int8")])
+def test_what_is_not_finite_raises_or_under_jit_gives_nan(weight, x, method):
+    @jax.jit
+    def outputs(weight, statistics):
+        result = method(weight, statistics)
+        return jnp.ones(K) @ result, output_error(weight, jax_mma.prune(weight), statistics)
+
+    for bad, spoiled in itertools.product([np.nan, np.inf], [weight, x]):
+        spoiled[5, 3] = bad
+        statistics = Statistics.of(x)
+        with pytest.raises(ValueError, match="NaN"):
+            method(weight, statistics)
+        with pytest.raises(ValueError, match="NaN"):
+            output_error(weight, jax_mma.prune(weight), statistics)
+        assert all(np.isnan(each).all() for each in outputs(weight, statistics))
+        spoiled[5, 3] = 0
+
+
+@pytest.mark.parametrize("size", [2.0**-70, 2.0**70])
+def test_units_do_not_matter(weight, x, size):
+    statistics = Statistics.of(x)
+    huge = Statistics(statistics.gram * (1e38 / statistics.gram.max()), statistics.tokens)
+    result = sparsegpt(weight * np.float32(size), huge)
+    np.testing.assert_allclose(result.todense() / size, optimal_brain_surgeon(weight, x), 0, 1e-3)
+    expected = relative_error(x, f64(weight) * size, result)
+    assert output_error(weight * np.float32(size), result, huge) == pytest.approx(expected, 1e-4)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -188,6 +216,8 @@ def test_a_layer_that_is_not_finite_is_named(weight, x, method, bad):
         (lambda w, s: sparsegpt(w, s, dtype="u1"), ValueError, "Cannot quantize"),
         (lambda w, s: sparsegpt(w, s, damping=0), ValueError, "must be positive"),
         (lambda w, s: sparsegpt(w, s, damping=np.inf), ValueError, "and finite"),
+        (lambda w, s: output_error(w, w[:, :1], s), ValueError, "but the pruned one"),
+        (lambda w, s: Statistics.of(w * 1j), TypeError, "real numbers"),
         (lambda w, s: s + Statistics.of(w), ValueError, "Cannot add"),
         (lambda w, s: calibrate(dict, []), ValueError, "saw no inputs"),
         (lambda w, s: prune_tree({"a": {"w": w}}, {"a/w": s}), ValueError, r"closest.*'a\.w'"),
