@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from functools import partial
 from math import prod
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
@@ -115,14 +116,15 @@ def as_array(value: Any, *, exact: bool = False) -> jax.Array:
     With `exact`, it also refuses to round them.
     """
     check_single(value)
-    if isinstance(value, np.ndarray | np.generic):
-        dtype = jax.dtypes.canonicalize_dtype(value.dtype)
-        if dtype != value.dtype:
-            value = _narrowed(np.asarray(value), dtype, exact)
-    return jnp.asarray(value)
+    return jnp.asarray(jax.tree.map(partial(_narrowed, exact=exact), value))
 
 
-def _narrowed(wide: Any, dtype: np.dtype[Any], exact: bool) -> Any:
+def _narrowed(given: Any, exact: bool) -> Any:
+    if not isinstance(given, np.ndarray | np.generic):
+        return given
+    wide, dtype = np.asarray(given), jax.dtypes.canonicalize_dtype(given.dtype)
+    if dtype == wide.dtype:
+        return given
     with np.errstate(over="ignore"):
         narrow = wide.astype(dtype)
     if exact or np.issubdtype(dtype, np.integer):
@@ -153,9 +155,11 @@ def check_integers(name: str, leaf: Any) -> None:
 
 def is_concrete(array: Any) -> bool:
     """Whether this process can read the array's elements, in order to check them."""
-    if isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
-        return False
-    return not isinstance(array, jax.Array) or array.is_fully_addressable
+    return not any(
+        isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct)
+        or (isinstance(leaf, jax.Array) and not leaf.is_fully_addressable)
+        for leaf in jax.tree.leaves(array)
+    )
 
 
 def todense(operand: Operand) -> jax.Array:

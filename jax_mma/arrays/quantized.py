@@ -127,7 +127,7 @@ class Quantized(StructuredMatrix):
         """-2 or -1, if there is a permutation."""
         if self.permutation is None:
             return None
-        return -2 if self.ndim > 1 and self.permutation.shape[-1] == 1 else -1
+        return -2 if self.permutation.shape[-1] == 1 else -1
 
     @property
     def is_plain(self) -> bool:
@@ -307,7 +307,7 @@ def _uneven_block(
             "weight. If a last block is short, pass a block_shape of that rank too."
         )
     uneven = [
-        length if count > 1 and length * count != size else None
+        None if length * count == size or count == 1 else length
         for length, count, size in zip(block, counts, shape, strict=True)
     ]
     if any(uneven[:-2]):
@@ -326,9 +326,9 @@ def _as_scale(value: Any, name: str) -> Any:
     return scale if jnp.issubdtype(scale.dtype, jnp.floating) else scale.astype(jnp.float32)
 
 
-def _with_zero_point(scale: Any, zero_point: Any, dtype: np.dtype[Any]) -> tuple[Any, Any]:
+def _with_zero_point(scale: Any, given: Any, dtype: np.dtype[Any]) -> tuple[Any, Any]:
     """The two in one shape, with the zero point in the values' type."""
-    zero_point = _as_matrix(zero_point)
+    zero_point = _as_matrix(given)
     if not (jnp.issubdtype(dtype, jnp.integer) and jnp.issubdtype(zero_point.dtype, jnp.integer)):
         raise TypeError(
             f"A zero point and its values are integers, but these are {zero_point.dtype} and "
@@ -344,10 +344,10 @@ def _with_zero_point(scale: Any, zero_point: Any, dtype: np.dtype[Any]) -> tuple
             )
     if zero_point.dtype != dtype:
         info = ml_dtypes.iinfo(dtype)
-        if not is_concrete(zero_point):
+        if not is_concrete(given):
             exact = zero_point.astype(jnp.float32)
             scale = jnp.where((info.min <= exact) & (exact <= info.max), scale, jnp.nan)
-        elif not np.array_equal(host := jax.device_get(zero_point), host.astype(dtype)):
+        elif not np.array_equal(host := np.asarray(jax.device_get(given)), host.astype(dtype)):
             raise ValueError(
                 f"The zero points run from {host.min()} to {host.max()}, but {dtype} holds "
                 f"{info.min} to {info.max}. Give the values a type that holds both."
@@ -366,10 +366,10 @@ def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
 def _as_permutation(value: Any, values: Any) -> Any:
     permutation = _as_matrix(value)
     shape = permutation.shape
-    axis = -2 if len(shape) > 1 and shape[-1] == 1 else -1
+    axis = -2 if shape[-1:] == (1,) else -1
     fits = (
         _broadcasts(shape, values.shape)
-        and len(shape) > 0
+        and len(shape) >= 2
         and shape[axis] == values.shape[axis] == prod(shape[-2:])
         and (not isinstance(values, BlockedMatrix) or axis == values.axis)
     )
@@ -379,13 +379,16 @@ def _as_permutation(value: Any, values: Any) -> Any:
             f"{values.shape}. Give integers of the same rank along the contracted axis alone, such "
             "as [K, 1] for a [K, N] weight."
         )
-    if is_concrete(permutation):
-        ordered = np.sort(np.moveaxis(jax.device_get(permutation), axis, -1))
+    if is_concrete(value):
+        ordered = np.sort(np.moveaxis(np.asarray(jax.device_get(value)), axis, -1))
         if np.any(ordered != np.arange(shape[axis])):
             raise ValueError(
                 f"The permutation must hold each of 0 to {shape[axis] - 1} once. From the group of "
                 "each position, make it with `argsort(groups, stable=True)`."
             )
+    if shape[-2:] == (1, 1):
+        # It moves nothing, and its shape would not tell the axis.
+        return None
     return permutation if permutation.dtype == jnp.int32 else permutation.astype(jnp.int32)
 
 
@@ -592,8 +595,13 @@ def _quantize_dense(
 
 def _grouped(array: jax.Array, axis: int, group_size: int) -> jax.Array:
     """Splits `axis` into groups and their elements. Zeros fill a short last group."""
-    size = array.shape[axis]
-    group_size = max(min(group_size, size), 1)
+    size, sharding = array.shape[axis], jax.typeof(array).sharding
+    shard_size = sharding.shard_shape(array.shape)[axis] if any(sharding.spec) else size
+    if shard_size != size and shard_size % group_size:
+        # Explicit axes have no rule for a reshape that cuts across shards.
+        spec = list(sharding.spec)
+        spec[axis] = None
+        array = jax.reshard(array, sharding.update(spec=jax.P(*spec)))
     if padding := -size % group_size:
         widths = [(0, 0)] * array.ndim
         widths[axis] = (0, padding)
@@ -630,7 +638,9 @@ def _rounded_up(step: jax.Array, scale_dtype: np.dtype[Any]) -> jax.Array:
         dropped = (1 << _FLOAT32.nmant - ml_dtypes.finfo(scale_dtype).nmant) - 1
         bits = (lax.bitcast_convert_type(scale, jnp.int32) + dropped) & ~dropped
         scale = lax.bitcast_convert_type(bits, jnp.float32)
-    return jnp.where(jnp.isfinite(step), scale, jnp.nan).astype(scale_dtype)
+    # XLA may divide by way of the reciprocal, so a scale is usable only if that is normal.
+    is_usable = step <= 1 / _FLOAT32.smallest_normal
+    return jnp.where(is_usable, scale, jnp.nan).astype(scale_dtype)
 
 
 def round_to(scaled: jax.Array, dtype: np.dtype[Any]) -> jax.Array:

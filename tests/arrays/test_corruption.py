@@ -23,6 +23,7 @@ ONES = np.ones((4, 1), np.int8)
         lambda: compress(np.float64([[0.1], [0], [0], [0]])),
         lambda: compress(np.float64([[1], [1], [1e-60], [0]])),
         lambda: prune(WRAPS),
+        lambda: prune(list(WRAPS)),
         lambda: prune(WRAPS * 1e200),
         lambda: prune(ONES, scores=WRAPS),
         lambda: prune(ONES).with_dense(WRAPS),
@@ -73,6 +74,10 @@ def test_quantize_confines_what_is_not_finite_to_its_group(dtype, scale_dtype, s
 def test_tiny_values_keep_their_size():
     x = np.float32([[1e-35, -3e-35]])
     np.testing.assert_allclose(quantize(x, "float8_e5m2", -1).todense(), x, rtol=0.13)
+
+
+def test_a_scale_too_large_to_divide_by_gives_nan_and_not_zeros():
+    assert np.isnan(quantize(np.float32([[2e38, 1e38]]), "int2", -1).todense()).all()
 
 
 def test_nan_does_not_reach_its_6_bit_neighbours():

@@ -8,7 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_mma
-from jax_mma import Quantized, quantize
+from jax_mma import Quantized, prune, quantize
 from jax_mma.testing import assert_matmul_close
 from tests.support.oracle import assert_exact, f64, masked, normal
 
@@ -22,7 +22,7 @@ def with_every_part(random, k=192, n=6, block=(128, 4), *, sparse=False, permute
     kept = masked(random, np.ones((k, n))) if sparse else 1
     values = codes.astype(jnp.uint4)
     q = Quantized(
-        jax_mma.prune(values, scores=kept) if sparse else values,
+        prune(values, scores=kept) if sparse else values,
         scale.astype(jnp.float8_e4m3fn),
         zero_point,
         block_shape=block,
@@ -89,13 +89,14 @@ def test_only_what_is_there_is_stored(random):
         ({"block_shape": (3,)}, "in blocks of"),
         ({"global_scale": np.ones((6, 2))}, "size 1 along the contracted"),
         ({"permutation": np.arange(6)}, r"\[K, 1\]"),
+        ({"permutation": np.arange(6), "values": np.ones(6), "scale": 1.0}, r"\[K, 1\]"),
         ({"permutation": np.zeros((6, 1), int)}, "each of 0 to 5 once"),
     ],
 )
 def test_parts_that_do_not_fit_are_refused(arguments, message):
     fitting = {"values": np.ones((6, 2), jnp.uint4), "scale": np.ones((2, 2))}
     with pytest.raises((TypeError, ValueError), match=message):
-        Quantized(**fitting | arguments)
+        jax.jit(lambda: Quantized(**fitting | arguments))()
 
 
 def test_traced_parts_that_do_not_fit_give_nan():
@@ -163,6 +164,25 @@ def test_a_split_that_cuts_groups_replicates_their_scales(
     with jax.set_mesh(mesh):
         placed = jax.device_put(q, jax_mma.shardings(q, P("k", "n")))
         assert_exact(jnp.ones(256) @ placed, dense.sum(0))
+
+
+@pytest.mark.parametrize("group_size", [128, 96])
+def test_quantize_takes_shards_that_cut_its_groups(random, group_size):
+    dense = normal(random, (256, 8), "float32")
+    expected = quantize(prune(dense), "int8", group_size=group_size).todense()
+    with jax.set_mesh(jax.make_mesh((4, 2), ("k", "n"))):
+        q = quantize(prune(jax.device_put(dense, P("k", "n"))), "int8", group_size=group_size)
+        assert q.values.values.sharding.spec == P("k", "n", None)
+        assert_exact(q.todense(), expected)
+
+
+def test_quantize_takes_symbolic_sizes(random):
+    def restored(x):
+        return quantize(x, "uint8", -1, group_size=4, symmetric=False).todense()
+
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, m, 4 * groups"), "float32")
+    x = normal(random, (2, 3, 8), "float32")
+    assert_exact(jax.export.export(jax.jit(restored))(shape).call(x), restored(x))
 
 
 def test_shard_map_takes_whole_groups_alone(random):

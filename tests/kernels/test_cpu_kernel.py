@@ -246,6 +246,7 @@ def test_explain_describes_the_kernel(vectors):
     assert (explanation.backend, explanation.instruction) == ("mma", None)
     assert f"{vectors}\n" in str(explanation) and "f32 multiply-adds" in str(explanation)
     assert explanation.passes == (
+        "a is copied: the padding of its last block is cleared",
         "b is transposed",
         "b is converted to float32",
         "the sums are transposed",
