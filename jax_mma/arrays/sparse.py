@@ -27,7 +27,7 @@ from jax_mma.arrays.blocked import BlockedMatrix, blocked_fields, pad_depth
 _GROUPS_PER_WORD = 4
 # The hardware's index is first + 4 * second, and 0 is illegal. Stored XOR this, 0 means positions 0
 # and 1, so that padding, zero fill and `zeros_like` are all legal.
-_INDEX_FLIP = 4
+INDEX_FLIP = 4
 
 # The lower and the higher kept position of each group, as [..., group, extent].
 Positions = tuple[jax.Array, jax.Array]
@@ -109,7 +109,7 @@ class SparseMatrix(BlockedMatrix):
     def kept_positions(self) -> Positions:
         """The places, 0 to 3, that each pair of `stored_values` has in its group."""
         shifts = _column(np.arange(0, 16, 4), self.indices.ndim + 1)
-        nibbles = ((self.indices[..., None, :] >> shifts) & 15) ^ _INDEX_FLIP
+        nibbles = ((self.indices[..., None, :] >> shifts) & 15) ^ INDEX_FLIP
         nibbles = reshape_axes(nibbles, -3, -1, nibbles.shape[-3] * _GROUPS_PER_WORD)
         nibbles = nibbles[..., : self.shape[self.axis] // 4, :]
         return nibbles & 3, nibbles >> 2
@@ -117,7 +117,7 @@ class SparseMatrix(BlockedMatrix):
     def has_legal_indices(self) -> bool:
         """Whether each group's first position is below its second. It reads the indices."""
         nibbles = np.uint16(0x1111)
-        words = jax.device_get(self.indices) ^ (_INDEX_FLIP * nibbles)
+        words = jax.device_get(self.indices) ^ (INDEX_FLIP * nibbles)
         first, second = words & (3 * nibbles), (words >> 2) & (3 * nibbles)
         # In each nibble, second - first + 3 is from 0 to 6, and has the bit 4 if second is greater.
         return bool(np.all((second + 3 * nibbles - first) & (4 * nibbles) == 4 * nibbles))
@@ -271,7 +271,7 @@ def _keep(groups: jax.Array, positions: Positions, dtype: DTypeLike, axis: int) 
 def assemble(kept: jax.Array, positions: Positions, dtype: DTypeLike, axis: int) -> SparseMatrix:
     """The matrix with these `stored_values` and `kept_positions`, which are not checked."""
     fields = blocked_fields(kept, dtype, SparseMatrix.depth_per_value)
-    nibbles = pad_depth((positions[0] | positions[1] << 2) ^ _INDEX_FLIP, fields["padding"] // 4)
+    nibbles = pad_depth((positions[0] | positions[1] << 2) ^ INDEX_FLIP, fields["padding"] // 4)
     nibbles = reshape_axes(nibbles, -2, -1, nibbles.shape[-2] // _GROUPS_PER_WORD, _GROUPS_PER_WORD)
     # Not a reduction, which XLA would not fuse with the rest.
     words = [nibbles[..., group, :] << 4 * group for group in range(_GROUPS_PER_WORD)]

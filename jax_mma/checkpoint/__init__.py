@@ -1,35 +1,56 @@
-"""Saving and loading weights as safetensors. docs/file-format.md describes the files."""
+"""Saving and loading weights as safetensors. docs/file-format.md describes the files.
 
-from collections.abc import Mapping
+`folder` resolves a path to tensors and a config. `native` and `foreign` group the tensors into
+entries, which the readers in `formats` turn into arrays and matrices with NumPy leaves. `placement`
+alone touches a device.
+"""
+
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from jax_mma.checkpoint import folder, foreign, native
+from jax_mma.checkpoint import native
 from jax_mma.checkpoint.container import write_file
+from jax_mma.checkpoint.folder import entries_of
+from jax_mma.checkpoint.placement import ShardingFor, read_and_place
 
 
 def save(path: str | PathLike[str], tensors: Mapping[str, Any]) -> None:
     """Writes arrays and sparse or quantized matrices to one safetensors file, bit for bit.
 
-    The file appears whole or not at all: if saving fails, an existing one stays as it was.
+    The keys of nested dicts are joined with dots. The file appears whole or not at all: if saving
+    fails, an existing one stays as it was.
     """
-    write_file(Path(path), *native.encode(tensors))
+    write_file(Path(path).expanduser(), *native.encode(tensors))
 
 
-def load(path: str | PathLike[str]) -> dict[str, Any]:
-    """Reads a safetensors file or a checkpoint folder onto the default device, sorted by name.
+def load(
+    path: str | PathLike[str],
+    *,
+    names: Callable[[str], object] | None = None,
+    shardings: ShardingFor | None = None,
+) -> dict[str, Any]:
+    """Reads a safetensors file, an index of shards or a checkpoint folder, sorted by name.
 
-    Besides what `save` wrote, it opens plain and sharded checkpoints, compressed-tensors'
-    `sparse-24-bitmask` and ModelOpt's masks. Sparse weights from those are [out, in], so multiply
-    by their `.T`. A plain array that JAX cannot hold, such as int64 without x64, comes as NumPy's.
+    Besides what `save` wrote, it opens plain, 2:4 and quantized checkpoints of other tools. Each
+    compressed layer `P` of those comes as `P.weight`, [out, in], so multiply by its `.T`. A plain
+    array that JAX cannot hold, such as int64 without x64, comes as NumPy's.
+
+    `names(name)` says whether a result is wanted; the others are not read. `shardings(name, shape)`
+    gives a NamedSharding over a result's logical axes, or None for the default device.
     """
-    path = Path(path)
-    has_scales = path.is_dir() and foreign.declares_scales(path / "config.json")
+    for keyword, function, example in (
+        ("names", names, "lambda name: name in wanted"),
+        ("shardings", shardings, "lambda name, shape: sharding"),
+    ):
+        if function is not None and not callable(function):
+            raise TypeError(
+                f"{keyword} must be a function, not a {type(function).__name__}. Pass one such as "
+                f"`{example}`."
+            )
     with ExitStack() as open_files:
-        files = folder.open_checkpoint(path, open_files)
-        ours = [native.decode(file) for file in files if native.wrote(file)]
-        theirs = folder.merged(path, (file.tensors for file in files if not native.wrote(file)))
-        tensors = folder.merged(path, [*ours, foreign.decode(theirs, has_scales)])
-    return dict(sorted(tensors.items()))
+        entries = entries_of(Path(path).expanduser(), open_files)
+        wanted = {name: entries[name] for name in sorted(entries) if names is None or names(name)}
+        return read_and_place(wanted, shardings)

@@ -1,26 +1,27 @@
-"""One safetensors file: reading its tensors in parts, and replacing it atomically."""
+"""One safetensors file: reading its tensors, and writing it atomically, one tensor at a time."""
 
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from io import BufferedReader
 from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401 (teaches NumPy the names of the narrow types)
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
+from safetensors import SafetensorError, safe_open
 
-from jax_mma.checkpoint.slabs import Slab, aligned_empty
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
 
 # Version 1 of our format stores exactly these types as themselves, so the table must not grow.
-TYPES_BY_CODE: dict[str, np.dtype[Any]] = {
+TYPES_BY_CODE: dict[str, DType] = {
     "BOOL": np.dtype("bool"),
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
@@ -33,50 +34,76 @@ TYPES_BY_CODE: dict[str, np.dtype[Any]] = {
     "F8_E5M2FNUZ": np.dtype("float8_e5m2fnuz"),
     "F8_E8M0": np.dtype("float8_e8m0fnu"),
 }
+_CODES_BY_TYPE = {dtype: code for code, dtype in TYPES_BY_CODE.items()}
+
+# XLA's CPU client takes over a buffer with this alignment, and copies any other.
+_ALIGNMENT = 64
+# An empty tensor takes no bytes, so the file's length does not bound its other sizes.
+_MAX_ELEMENTS = 2**48
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor that has not been read yet."""
+    """A tensor that has not been read yet. Several threads may read from one file."""
 
     stream: BufferedReader
     name: str
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
+    dtype: DType
+    shape: Shape
     offset: int
 
-    def read(self, slab: Slab | None = None, into: NDArray[Any] | None = None) -> NDArray[Any]:
-        shape, offset = self.shape, self.offset
-        if slab:
-            shape = (*slab.shape, self.shape[-1])
-            elements = (start * prod(self.shape[i + 1 :]) for i, start in enumerate(slab.corner))
-            offset += sum(elements) * self.dtype.itemsize
-        array = aligned_empty(shape, self.dtype) if into is None else into
-        self.stream.seek(offset)
-        if self.stream.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
-            raise self.error("was truncated while it was being read. Load it again.")
+    def read(self) -> NDArray[Any]:
+        array = aligned_empty(self.shape, self.dtype)
+        data, done = _bytes_of(array), 0
+        while done < len(data):  # one call reads at most 2 GiB
+            count = os.preadv(self.stream.fileno(), [data[done:]], self.offset + done)
+            if not count:
+                raise self.error("was truncated while it was being read. Load it again.")
+            done += count
         return array
 
-    def expect(self, dtype: np.dtype[Any], shape: tuple[int, ...], because: str) -> None:
+    def expect(self, dtype: DType, shape: Shape, because: str) -> None:
         if (self.dtype, self.shape) != (dtype, shape):
             raise self.error(
                 f"is {self.dtype} of shape {self.shape}, but must be {dtype} of shape {shape}, "
-                f"because {because}. The file is damaged."
+                f"because {because}. Fetch the checkpoint again."
             )
 
     def error(self, predicate: str) -> ValueError:
         return tensor_error(self.stream.name, self.name, predicate)
 
 
-@dataclass(frozen=True)
-class TensorFile:
+class TensorFile(NamedTuple):
     path: Path
     metadata: Mapping[str, str]
     tensors: Mapping[str, StoredTensor]
 
 
+class Entry(NamedTuple):
+    """One result of `load`, not read yet."""
+
+    values: StoredTensor  # the main one of its tensors
+    read: Callable[[], Any]  # gives a NumPy array, or a matrix with NumPy leaves
+
+
+class UnwrittenTensor(NamedTuple):
+    dtype: DType
+    shape: Shape
+    fetch: Callable[[], NDArray[Any]]
+
+
 def tensor_error(path: Path | str, name: str, predicate: str) -> ValueError:
     return ValueError(f"{path}: tensor {name!r} {predicate}")
+
+
+def aligned_empty(shape: Shape, dtype: DType) -> NDArray[Any]:
+    size = prod(shape) * dtype.itemsize
+    spacious = np.empty(size + _ALIGNMENT, np.uint8)
+    return spacious[-spacious.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def _bytes_of(array: NDArray[Any]) -> memoryview:
+    return array.ravel().view(np.uint8).data
 
 
 def read_header(stream: BufferedReader) -> TensorFile:
@@ -101,6 +128,8 @@ def read_header(stream: BufferedReader) -> TensorFile:
     for name, (code, shape) in reversed(entries.items()):
         if code not in TYPES_BY_CODE:
             raise tensor_error(path, name, f"has the unsupported type {code}. Widen it to 8 bits.")
+        if prod(filter(None, shape)) > _MAX_ELEMENTS:
+            raise tensor_error(path, name, f"has the impossible shape {shape}. Fetch it again.")
         offset -= prod(shape) * TYPES_BY_CODE[code].itemsize
         tensors[name] = StoredTensor(stream, name, TYPES_BY_CODE[code], tuple(shape), offset)
     return TensorFile(path, metadata, tensors)
@@ -123,30 +152,43 @@ def _faulty_tensor(stream: BufferedReader) -> str | None:
     return None
 
 
-def write_file(path: Path, arrays: Mapping[str, NDArray[Any]], metadata: dict[str, str]) -> None:
-    """The arrays are C-contiguous."""
+def write_file(
+    path: Path, tensors: Mapping[str, UnwrittenTensor], metadata: Mapping[str, str]
+) -> None:
+    """The library's own writer needs every tensor in host memory at once."""
+    path = path.resolve()  # so that a symbolic link stays one, and its target is written
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: create the folder {path.parent} first.")
-    specs = {
-        name: TensorSpec(
-            dtype=array.dtype.name,
-            shape=array.shape,
-            data_ptr=array.ctypes.data,
-            data_len=array.nbytes,
-        )
-        for name, array in arrays.items()
-    }
+    if path.exists() and not path.is_file():
+        raise FileExistsError(f"Cannot write {path}: it is a folder or a device. Name a file.")
+
+    # With the widest types first, every tensor is aligned for readers that map the file.
+    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))
     try:
         with TemporaryDirectory(prefix=".jax_mma-", dir=path.parent) as scratch:
-            draft, ordinary = Path(scratch, "draft"), Path(scratch, "ordinary")
-            serialize_file(specs, draft, metadata)
-            # Without this, a power cut could leave the new name on an empty file.
-            with draft.open("r+b") as stream:
+            draft = Path(scratch, "draft")
+            with draft.open("wb") as stream:
+                stream.write(_header({name: tensors[name] for name in names}, metadata))
+                for name in names:
+                    stream.write(_bytes_of(tensors[name].fetch()))
+                # Without this, a power cut could leave the new name on an empty file.
+                stream.flush()
                 os.fsync(stream.fileno())
-            # The library makes files that only their owner can read, whatever the umask.
-            ordinary.touch()
-            shutil.copymode(path if path.exists() else ordinary, draft)
+            if path.exists():
+                shutil.copymode(path, draft)
             draft.replace(path)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         error.add_note(f"Nothing was written to {path}.")
         raise
+
+
+def _header(tensors: Mapping[str, UnwrittenTensor], metadata: Mapping[str, str]) -> bytes:
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name, (dtype, shape, _) in tensors.items():
+        start, end = end, end + prod(shape) * dtype.itemsize
+        code = _CODES_BY_TYPE[dtype]
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

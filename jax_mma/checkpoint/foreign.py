@@ -1,138 +1,187 @@
-"""What other tools write: plain tensors, compressed-tensors' bitmasks and ModelOpt's masks."""
+"""Grouping other tools' tensors into layers, and choosing each layer's reader.
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+Codes never come back as if they were the weight: a layer is read whole, or refused.
+"""
 
-import numpy as np
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
+from typing import Any, Protocol
 
 from jax_mma.arrays.quantized import Quantized
-from jax_mma.arrays.sparse import SparseMatrix
-from jax_mma.checkpoint import matrices
-from jax_mma.checkpoint.container import StoredTensor
-from jax_mma.checkpoint.folder import read_json_object
-
-Unread = dict[str, StoredTensor]
-
-_READABLE_FORMATS = (
-    *(None, "dense", "sparse-24-bitmask"),
-    *("float-quantized", "int-quantized", "naive-quantized"),
+from jax_mma.checkpoint.config import UNSUPPORTED, Config, ConfigError
+from jax_mma.checkpoint.container import Entry, StoredTensor
+from jax_mma.checkpoint.formats import awq, compressed_tensors, fp8, gpt_oss, gptq, modelopt
+from jax_mma.checkpoint.layer import (
+    FETCH_THE_REST,
+    FP8_TYPES,
+    MAIN_PARTS,
+    VALUE_PARTS,
+    Layer,
+    holds_codes,
+    main_part,
 )
-# A file that comes without its config.json shows its format only by the names in it.
+
+
+class Format(Protocol):
+    """A module of `formats`."""
+
+    def check(self, config: Config) -> bool:
+        """Whether any weight is quantized. Refuses the variants that `read` does not know."""
+
+    def ignores(self, config: Config, layer: str) -> bool:
+        """Whether the config says that this layer is not quantized."""
+
+    def read(self, layer: Layer, config: Config) -> Any:
+        """The layer's weight, as [out, in]."""
+
+
+_FORMATS: dict[str, Format] = {
+    "awq": awq,
+    "compressed-tensors": compressed_tensors,
+    "fp8": fp8,
+    "gptq": gptq,
+    "modelopt": modelopt,
+    "mxfp4": gpt_oss,
+}
+# A file that comes without its config shows these formats only by the names in it.
 _UNSUPPORTED_FORMATS_BY_PART = {
     "scale_packed": "marlin-24",
-    "weight_packed": "pack-quantized",
     "row_offsets": "sparse-bitmask",
-    "qweight": "GPTQ or AWQ",
+    "absmax": "bitsandbytes",
+    "SCB": "bitsandbytes",
+    "W_q": "HQQ",
+    "q_weight": "EXL2",
+    "trellis": "EXL3",
+    "_data": "quanto",
+    "_weight_qdata": "torchao",
+    "pre_quant_scale": "ModelOpt AWQ or SmoothQuant",
+    "_pre_quant_scale": "ModelOpt AWQ or SmoothQuant",
 }
-_REMEDY = "Have the tool that wrote it export dense weights or sparse-24-bitmask."
+# Any of these parts shows that a layer is compressed.
+_TELLTALE_PART = re.compile(
+    r"qweight|qzeros|compressed|bitmask|_weight_mask|weight_(packed|scale.*|global_scale|zero_point)"
+)
+# In a compressed layer these parts belong to the weight. Those of activations and caches do not.
+_WEIGHT_PART = re.compile(
+    r"(?!(input|output|activation|[qkv]|kv|prob)_)"
+    r"(weight(_.*)?|qweight|g_idx|compressed|bitmask|shape|_weight_mask|.*(scale|zero|offset).*)"
+)
+# The scale of a tensor that is not named `weight`, such as a stack of experts.
+_COMPANION = re.compile(r"(.+?)[._](weight_)?scale(s|_inv|_2)?")
 
 
-def declares_scales(config_path: Path) -> bool:
-    """Whether `weight_scale` belongs to its weight. Refuses a format that we cannot read."""
-    if not config_path.exists():
-        return False
-    config = read_json_object(config_path)
-    settings = config.get("quantization_config") or config.get("compression_config")
-    if not settings:
-        return False
-    try:
-        method = settings.get("quant_method", "compressed-tensors")
-        groups = (settings.get("config_groups") or {}).values()
-        sections = [settings, settings.get("sparsity_config") or {}, *groups]
-        formats = [section.get("format") for section in sections]
-    except AttributeError as error:
-        raise ValueError(f"{config_path}: quantization_config is malformed ({error}).") from error
-    unsupported = [each for each in formats if each not in _READABLE_FORMATS]
-    if method != "compressed-tensors":
-        unsupported.insert(0, method)
-    if settings.get("transform_config"):  # the weights would need their inputs rotated
-        unsupported.append("transform_config")
-    if unsupported:
-        raise ValueError(f"{config_path}: the format {unsupported[0]!r} is unsupported. {_REMEDY}")
-    return True
+def may_be_quantized(tensor: StoredTensor) -> bool:
+    """Whether a config could give the tensor another meaning."""
+    part = _split(tensor.name)[1]
+    is_codes = ":" not in part and len(tensor.shape) > 1 and holds_codes(tensor.dtype)
+    return is_codes or _TELLTALE_PART.fullmatch(part) is not None
 
 
-def decode(stored: Mapping[str, StoredTensor], has_scales: bool) -> dict[str, Any]:
-    unread = dict(stored)
-    for part, format_name in _UNSUPPORTED_FORMATS_BY_PART.items():
-        for prefix in _prefixes(unread, part):
-            raise unread[prefix + part].error(
-                f"belongs to the format {format_name!r}, which is unsupported. {_REMEDY}"
+class Checkpoint:
+    """All tensors and their config. `is_partial` says that there are shards that we cannot see."""
+
+    def __init__(
+        self,
+        names: Collection[str],
+        find: Callable[[str], StoredTensor],
+        config: Config,
+        is_partial: bool,
+    ) -> None:
+        self.names, self.find, self.config, self.is_partial = names, find, config, is_partial
+        if config and config.method not in _FORMATS:
+            raise config.unsupported(config.method)
+        self.format = _FORMATS[config.method] if config else None
+        self.is_quantized = self.format is not None and self.format.check(config)
+
+        self.parts: dict[str, set[str]] = defaultdict(set)  # of each layer's weight, by prefix
+        for name in sorted(names):
+            prefix, part = _split(name)
+            if writer := _UNSUPPORTED_FORMATS_BY_PART.get(part):
+                raise find(name).error(f"belongs to the format {writer!r}, which {UNSUPPORTED}")
+            if _WEIGHT_PART.fullmatch(part):
+                self.parts[prefix].add(part)
+            if part == "compressed" and not config:
+                self.format = compressed_tensors  # the only writer of bitmasks
+        self.companions = {
+            match[1]: name for name in names if (match := _COMPANION.fullmatch(name))
+        }
+
+    def entries(self, names: Iterable[str]) -> Iterator[tuple[str, Entry]]:
+        """The results whose main tensors have these names."""
+        for name in names:
+            tensor, (prefix, part) = self.find(name), _split(name)
+            parts = self.parts[prefix]
+            if experts := gpt_oss.experts_of(tensor, self.names, self.find):
+                if experts.main is tensor:
+                    yield experts.name, self._entry(experts, gpt_oss.read_experts)
+            elif part not in parts or not self._is_compressed(prefix, parts):
+                yield name, Entry(tensor, partial(self._read_plain, tensor))
+            elif part == main_part(parts):
+                layer = Layer(prefix, {each: self.find(prefix + each) for each in parts})
+                yield f"{prefix}weight", self._entry(layer, self._read_layer)
+
+    def _is_compressed(self, prefix: str, parts: set[str]) -> bool:
+        telltales = set(filter(_TELLTALE_PART.fullmatch, parts))
+        if "weight" not in parts or len(parts) == 1:
+            return bool(telltales)
+        if holds_codes(self.find(f"{prefix}weight").dtype):
+            return True
+        # Without a config, real weights and a `weight_scale` are two parameters of some model.
+        return bool(telltales if self.format else telltales - {"weight_scale"})
+
+    def _entry(self, layer: Layer, read: Callable[[Layer], Any]) -> Entry:
+        def checked_read() -> Any:
+            try:
+                weight = read(layer)
+                if isinstance(weight, Quantized) and self._is_ignored(layer.name):
+                    raise self.config.error(
+                        "it lists the layer as not quantized. Check that it belongs to this file."
+                    )
+            except ConfigError as error:
+                raise layer.main.error(f"cannot be read. {error}") from error
+            return weight
+
+        return Entry(layer.main, checked_read)
+
+    def _read_layer(self, layer: Layer) -> Any:
+        if layer.parts.keys() <= set(VALUE_PARTS):
+            self._refuse_bare_codes(layer.main)
+            return layer.values()
+        if main_part(layer.parts) not in MAIN_PARTS:
+            raise layer.main.error(f"belongs to a weight that is missing. {FETCH_THE_REST}")
+        if self.format is None:
+            others = ", ".join(sorted(layer.parts.keys() - MAIN_PARTS)) or "codes"
+            raise layer.main.error(
+                f"belongs to a quantized layer, but no config says what its {others} mean. Put the "
+                "checkpoint's config.json, with its quantization_config, in the same folder."
+            )
+        return self.format.read(layer, self.config)
+
+    def _read_plain(self, tensor: StoredTensor) -> Any:
+        self._refuse_bare_codes(tensor)
+        return tensor.read()
+
+    def _refuse_bare_codes(self, tensor: StoredTensor) -> None:
+        if len(tensor.shape) < 2 or not holds_codes(tensor.dtype):
+            return
+        if scale := self.companions.get(tensor.name):
+            raise tensor.error(f"has its scales in {scale!r}. That layout {UNSUPPORTED}")
+        prefix, part = _split(tensor.name)
+        # Other integers are tables, such as masks and positions.
+        is_weight = part in ("weight", "compressed") or tensor.dtype in (*FP8_TYPES, "int8")
+        is_expected = self.is_quantized and not self._is_ignored(prefix.removesuffix("."))
+        if is_weight and (is_expected or self.is_partial):
+            raise tensor.error(
+                f"holds {tensor.dtype} codes, but their scale is missing. {FETCH_THE_REST}"
             )
 
-    weights: dict[str, Any] = {
-        prefix: _bitmask_weight(unread, prefix)
-        for prefix in _prefixes(unread, "compressed", "bitmask")
-    }
-    has_scales |= bool(weights)
-    weights |= {
-        prefix: _masked_weight(unread, prefix) for prefix in _prefixes(unread, "_weight_mask")
-    }
-    for prefix in _prefixes(unread, "weight_scale") if has_scales else ():
-        if prefix not in weights:  # a layer that was quantized but not pruned
-            [weight, _] = _layer(unread, prefix, "weight", "weight_scale")
-            weights[prefix] = matrices.to_device(unread.pop(weight.name).read())
-        weights[prefix] = _scaled_weight(unread, prefix, weights[prefix])
-
-    plain = {name: matrices.to_device(tensor.read()) for name, tensor in unread.items()}
-    return plain | {f"{prefix}weight": weight for prefix, weight in weights.items()}
+    def _is_ignored(self, layer: str) -> bool:
+        return self.format is not None and self.format.ignores(self.config, layer)
 
 
-def _prefixes(unread: Unread, *parts: str) -> list[str]:
-    """Of the layers that have any of `parts`. A prefix ends with its dot, or is empty."""
-    split = (name.rpartition(".") for name in unread)
-    return sorted({layer + dot for layer, dot, part in split if part in parts})
-
-
-def _layer(unread: Unread, prefix: str, *parts: str) -> list[StoredTensor]:
-    """Tensors that make sense only together, of which at least one is there."""
-    present = [unread[prefix + part] for part in parts if prefix + part in unread]
-    for part in parts:
-        if prefix + part not in unread:
-            raise present[0].error(
-                f"needs the tensor {prefix + part!r}, which is missing. If this file is one shard, "
-                "load its folder."
-            )
-    return present
-
-
-def _take_layer(unread: Unread, prefix: str, *parts: str) -> list[StoredTensor]:
-    return [unread.pop(tensor.name) for tensor in _layer(unread, prefix, *parts)]
-
-
-def _bitmask_weight(unread: Unread, prefix: str) -> SparseMatrix:
-    values, bitmask, shape = _take_layer(unread, prefix, "compressed", "bitmask", "shape")
-    if f"{prefix}weight" in unread:
-        raise values.error(f"and {prefix + 'weight'!r} both hold the same weight. Remove one.")
-    sizes = shape.read().ravel()
-    if sizes.dtype.kind != "i" or len(sizes) != 2 or sizes.min() < 0:
-        raise shape.error(
-            f"must hold a matrix's two sizes, but holds {sizes}. The file is damaged."
-        )
-    return matrices.read_sparse(values, bitmask, values.dtype, tuple(sizes.tolist()))
-
-
-def _masked_weight(unread: Unread, prefix: str) -> Any:
-    weight, mask = _take_layer(unread, prefix, "weight", "_weight_mask")
-    mask.expect(np.dtype(bool), weight.shape, f"it masks {weight.name!r}")
-    return matrices.read_masked(weight, mask)
-
-
-def _scaled_weight(unread: Unread, prefix: str, values: Any) -> Quantized:
-    stored_scale = unread.pop(f"{prefix}weight_scale")
-    zero_point = unread.pop(f"{prefix}weight_zero_point", None)
-    if zero_point and zero_point.read().any():
-        raise zero_point.error("is not zero. Asymmetric quantization is unsupported.")
-    if order := unread.get(f"{prefix}weight_g_idx"):
-        raise order.error("reorders the groups of scales, which is unsupported.")
-    scale = stored_scale.read()
-    if scale.size == 1:
-        scale = scale.reshape(())
-    elif scale.ndim != values.ndim or len(scale) != values.shape[0]:
-        # Blocks of rows may be ragged, which their count alone does not show.
-        raise stored_scale.error(
-            f"has shape {scale.shape}, but a weight of shape {values.shape} needs one scale, or a "
-            "row of scales for each of its rows. Scales for blocks of rows are unsupported."
-        )
-    return matrices.quantized(values, matrices.to_device(scale), stored_scale)
+def _split(name: str) -> tuple[str, str]:
+    """The layer's prefix, with its dot, and the part."""
+    layer, dot, part = name.rpartition(".")
+    return layer + dot, part

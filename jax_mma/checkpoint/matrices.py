@@ -1,215 +1,189 @@
-"""Between a file's rows in natural order and arrays in their device layout."""
+"""Between a file's rows and matrices with NumPy leaves in their device layout.
 
-from collections.abc import Callable
-from dataclasses import replace
+arrays/blocked.py defines that layout for JAX. NumPy makes it here, because a weight may be too
+large for one device, and because XLA moves 4-bit values on a CPU ten times more slowly.
+"""
+
 from functools import partial
-from math import prod
-from typing import Any, TypeVar
+from itertools import combinations
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from numpy.typing import NDArray
 
-from jax_mma.arrays import blocked
-from jax_mma.arrays.base import bits_of, reshape_axes
+from jax_mma.arrays.base import bits_of
+from jax_mma.arrays.blocked import BlockedMatrix, PackedMatrix
 from jax_mma.arrays.quantized import Quantized
-from jax_mma.arrays.sparse import SparseMatrix, assemble, prune
+from jax_mma.arrays.sparse import INDEX_FLIP, SparseMatrix
 from jax_mma.checkpoint import packing
-from jax_mma.checkpoint.container import StoredTensor
-from jax_mma.checkpoint.slabs import Shape, Slab, joined, slabs
-
-DType = np.dtype[Any]
-Blocked = TypeVar("Blocked", bound=blocked.BlockedMatrix)
+from jax_mma.checkpoint.container import DType, Shape, StoredTensor
+from jax_mma.checkpoint.packing import BYTE, ceil_div, map_rows, transposed
+from jax_mma.plan.problem import block_values
 
 _NIBBLE = np.dtype("uint4")
-# Sparing the memory takes three passes over a 4-bit tensor, which only a large one repays.
-_MOST_ELEMENTS_HELD_TWICE = 2**25
+# The value at each place of a block of 32.
+_FOUR_BIT_ORDER = np.arange(32).reshape(4, 8).T.ravel()
+_FIRST_TWO = 0b0011  # the bitmask of a group that only pads
+_ILLEGAL = 0xFF  # neither a byte of a 2:4 bitmask nor a byte of indices
 
 
-def rows_of(matrix: blocked.BlockedMatrix) -> tuple[NDArray[Any], NDArray[Any] | None]:
-    """The values and, if sparse, the bitmask, both packed, with the blocked axis last."""
-    matrix = jax.device_get(matrix)
-    bits = matrix.values.view(_exact_carrier(matrix.values.dtype))
-    values, nibbles = jax.device_get(_natural_order(replace(matrix, values=bits)))
-    values = values.astype(matrix.dtype) if matrix.packed_type else values.view(matrix.dtype)
-    return packing.pack(values), None if nibbles is None else packing.pack(nibbles.view(_NIBBLE))
+def _byte_table(nibbles: dict[int, int]) -> NDArray[np.uint8]:
+    """Translates both nibbles of a byte, or gives _ILLEGAL if `nibbles` lacks one."""
+    table = np.full(256, _ILLEGAL, np.uint8)
+    for low in nibbles:
+        for high in nibbles:
+            table[low | high << 4] = nibbles[low] | nibbles[high] << 4
+    return table
 
 
-@jax.jit
-def _natural_order(matrix: blocked.BlockedMatrix) -> tuple[jax.Array, jax.Array | None]:
-    if not isinstance(matrix, SparseMatrix):
-        return matrix.stored_values().mT, None
-    first, second = matrix.kept_positions()
-    return matrix.stored_values().mT, (1 << first | 1 << second).astype(jnp.uint8).mT
+_INDEX_OF_GROUP = {
+    1 << first | 1 << second: (first | second << 2) ^ INDEX_FLIP
+    for first, second in combinations(range(4), 2)
+}
+_INDICES_OF_BITMASK = _byte_table(_INDEX_OF_GROUP)
+_BITMASK_OF_INDICES = _byte_table({index: group for group, index in _INDEX_OF_GROUP.items()})
+# A group that keeps fewer than two elements also stores its first pruned ones.
+_FILLED_BITMASK = _byte_table(
+    {
+        group: min(pair for pair in _INDEX_OF_GROUP if pair & group == group)
+        for group in range(16)
+        if group.bit_count() <= 2
+    }
+)
 
 
-def to_device(array: NDArray[Any]) -> Any:
-    """As a JAX array, unless that would change its type."""
-    return jax.device_put(array, may_alias=True) if _jax_holds(array.dtype) else array
-
-
-def _jax_holds(dtype: DType) -> bool:
-    return bits_of(dtype) != 6 and jax.dtypes.canonicalize_dtype(dtype) == dtype
-
-
-def read_array(values: StoredTensor, dtype: DType, shape: Shape) -> Any:
+def read_array(values: StoredTensor, dtype: DType, shape: Shape) -> NDArray[Any]:
     _expect(values, dtype, shape, f"it holds {dtype} of shape {shape}")
-    length = prod(shape[-1:])
-    if bits_of(dtype) not in (2, 4):
-        return to_device(packing.unpack(values.read(), dtype, length).reshape(shape))
-    if len(shape) < 2 or prod(shape) <= _MOST_ELEMENTS_HELD_TWICE:
-        return _from_bytes(values.read(), dtype, length).reshape(shape).block_until_ready()
-    # XLA takes no packed buffer as it is, and rewrites all of one to update a part. So the bytes
-    # go in a few large parts, through one buffer, because JAX lets go of a buffer late.
-    whole, data = jnp.zeros(shape, dtype), None
-    for slab in slabs(shape, limit=prod(shape) * 3 // 5):
-        data = values.read(slab, into=data)
-        whole = _with_bytes(whole, data, (*slab.corner, 0)).block_until_ready()
-    return whole
+    if not packing.is_packed(dtype):
+        return values.read()
+    return packing.unpack(values.read(), dtype, shape[-1] if shape else 1).reshape(shape)
 
 
-def read_six_bit_matrix(values: StoredTensor, dtype: DType, shape: Shape) -> blocked.PackedMatrix:
+def read_six_bit_matrix(values: StoredTensor, dtype: DType, shape: Shape) -> PackedMatrix:
     _expect(values, dtype, shape, f"it holds {dtype} of shape {shape}")
-    return _read_blocked(
-        shape, dtype, lambda slab: _as_six_bit(_read_values(values, slab, dtype, shape[-1]), dtype)
-    )
+    return PackedMatrix(**_blocked_fields(values.read(), dtype, shape[-1], 1))
 
 
 def read_sparse(
     values: StoredTensor, bitmask: StoredTensor, dtype: DType, shape: Shape
 ) -> SparseMatrix:
     """From the kept values and one bit for each element. The last axis is the sparse one."""
-    *rows, length = shape
+    *rows, k = shape
     because = f"the matrix has shape {shape} with its sparse axis last"
-    if length % 4:
-        raise values.error(f"cannot be 2:4: {because}, and {length} is not a multiple of 4.")
-    _expect(values, dtype, (*rows, length // 2), because)
-    _expect(bitmask, _NIBBLE, (*rows, length // 4), because)
-
-    def read(slab: Slab) -> SparseMatrix:
-        kept = _read_values(values, slab, dtype, length // 2)
-        return _as_sparse(kept, _read_groups(bitmask, slab, length), _exact_carrier(dtype))
-
-    return _read_blocked(shape, dtype, read)
+    if k % 4:
+        raise values.error(f"cannot be 2:4: {because}, and {k} is not a multiple of 4.")
+    _expect(values, dtype, (*rows, k // 2), because)
+    _expect(bitmask, _NIBBLE, (*rows, k // 4), because)
+    indices = _indices(bitmask.read(), k)
+    if (indices == _ILLEGAL).any():
+        raise _illegal_bitmask(bitmask, k)
+    return _sparse(values.read(), indices, dtype, k)
 
 
-def read_masked(weight: StoredTensor, mask: StoredTensor) -> SparseMatrix | jax.Array:
+def read_masked(weight: StoredTensor, mask: StoredTensor) -> SparseMatrix | NDArray[Any]:
     """`weight` where the boolean `mask` is set: sparse if that is 2:4 along a matrix's rows."""
-    dtype, shape = weight.dtype, weight.shape
-    if len(shape) != 2 or shape[-1] % 4 or not all(_is_2_4(mask.read(s)) for s in slabs(shape)):
-        dense = weight.read()
-        data = np.expand_dims(dense, -1).view(packing.BYTE)
-        data *= np.expand_dims(mask.read(), -1)
-        return to_device(dense)
+    mask.expect(np.dtype(bool), weight.shape, f"it masks {weight.name!r}")
+    dense, is_kept = weight.read(), mask.read()
+    bits = dense.view(f"u{dense.itemsize}")
+    bits *= is_kept
+    if dense.ndim != 2 or dense.shape[-1] % 4 or not dense.size:
+        return dense
+    k = dense.shape[-1]
+    bitmask = _translated(np.packbits(is_kept, axis=-1, bitorder="little"), _FILLED_BITMASK)
+    if (bitmask == _ILLEGAL).any():
+        return dense
 
-    def read(slab: Slab) -> SparseMatrix:
-        return _as_masked_sparse(_read_values(weight, slab, dtype, shape[-1]), mask.read(slab))
+    def keep(rows: NDArray[Any], row_bitmasks: NDArray[Any]) -> NDArray[Any]:
+        is_stored = np.unpackbits(row_bitmasks, axis=-1, count=k, bitorder="little")
+        return rows.compress(is_stored.view(bool).ravel()).reshape(-1, k // 2)
 
-    return _read_blocked(shape, dtype, read)
+    kept = map_rows(keep, k // 2, bits.dtype, bits, bitmask)
+    return _sparse(kept, _translated(bitmask, _INDICES_OF_BITMASK), dense.dtype, k)
 
 
-def quantized(values: Any, scale: Any, stored_scale: StoredTensor) -> Quantized:
-    if not (isinstance(values, jax.Array | blocked.BlockedMatrix) and isinstance(scale, jax.Array)):
-        raise stored_scale.error(
-            f"is {scale.dtype} and scales {values.dtype}, but JAX would round one of them. Turn on "
-            "jax_enable_x64."
-        )
-    # A scalar scale that was stacked has only the batch axes, and the constructor refuses that.
-    full_rank = (*scale.shape, *[1] * (values.ndim - scale.ndim))
-    try:
-        checked = Quantized(values, scale.reshape(full_rank))
-    except ValueError as error:
-        raise stored_scale.error(
-            f"has shape {scale.shape}, which does not divide the matrix's shape {values.shape}. "
-            "The file is damaged."
-        ) from error
-    return checked.replace(scale=scale)
+def quantized(values: Any, block_shape: Shape | None = None, **parts: Any) -> Quantized:
+    """Checks the parts as the constructor does, but leaves them on the host."""
+    abstract = jax.eval_shape(partial(Quantized, block_shape=block_shape), values, **parts)
+    return abstract.replace(values=values, **parts)
+
+
+def rows_of(matrix: BlockedMatrix, values: NDArray[Any]) -> NDArray[Any]:
+    """The matrix's `values` leaf as the file holds it: packed, with the blocked axis last."""
+    count = matrix.shape[matrix.axis] // matrix.depth_per_value
+    *batch, blocks, n, length = values.shape
+    if length == len(_FOUR_BIT_ORDER):
+        values = values.take(_FOUR_BIT_ORDER.argsort(), axis=-1)
+    rows = values.swapaxes(-3, -2).reshape(*batch, n, blocks * length)
+    if matrix.packed_type:
+        return rows[..., : ceil_div(count * bits_of(matrix.dtype), 8)]
+    return packing.pack(rows[..., :count])
+
+
+def bitmask_of(indices: NDArray[Any], k: int) -> NDArray[np.uint8] | None:
+    """The bitmask for a sparse matrix's `indices` leaf, or None if they are no 2:4 pattern."""
+    bitmask = _translated(
+        transposed(indices).view(BYTE)[..., : ceil_div(k, 8)], _BITMASK_OF_INDICES
+    )
+    if (bitmask == _ILLEGAL).any():
+        return None
+    if k % 8:
+        bitmask[..., -1] &= 0x0F
+    return bitmask
 
 
 def _expect(tensor: StoredTensor, dtype: DType, shape: Shape, because: str) -> None:
     tensor.expect(*packing.packed_layout(dtype, shape), because)
 
 
-def _is_2_4(mask: NDArray[np.bool_]) -> bool:
-    return bool(np.all(sum(mask[..., place::4].view(np.uint8) for place in range(4)) <= 2))
+def _translated(data: NDArray[Any], table: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    return map_rows(table.take, data.shape[-1], BYTE, data)
 
 
-def _read_blocked(shape: Shape, dtype: DType, read: Callable[[Slab], Blocked]) -> Blocked:
-    """`read` gives rows of the matrix, whose values have the `_exact_carrier` of `dtype`."""
-    is_below_a_byte = bits_of(dtype) in (2, 4)
-
-    def part_for(slab: Slab) -> Blocked:
-        part = jax.device_get(read(slab))
-        return replace(part, values=packing.pack(part.values)) if is_below_a_byte else part
-
-    whole = joined(shape, part_for)
-    values: Any = whole.values
-    if is_below_a_byte:
-        values = _from_bytes(values, dtype, values.shape[-1] * 8 // bits_of(dtype))
-    elif not whole.packed_type:
-        values = values.view(dtype)
-    # Waiting frees the bytes before the next tensor is read.
-    return jax.block_until_ready(jax.device_put(replace(whole, values=values), may_alias=True))
+def _indices(bitmask: NDArray[Any], k: int) -> NDArray[np.uint8]:
+    if k % 8:
+        last = bitmask[..., -1]
+        bitmask[..., -1] = np.where(last >> 4, _ILLEGAL, last | _FIRST_TWO << 4)
+    return _translated(bitmask, _INDICES_OF_BITMASK)
 
 
-def _read_values(tensor: StoredTensor, slab: Slab, dtype: DType, count: int) -> NDArray[Any]:
-    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-        raise tensor.error(f"is {dtype}, which JAX would round. Turn on jax_enable_x64.")
-    values = packing.unpack(tensor.read(slab), dtype, count)
-    if bits_of(dtype) == 6:
-        return values.astype(jnp.bfloat16)
-    return values.view(packing.BYTE if bits_of(dtype) < 8 else _exact_carrier(dtype))
+def _illegal_bitmask(bitmask: StoredTensor, k: int) -> ValueError:
+    groups = packing.unpack(bitmask.read(), _NIBBLE, 2 * bitmask.shape[-1]).view(BYTE)
+    counts, legal = np.bitwise_count(groups), np.where(np.arange(groups.shape[-1]) < k // 4, 2, 0)
+    *row, group = map(int, np.unravel_index((counts != legal).argmax(), groups.shape))
+    return bitmask.error(
+        f"is an illegal 2:4 bitmask: row {row} keeps {counts[*row, group]} of columns "
+        f"{4 * group}:{4 * group + 4}, not {legal[group]}. The file is damaged."
+    )
 
 
-def _read_groups(bitmask: StoredTensor, slab: Slab, length: int) -> NDArray[np.uint8]:
-    """The four bits of each group."""
-    data = bitmask.read(slab)
-    nibbles = packing.unpack(data, _NIBBLE, 2 * data.shape[-1]).view(np.uint8)
-    legal_counts = np.where(np.arange(nibbles.shape[-1]) < length // 4, 2, 0).astype(np.uint8)
-    illegal = np.bitwise_count(nibbles) != legal_counts
-    if illegal.any():
-        *row, group = place = np.unravel_index(illegal.argmax(), illegal.shape)
-        row = np.add(row, slab.corner).tolist()
-        raise bitmask.error(
-            f"is an illegal 2:4 bitmask: row {row} keeps {np.bitwise_count(nibbles[place])} of "
-            f"columns {4 * group}:{4 * group + 4}, not {legal_counts[group]}. The file is damaged."
-        )
-    return nibbles[..., : length // 4]
+def _sparse(kept: NDArray[Any], indices: NDArray[Any], dtype: DType, k: int) -> SparseMatrix:
+    fields = _blocked_fields(kept, dtype, k // 2, SparseMatrix.depth_per_value)
+    words = _padded(indices, (k + fields["padding"]) // 8).view(np.uint16)
+    return SparseMatrix(indices=transposed(words), **fields)  # type: ignore[arg-type]
 
 
-def _exact_carrier(dtype: DType) -> DType:
-    """XLA may move narrow floats by way of f32, which changes NaNs, so it gets their bits."""
-    return np.dtype(f"uint{bits_of(dtype)}") if bits_of(dtype) in (2, 4, 8, 16) else dtype
-
-
-@partial(jax.jit, static_argnums=(1, 2))
-def _from_bytes(data: jax.Array, dtype: DType, length: int) -> jax.Array:
+def _blocked_fields(
+    rows: NDArray[Any], dtype: DType, count: int, depth_per_value: int
+) -> dict[str, Any]:
+    """The fields of a blocked matrix, from packed rows of `count` values."""
     bits = bits_of(dtype)
-    fields = (data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
-    rows = reshape_axes(fields, -2, 0, data.shape[-1] * 8 // bits)[..., :length]
-    return lax.bitcast_convert_type(rows.astype(_exact_carrier(dtype)), dtype)
+    length = block_values(bits)
+    block_bytes, blocks = length * bits // 8, ceil_div(count, length)
+    data = _padded(rows.view(BYTE), blocks * block_bytes)
+    data = transposed(data.view(f"V{block_bytes}"))[..., None].view(BYTE)
+    if bits != 6:
+        order = _FOUR_BIT_ORDER if length == len(_FOUR_BIT_ORDER) else None
+        data = packing.unpack(data, dtype, length, order)
+    return {
+        "values": data,
+        "axis": -1,
+        "padding": (blocks * length - count) * depth_per_value,
+        "packed_type": dtype.name if bits == 6 else None,
+    }
 
 
-@partial(jax.jit, donate_argnums=0)
-def _with_bytes(whole: jax.Array, data: jax.Array, corner: Shape) -> jax.Array:
-    return lax.dynamic_update_slice(whole, _from_bytes(data, whole.dtype, whole.shape[-1]), corner)
-
-
-@partial(jax.jit, static_argnums=1)
-def _as_six_bit(values: jax.Array, dtype: DType) -> blocked.PackedMatrix:
-    return blocked.pack(values, dtype, -1)
-
-
-@partial(jax.jit, static_argnums=2)
-def _as_sparse(kept: jax.Array, groups: jax.Array, dtype: DType) -> SparseMatrix:
-    groups = groups.mT.astype(jnp.uint16)
-    first = lax.population_count(~groups & (groups - 1))  # the zeros below the lowest bit
-    return assemble(kept.mT, (first, 15 - lax.clz(groups)), dtype, -1)
-
-
-@jax.jit
-def _as_masked_sparse(values: jax.Array, mask: jax.Array) -> SparseMatrix:
-    # A group may keep fewer than two, and then a masked element is stored.
-    return prune(jnp.where(mask, values, jnp.zeros_like(values)), -1, scores=mask)
+def _padded(data: NDArray[Any], length: int) -> NDArray[Any]:
+    if data.shape[-1] == length:
+        return data
+    return np.pad(data, [(0, 0)] * (data.ndim - 1) + [(0, length - data.shape[-1])])

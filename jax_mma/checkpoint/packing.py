@@ -1,13 +1,14 @@
 """Arrays of any number type as arrays of the types that safetensors has."""
 
-from math import lcm
+from collections.abc import Callable
+from math import lcm, prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jax_mma.arrays.base import bits_of
-from jax_mma.checkpoint.container import TYPES_BY_CODE
+from jax_mma.checkpoint.container import TYPES_BY_CODE, DType, Shape, aligned_empty
 
 BYTE = np.dtype(np.uint8)
 
@@ -15,41 +16,94 @@ _TYPES_STORED_AS_BYTES = (
     *("int2", "uint2", "int4", "uint4", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"),
     *("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "complex128"),
 )
-TYPES_BY_NAME: dict[str, np.dtype[Any]] = {
+TYPES_BY_NAME: dict[str, DType] = {
     **{dtype.name: dtype for dtype in TYPES_BY_CODE.values()},
     **{name: np.dtype(name) for name in _TYPES_STORED_AS_BYTES},
 }
 
+# A slab's temporary arrays stay in a core's cache, which is several times as fast as memory.
+_SLAB_BYTES = 2**19
 
-def is_packed(dtype: np.dtype[Any]) -> bool:
+
+def is_packed(dtype: DType) -> bool:
     return dtype.name in _TYPES_STORED_AS_BYTES
 
 
-def packed_layout(
-    dtype: np.dtype[Any], shape: tuple[int, ...]
-) -> tuple[np.dtype[Any], tuple[int, ...]]:
+def ceil_div(size: int, divisor: int) -> int:
+    return -(-size // divisor)
+
+
+def packed_layout(dtype: DType, shape: Shape) -> tuple[DType, Shape]:
     """The type and shape of what `pack` returns."""
     if not is_packed(dtype):
-        return dtype, shape
+        return TYPES_BY_NAME[dtype.name], shape
     *rows, length = shape or (1,)
-    return BYTE, (*rows, -(-length * bits_of(dtype) // 8))
+    return BYTE, (*rows, ceil_div(length * bits_of(dtype), 8))
 
 
 def pack(array: NDArray[Any]) -> NDArray[Any]:
     """Each row of a packed type becomes a string of bits, lowest first, filled to whole bytes."""
-    array = np.asarray(
-        array, TYPES_BY_NAME[array.dtype.name], order="C"
-    )  # in the host's byte order
+    array = np.asarray(array, TYPES_BY_NAME[array.dtype.name])  # in the host's byte order
     if not is_packed(array.dtype):
         return array
-    data, bits = np.atleast_1d(array).view(BYTE), bits_of(array.dtype)
-    _, shape = packed_layout(array.dtype, array.shape)
-    return _regroup(data, bits, 8, shape[-1]) if bits < 8 else data
+    data, bits = np.ascontiguousarray(array).view(BYTE), bits_of(array.dtype)
+    if bits >= 8:
+        return data
+    length = ceil_div(data.shape[-1] * bits, 8)
+    return map_rows(lambda rows: _regroup(rows, bits, 8, length), length, BYTE, data)
 
 
-def unpack(data: NDArray[Any], dtype: np.dtype[Any], row_length: int) -> NDArray[Any]:
+def unpack(
+    data: NDArray[Any], dtype: DType, length: int, columns: NDArray[Any] | None = None
+) -> NDArray[Any]:
+    """The first `length` values of each row of bits, or those at the indices `columns`."""
     bits = bits_of(dtype)
-    return (_regroup(data, 8, bits, row_length) if bits < 8 else data).view(dtype)
+    if bits >= 8 and columns is None:
+        return data.view(dtype)[..., :length]
+
+    def unpack_rows(rows: NDArray[Any]) -> NDArray[Any]:
+        fields = fields_of(rows, bits, length)
+        return fields if columns is None else fields.take(columns, axis=-1, mode="wrap")
+
+    return map_rows(unpack_rows, length, BYTE, data.view(BYTE)).view(dtype)
+
+
+def fields_of(data: NDArray[np.uint8], bits: int, count: int) -> NDArray[np.uint8]:
+    """The first `count` fields of each row, one to a byte."""
+    if bits == 8:
+        return data[..., :count]
+    if bits != 4:
+        return _regroup(data, 8, bits, count)
+    # Whole checkpoints have this width. Unlike `_regroup`, these steps use vector instructions.
+    pairs = data.astype(np.uint16, order="C")
+    pairs |= pairs << 4
+    pairs &= 0x0F0F
+    return pairs.view(BYTE)[..., :count]
+
+
+def map_rows(
+    function: Callable[..., NDArray[Any]], length: int, dtype: DType, *arrays: NDArray[Any]
+) -> NDArray[Any]:
+    """Applies `function`, which gives rows of this length and type, to a slab of rows at a time."""
+    result = aligned_empty((*arrays[0].shape[:-1], length), dtype)
+    if result.size:
+        count = prod(result.shape[:-1])
+        output, *inputs = (each.reshape(count, each.shape[-1]) for each in (result, *arrays))
+        step = max(_SLAB_BYTES // output[0].nbytes, 1)
+        for start in range(0, count, step):
+            slab = slice(start, start + step)
+            output[slab] = function(*(each[slab] for each in inputs))
+    return result
+
+
+def transposed(array: NDArray[Any]) -> NDArray[Any]:
+    """A contiguous copy of `array.mT`."""
+    result = aligned_empty(array.mT.shape, array.dtype)
+    # A plain copy of large rows evicts each cache line before it has used the rest of it.
+    band = 64
+    for start in range(0, array.shape[-2] if array.size else 0, band):
+        result[..., start : start + band] = array[..., start : start + band, :].mT
+    return result
 
 
 def _regroup(fields: NDArray[Any], from_bits: int, to_bits: int, count: int) -> NDArray[np.uint8]:
@@ -59,7 +113,7 @@ def _regroup(fields: NDArray[Any], from_bits: int, to_bits: int, count: int) -> 
     *rows, length = fields.shape
 
     per_word = word_bits // from_bits
-    words = np.zeros((*rows, -(-length // per_word)), word)
+    words = np.zeros((*rows, ceil_div(length, per_word)), word)
     for place in range(per_word):
         part = fields[..., place::per_word].astype(word) & (2**from_bits - 1)
         words[..., : part.shape[-1]] |= part << place * from_bits

@@ -3,23 +3,21 @@
 import json
 import os
 import pickle
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import jax_mma
 from jax_mma import Quantized, SparseMatrix
 from jax_mma.arrays.base import bits_of
-from jax_mma.checkpoint import container, matrices, packing, slabs
+from jax_mma.checkpoint import container, packing
 from tests.support.oracle import INDEX_PAIRS, W, X, assert_exact, dtype_named, f64, normal
-from tests.support.paths import ROOT, VERSION_1
+from tests.support.paths import VERSION_1, VERSION_2
 
 
 @pytest.fixture
@@ -80,7 +78,7 @@ def test_big_endian_arrays_keep_their_values(path):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e5m2", "int8"])
 def test_sparse_values_keep_their_bits(path, random, monkeypatch, dtype):
-    monkeypatch.setattr(slabs, "_SLAB_ELEMENTS", 2**13)
+    monkeypatch.setattr(packing, "_SLAB_BYTES", 2**13)
     pattern = jax_mma.prune(normal(random, (2, 64, 201), "float32")).astype(dtype)
     w = pattern.with_values(jnp.asarray(any_bits(random, pattern.values.shape, dtype)))
     assert dtype == "int8" or np.isnan(w.values).sum() > 10
@@ -91,8 +89,7 @@ def test_sparse_values_keep_their_bits(path, random, monkeypatch, dtype):
     "dtype", ["float8_e4m3fnuz", "int4", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"]
 )
 def test_narrow_matrices_with_padding_round_trip_in_slabs(path, random, monkeypatch, dtype):
-    monkeypatch.setattr(slabs, "_SLAB_ELEMENTS", 200)
-    monkeypatch.setattr(matrices, "_MOST_ELEMENTS_HELD_TWICE", 200)
+    monkeypatch.setattr(packing, "_SLAB_BYTES", 200)
     dense = normal(random, (2, 76, 5), "float32")
     sparse = jax_mma.quantize(jax_mma.prune(dense), dtype_named(dtype), group_size=4)
     quantized = jax_mma.quantize(dense, dtype_named(dtype))
@@ -101,7 +98,7 @@ def test_narrow_matrices_with_padding_round_trip_in_slabs(path, random, monkeypa
 
 @pytest.mark.parametrize("limit", [1, 24, 60, 100, 10**6])
 def test_slabs_of_any_size_cover_a_stack(path, random, monkeypatch, limit):
-    monkeypatch.setattr(slabs, "_SLAB_ELEMENTS", limit)
+    monkeypatch.setattr(packing, "_SLAB_BYTES", limit)
     assert_round_trip(path, {"w": jax_mma.prune(normal(random, (2, 3, 3, 12)), axis=-1)})
 
 
@@ -128,7 +125,7 @@ def test_every_kind_of_scale_round_trips(path, random):
 def test_64_bit_matrices_are_never_rounded(path):
     with jax.enable_x64():
         assert_round_trip(path, {"w": jax_mma.prune(W / 3, axis=-1)})
-    with pytest.raises(ValueError, match=r"'w:values' is float64.*jax_enable_x64"):
+    with pytest.raises(ValueError, match=r"'w:values' .*float64.*jax_enable_x64"):
         jax_mma.load(path)
 
 
@@ -197,6 +194,80 @@ def test_version_1_opens():
     assert_exact(X @ loaded["sparse_bf16"], [57, 122])
 
 
+def version_2_matrices():
+    """Each with its exact value."""
+    codes, steps = np.arange(12).reshape(2, 6), np.float16([[0.5, 2], [1, 4]])
+    uint4, order = dtype_named("uint4"), np.int32([[5, 0, 3, 1, 4, 2]])
+    fp4 = np.float32([[0.5, -6, 1.5, 3]]).astype(dtype_named("float4_e2m1fn"))
+    fp8 = np.float32([[3, 0.25]]).astype(dtype_named("float8_e4m3fn"))
+    return {
+        "zero_point": (
+            Quantized(codes.astype(uint4), steps, np.array([[1, 15], [0, 9]], uint4)),
+            [[-0.5, 0, 0.5, -24, -22, -20], [6, 7, 8, 0, 4, 8]],
+        ),
+        "short_block": (
+            Quantized(codes.astype(np.int8), steps, block_shape=(1, 4)),
+            [[0, 0.5, 1, 1.5, 8, 10], [6, 7, 8, 9, 40, 44]],
+        ),
+        "permutation": (
+            Quantized(codes.astype(np.int8), steps, permutation=order),
+            [[0.5, 6, 10, 1, 8, 0], [7, 36, 44, 8, 40, 6]],
+        ),
+        "global_scale": (
+            Quantized(fp4, fp8, global_scale=np.float32(0.5)),
+            [[0.75, -9, 0.1875, 0.375]],
+        ),
+        "sparse": (
+            Quantized(jax_mma.compress(W.T.astype(np.uint8)), np.float32([[1, 2]]), np.uint8(3)),
+            np.where(W, (W - 3) * [[1], [2]], 0).T,
+        ),
+    }
+
+
+def test_version_2_opens():
+    """The file was written when version 2 was new. Never write it again."""
+    loaded, expected = jax_mma.load(VERSION_2), version_2_matrices()
+    assert_same_bits(loaded, {name: matrix for name, (matrix, _) in expected.items()})
+    for name, (_, values) in expected.items():
+        assert_exact(loaded[name].todense(), values)
+
+
+def version_of(path):
+    with safe_open(path, "numpy") as file:
+        return json.loads(file.metadata()["jax_mma"])["version"]
+
+
+def test_a_file_takes_version_2_only_if_it_needs_to(path):
+    assert_round_trip(path, jax_mma.load(VERSION_1))
+    assert version_of(path) == 1
+    for matrix, _ in version_2_matrices().values():
+        stacked = jax.tree.map(lambda leaf: np.stack([leaf] * 3), matrix)
+        assert_round_trip(path, {"w": matrix, "transposed": matrix.mT, "stacked": stacked})
+        assert version_of(path) == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "message"),
+    [
+        ("zero_point", lambda _, manifest: manifest.update(version=1), "invalid description"),
+        ("permutation", lambda arrays, _: arrays["w:permutation"].fill(0), "is no permutation"),
+        ("short_block", lambda _, m: m["tensors"]["w"].update(block_shape=[1, 2]), "do not fit"),
+        ("zero_point", lambda _, m: m["tensors"]["w"]["zero_point"].update(dtype="int4"), "uint4"),
+    ],
+)
+def test_parts_that_do_not_fit_together_are_refused(path, kind, change, message):
+    jax_mma.save(path, {"w": version_2_matrices()[kind][0]})
+    rewrite(path, change)
+    with pytest.raises(ValueError, match=f"{path.name}: tensor 'w.*{message}"):
+        jax_mma.load(path)
+
+
+def test_a_matrix_that_would_not_load_is_not_saved(path):
+    matrix, _ = version_2_matrices()["zero_point"]
+    with pytest.raises(ValueError, match=r"parts of 'w' do not fit.*zero_point is float32"):
+        jax_mma.save(path, {"w": matrix.replace(zero_point=np.ones((2, 2), np.float32))})
+
+
 def set_field(field, value):
     return lambda _, manifest: manifest["tensors"]["w"].update({field: value})
 
@@ -208,7 +279,7 @@ def set_array(name, array):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda _, manifest: manifest.update(version=2, tensors=7), "version 2.*Upgrade"),
+        (lambda _, manifest: manifest.update(version=3, tensors=7), "version 3.*Upgrade"),
         (lambda _, manifest: manifest.clear(), "metadata is malformed"),
         (lambda arrays, _: arrays.pop("w:scale"), "'w:scale' is missing"),
         (set_array("w", np.zeros(1)), "'w' is stored both whole and in parts"),
@@ -224,6 +295,8 @@ def set_array(name, array):
         (set_field("layout", "4:8"), "'w' has the invalid description"),
         (set_field("axis", 0), "'w' has the invalid description"),
         (set_field("scale", 2), "'w' has the invalid description"),
+        (set_field("block_shape", [8, 1]), "'w' has the invalid description"),
+        (lambda _, manifest: manifest["tensors"]["w"].pop("scale"), "'w:scale' is not in the desc"),
         (set_field("zero_point", 2), "'w' has the invalid description"),
     ],
 )
@@ -236,7 +309,7 @@ def test_a_damaged_file_is_named_with_its_fault(path, change, message):
 
 
 def test_an_illegal_bitmask_in_a_later_slab_is_located(path, random, monkeypatch):
-    monkeypatch.setattr(slabs, "_SLAB_ELEMENTS", 24)
+    monkeypatch.setattr(packing, "_SLAB_BYTES", 24)
     jax_mma.save(path, {"w": jax_mma.prune(normal(random, (2, 3, 3, 12)), axis=-1)})
     rewrite(path, lambda arrays, _: arrays["w:bitmask"][1, 2, 2].fill(0x33))
     with pytest.raises(ValueError, match=r"row \[1, 2, 2\] keeps 2 of columns 12:16, not 0"):
@@ -283,8 +356,9 @@ def test_a_pickle_is_never_opened(tmp_path):
     ("tensors", "error", "message"),
     [
         (W, TypeError, "takes a dict"),
-        ({"layer": {"w": W}}, TypeError, "'layer' is a dict.*Flatten"),
-        ({0: W}, TypeError, "name must be a string"),
+        ({"layers": {"w": [W]}}, TypeError, "'layers.w' is a list"),
+        ({"a.b": W, "a": {"b": W}}, ValueError, "'a.b'. Rename"),
+        ({0.5: W}, TypeError, "name must be a string"),
         ({"__metadata__": W}, TypeError, "name must be a string other than"),
         ({"words": np.array(["a"])}, TypeError, "'words' has the type <U1"),
         ({"w": np.zeros(2, jnp.int4), "w:values": X}, ValueError, "'w:values'. Rename"),
@@ -297,14 +371,13 @@ def test_what_cannot_be_saved_is_named(path, tensors, error, message):
 
 
 def test_a_failed_save_leaves_the_old_file_whole(path, monkeypatch):
-    def fill_the_disk(specs, draft, metadata):
-        draft.write_bytes(b"half a file")
-        raise SafetensorError("No space left on device")
+    def fill_the_disk(descriptor):
+        raise OSError("No space left on device")
 
     jax_mma.save(path, {"x": X})
     before = path.read_bytes()
-    monkeypatch.setattr(container, "serialize_file", fill_the_disk)
-    with pytest.raises(SafetensorError, match=f"Nothing was written to .*{path.name}"):
+    monkeypatch.setattr(os, "fsync", fill_the_disk)
+    with pytest.raises(OSError, match=f"Nothing was written to .*{path.name}"):
         jax_mma.save(path, {"w": W})
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
@@ -330,56 +403,38 @@ def test_a_new_file_follows_the_umask_and_an_old_one_keeps_its_mode(path):
     assert path.stat().st_mode & 0o777 == 0o604
 
 
-_MEASURE_PEAK = r"""
-import pathlib, re, sys, jax, jax_mma
-
-def resident(field):
-    status = pathlib.Path("/proc/self/status").read_text()
-    return 1024 * int(re.search(field + r":\s+(\d+)", status)[1])
-
-jax.block_until_ready(jax.jit(lambda x: x + 1)(1))  # starts the compiler
-before = resident("VmRSS")
-jax.block_until_ready(jax_mma.load(sys.argv[1]))
-print(resident("VmHWM") - before)
-"""
+def test_the_keys_of_nested_dicts_are_joined_with_dots(path):
+    jax_mma.save(path, {"layers": {0: {"w": W, "b": X}, "empty": {}}, "x": X})
+    assert_same_bits(jax_mma.load(path), {"layers.0.b": X, "layers.0.w": W, "x": X})
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "int4",
-        "bitmask",
-        *(
-            pytest.param(kind, marks=pytest.mark.sweep)
-            for kind in ("plain", "2:4 int4", "modelopt")
-        ),
-    ],
-)
-def test_loading_one_large_tensor_takes_less_than_twice_the_file(path, kind):
-    size = 8192
-    data, bitmask = np.ones((size, size), np.uint8), np.full((size, size // 2), 0x5A, np.uint8)
-    arrays = {
-        "plain": {"w": data},
-        "int4": {"w:values": data},
-        "2:4 int4": {"w:values": data, "w:bitmask": bitmask},
-        "bitmask": {
-            "compressed": data.view(jnp.bfloat16),
-            "bitmask": bitmask[:, : size // 8].copy(),
-            "shape": np.int64([size, size]),
-        },
-        "modelopt": {"weight": data, "_weight_mask": np.tile([True, False], (size, size // 2))},
-    }[kind]
-    description = {
-        "int4": {"layout": "dense", "dtype": "int4", "shape": [size, 2 * size]},
-        "2:4 int4": {"layout": "2:4", "dtype": "int4", "shape": [4 * size, size], "axis": -2},
-    }.get(kind)
-    manifest = json.dumps({"version": 1, "tensors": {"w": description}})
-    save_file(arrays, path, description and {"jax_mma": manifest})
+def test_saving_to_a_symbolic_link_writes_its_target(path):
+    link = path.with_name("latest.safetensors")
+    link.symlink_to(path.name)
+    for tensors in ({"x": X}, {"w": W}):  # first the target is absent
+        jax_mma.save(link, tensors)
+        assert link.is_symlink()
+        assert_same_bits(jax_mma.load(path), tensors)
 
-    peak = subprocess.check_output(
-        [sys.executable, "-c", _MEASURE_PEAK, path],
-        cwd=ROOT,
-        env=os.environ | {"JAX_PLATFORMS": "cpu"},
-    )
-    assert int(peak) < 2 * path.stat().st_size
+
+def test_a_tilde_is_the_home_folder(path, monkeypatch):
+    monkeypatch.setenv("HOME", str(path.parent))
+    assert_round_trip(f"~/{path.name}", {"x": X})
+    assert path.exists()
+
+
+def test_only_a_file_is_replaced(path):
+    os.mkfifo(path)
+    with pytest.raises(FileExistsError, match="Name a file"):
+        jax_mma.save(path, {"x": X})
+
+
+@pytest.mark.parametrize("shape", [(0, 2**36), (2**36, 0)])
+@pytest.mark.parametrize("dtype", ["int4", "float16"])
+def test_an_empty_matrix_of_any_size_takes_no_memory(path, shape, dtype):
+    rows, k = shape
+    values = np.ones((rows, k // 4), "u1") if dtype == "int4" else np.ones((rows, k // 2), "f2")
+    description = {"layout": "2:4", "dtype": dtype, "shape": shape, "axis": -1}
+    manifest = {"jax_mma": json.dumps({"version": 1, "tensors": {"w": description}})}
+    save_file({"w:values": values, "w:bitmask": np.ones((rows, k // 8), "u1")}, path, manifest)
+    assert assert_round_trip(path, jax_mma.load(path))["w"].shape == shape

@@ -4,3 +4,4 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 VERSION_1 = ROOT / "tests" / "data" / "version_1.safetensors"
+VERSION_2 = ROOT / "tests" / "data" / "version_2.safetensors"

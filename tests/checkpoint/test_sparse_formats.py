@@ -1,52 +1,24 @@
-"""Checkpoints of other tools: small ones written here, and those of the makers' own libraries."""
-
-import json
+"""2:4 checkpoints of other tools: small ones written here, and those of the makers' libraries."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors import deserialize
-from safetensors.numpy import save_file
 
 import jax_mma
 from jax_mma import Quantized, SparseMatrix
-from jax_mma.checkpoint import slabs
-from tests.support.oracle import W, X, assert_exact, dtype_named, f64, masked, normal
+from jax_mma.checkpoint import packing
+from tests.support.checkpoints import bitmask_layer, write_config, write_tensors
+from tests.support.oracle import W, assert_exact, dtype_named, f64, masked, normal
 from tests.support.reference_data import reference_path
-
-INDEX = "model.safetensors.index.json"
-
-
-def bitmask_layer(dense):
-    """As compressed-tensors writes a weight that has exactly two non-zeros in each group."""
-    return {
-        "p.compressed": dense[dense != 0].reshape(len(dense), -1),
-        "p.bitmask": np.packbits(dense != 0, axis=1, bitorder="little"),
-        "p.shape": np.int64(dense.shape)[:, None],
-    }
-
 
 LAYER = bitmask_layer(W.astype(np.int8)) | {"p.weight_scale": np.float32([[1], [2]])}
 
 
 def load_arrays(folder, arrays):
-    save_file({k: v for k, v in arrays.items() if v is not None}, folder / "model.safetensors")
+    write_tensors(folder / "model.safetensors", arrays)
     return jax_mma.load(folder)
-
-
-def write_config(folder, **settings):
-    (folder / "config.json").write_text(json.dumps({"quantization_config": settings}))
-
-
-@pytest.fixture
-def sharded(tmp_path):
-    """Each tensor of the layer lies in a shard of its own."""
-    shards = {name: f"model-0000{i}-of-00004.safetensors" for i, name in enumerate(LAYER, 1)}
-    for name, shard in shards.items():
-        save_file({name: LAYER[name]}, tmp_path / shard)
-    (tmp_path / INDEX).write_text(json.dumps({"weight_map": shards}, indent=2))
-    return tmp_path
 
 
 def read_with_the_library(path):
@@ -111,9 +83,10 @@ def test_scales_of_other_strategies(tmp_path, scale):
 
 def test_a_dense_weight_takes_its_scale_only_in_a_quantized_checkpoint(tmp_path):
     arrays = {"q.weight": W.astype(np.int8), "q.weight_scale": np.float32([0.5])}
-    assert load_arrays(tmp_path, arrays).keys() == arrays.keys()
+    with pytest.raises(ValueError, match="no config says what its weight_scale mean"):
+        load_arrays(tmp_path, arrays)
     assert_exact(load_arrays(tmp_path, arrays | LAYER)["q.weight"].todense(), W / 2)
-    write_config(tmp_path, quant_method="compressed-tensors", format="int-quantized")
+    write_config(tmp_path, {"quant_method": "compressed-tensors", "format": "int-quantized"})
     assert_exact(load_arrays(tmp_path, arrays)["q.weight"].todense(), W / 2)
 
 
@@ -122,7 +95,7 @@ def test_a_dense_weight_takes_its_scale_only_in_a_quantized_checkpoint(tmp_path)
     [([0, 1, 0, 1], SparseMatrix), ([0, 0, 0, 1], SparseMatrix), ([1, 1, 0, 1], jax.Array)],
 )
 def test_a_modelopt_mask_is_applied(tmp_path, random, monkeypatch, last_group, kind):
-    monkeypatch.setattr(slabs, "_SLAB_ELEMENTS", 32)
+    monkeypatch.setattr(packing, "_SLAB_BYTES", 32)
     mask = masked(random, np.ones((5, 16), bool), axis=-1)
     mask[-1, -4:] = last_group
     weight = np.where(mask, normal(random, mask.shape), np.nan).astype(jnp.bfloat16)
@@ -140,14 +113,18 @@ def test_a_modelopt_mask_is_applied(tmp_path, random, monkeypatch, last_group, k
             r"'p.bitmask'.*row \[1\] keeps 3 of columns 0:4",
         ),
         ({"p.bitmask": None}, "needs the tensor 'p.bitmask'"),
-        ({"p.compressed": None}, "needs the tensor 'p.compressed'"),
+        ({"p.compressed": None}, "belongs to a weight that is missing"),
         ({"p.shape": np.int64([[2], [16]])}, r"'p.compressed'.*must be int8 of shape \(2, 8\)"),
         ({"p.shape": np.int64([2, 8, 1])}, "'p.shape' must hold a matrix's two sizes"),
         ({"p.weight": W}, "both hold the same weight"),
-        ({"p.weight_scale": np.ones((2, 3), "f4")}, "'p.weight_scale'.*does not divide"),
-        ({"p.weight_scale": np.ones((1, 2), "f4")}, "'p.weight_scale'.*blocks of rows"),
-        ({"p.weight_zero_point": np.int8([0, 3])}, "'p.weight_zero_point'.*Asymmetric"),
-        ({"p.weight_g_idx": np.int32([1, 0])}, "'p.weight_g_idx' reorders"),
+        ({"p.weight_scale": np.ones((2, 3), "f4")}, "'p.weight_scale'.*has shape"),
+        ({"p.weight_scale": np.ones((1, 2), "f4")}, "'p.weight_scale'.*has shape"),
+        ({"p.weight_zero_point": np.int8([0, 3])}, "'p.weight_zero_point'.*With 2:4"),
+        (
+            {"p.weight_g_idx": np.int32([1, 0] * 4), "p.weight_scale": np.ones((2, 2), "f4")},
+            "reorders",
+        ),
+        ({"p.compressed": np.ones((2, 4), "f2")}, "the weight or codes"),
         ({"p.row_offsets": np.int64([0, 4])}, "'p.row_offsets'.*'sparse-bitmask'"),
         ({"q._weight_mask": W != 0}, "needs the tensor 'q.weight'"),
         ({"q._weight_mask": W[:1] != 0, "q.weight": W}, r"must be bool of shape \(2, 8\)"),
@@ -158,75 +135,7 @@ def test_a_faulty_layer_is_named_with_its_file(tmp_path, changes, message):
         load_arrays(tmp_path, LAYER | changes)
 
 
-@pytest.mark.parametrize(
-    ("settings", "name"),
-    [
-        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
-        ({"format": "pack-quantized"}, "pack-quantized"),
-        ({"sparsity_config": {"format": "sparse-bitmask"}}, "sparse-bitmask"),
-        ({"config_groups": {"group_0": {"format": "marlin-24"}}}, "marlin-24"),
-        ({"transform_config": {"config_groups": {}}}, "transform_config"),
-    ],
-)
-def test_an_unsupported_format_is_named(sharded, settings, name):
-    write_config(sharded, **settings)
-    with pytest.raises(ValueError, match=rf"config\.json: the format '{name}' is unsupported"):
-        jax_mma.load(sharded)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_layer_spread_over_shards_loads_however_the_json_was_saved(sharded, encoding):
-    write_config(sharded, format="int-quantized")
-    for path in sharded.glob("*.json"):
-        path.write_text(path.read_text(), encoding, newline="\r\n")
-    for path in (sharded, sharded / INDEX):
-        [(name, weight)] = jax_mma.load(path).items()
-        assert name == "p.weight"
-        assert_exact(X @ weight.T, [57, 244])
-
-
-def test_our_own_files_may_be_shards(tmp_path):
-    for name in "ab":
-        jax_mma.save(tmp_path / name, {name: jax_mma.compress(W.astype("f4"), axis=-1)})
-    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"a:values": "a", "b:values": "b"}}))
-    assert [type(each) for each in jax_mma.load(tmp_path).values()] == [SparseMatrix] * 2
-
-
-def test_a_missing_shard_or_index_is_named(sharded):
-    (sharded / "model-00002-of-00004.safetensors").unlink()
-    with pytest.raises(FileNotFoundError, match=r"'p.bitmask'.*00002-of-00004.*missing"):
-        jax_mma.load(sharded)
-    (sharded / INDEX).unlink()
-    with pytest.raises(FileNotFoundError, match=r"index.*is missing"):
-        jax_mma.load(sharded)
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ('{"weight_map": {', "index.json is not valid JSON"),
-        ("[]", "index.json must hold a JSON object"),
-        ("{}", "index.json has no 'weight_map'"),
-        ('{"weight_map": {"w": "../other"}}', "'w' has the illegal shard '../other'"),
-        ('{"weight_map": {"w": "model-00001-of-00004.safetensors"}}', "00004.*'w' is missing"),
-    ],
-)
-def test_a_faulty_index_is_named(sharded, text, message):
-    (sharded / INDEX).write_text(text)
-    with pytest.raises(ValueError, match=message):
-        jax_mma.load(sharded)
-
-
-def test_a_tensor_in_two_shards_is_refused(sharded):
-    save_file(LAYER, sharded / "model-00001-of-00004.safetensors")
-    with pytest.raises(ValueError, match=r"'p.bitmask' lies in two shards"):
-        jax_mma.load(sharded)
-
-
-def test_a_folder_with_several_files_needs_a_choice(tmp_path):
-    save_file({"x": X}, tmp_path / "a.safetensors")
-    (tmp_path / "._a.safetensors").touch()
-    assert list(jax_mma.load(tmp_path)) == ["x"]
-    save_file({"x": X}, tmp_path / "b.safetensors")
-    with pytest.raises(ValueError, match=r"a\.safetensors, b\.safetensors. Pass the path of one"):
-        jax_mma.load(tmp_path)
+def test_an_empty_matrix_of_any_width_takes_no_memory(tmp_path):
+    arrays = {"p.compressed": np.ones((0, 2**35), "f2"), "p.bitmask": np.ones((0, 2**33), "u1")}
+    [weight] = load_arrays(tmp_path, arrays | {"p.shape": np.int64([0, 2**36])}).values()
+    assert weight.shape == (0, 2**36)
