@@ -31,9 +31,9 @@ _OPERAND_BITS = {
     Precision.TF32: 11,
     Precision.BF16_X3: 16,
 }
-_LEAST_NORMAL_F16 = 2.0**-14
+_MIN_NORMAL_F16 = 2.0**-14
 _FP8_SUM_UNIT = 2.0**-13
-_FP8_PROMOTION_DEPTH = 128
+_FP8_PROMOTION_K = 128
 
 
 # The reference is calculated on the host.
@@ -44,7 +44,8 @@ def assert_matmul_close(actual: Any, a: Any, b: Any, **options: Any) -> None:
     Each element has its own bound, which grows with K and with the sum of the magnitudes of its
     products. Integer results must be exact. Shape and type must match too.
     """
-    __tracebackhide__ = True  # for pytest
+    # pytest then points at the caller's line.
+    __tracebackhide__ = True
     a, b = as_operand(a), as_operand(b)
     plain: dict[str, Any] = options | {"backend": "xla", "instruction": None}
     promised = jax.eval_shape(lambda: matmul(a, b, **plain))
@@ -98,7 +99,7 @@ def _before_activation(
     addend = np.where(beta == 0, 0, beta * c)
     exact = np.asarray(alpha * (left @ right) + addend + bias)
 
-    # In place, because a large weight takes gigabytes in float64.
+    # This is done in place, because a large weight takes gigabytes in float64.
     left, right = (np.abs(each, out=each).real for each in (left, right))
     magnitudes = np.abs(alpha) * (left @ right)
     unit = 2.0**-53 if bits_of(result) > 32 and result != np.complex64 else 2.0**-24
@@ -113,7 +114,7 @@ def _before_activation(
     error = (relative + 8 * unit) * magnitudes + 4 * unit * (np.abs(addend) + np.abs(bias))
     if jnp.float16 in (a.dtype, b.dtype) and current_device().target.name == "gfx90a":
         # It flushes subnormal f16 operands.
-        small_left, small_right = (each * (each < _LEAST_NORMAL_F16) for each in (left, right))
+        small_left, small_right = (each * (each < _MIN_NORMAL_F16) for each in (left, right))
         error += np.abs(alpha) * (small_left @ right + left @ small_right)
     # Backends may flush subnormal f32 values.
     return exact, np.asarray(
@@ -122,24 +123,23 @@ def _before_activation(
 
 
 def _sum_error(
-    a: np.dtype[Any], b: np.dtype[Any], depth: int, unit: float, options: dict[str, Any]
+    a: np.dtype[Any], b: np.dtype[Any], k: int, unit: float, options: dict[str, Any]
 ) -> float:
     """As a share of the sum of magnitudes."""
     precision = precision_of(options.get("precision"))
     # Tensor cores truncate, so errors add up in one direction: half a unit for each product.
-    error = depth / 2 * unit
+    error = k / 2 * unit
     if unit > 2.0**-53 and (kept := _OPERAND_BITS.get(precision)):
         for dtype in (a, b):
             if is_inexact(dtype) and ml_dtypes.finfo(dtype).nmant >= kept:
                 error += 2.0 ** (1 - kept)
     pinned = [row for row in isa.instructions() if row.name == options.get("instruction")]
     if precision is Precision.F16_SUMS or (pinned and pinned[0].c_type.bits == 16):
-        # Rounded after each instruction, and the shallowest adds four products.
-        error += (depth / 4 + 1) * 2.0 ** (
-            1 - (pinned[0].c_type.significant_bits if pinned else 11)
-        )
+        # The sum is rounded after each instruction, and the smallest adds four products.
+        sum_bits = pinned[0].c_type.significant_bits if pinned else 11
+        error += (k / 4 + 1) * 2.0 ** (1 - sum_bits)
     if all(dtype in (jnp.float8_e4m3fn, jnp.float8_e5m2) for dtype in (a, b)):
-        summed = {Precision.DEFAULT: min(depth, _FP8_PROMOTION_DEPTH), Precision.FAST_FP8: depth}
+        summed = {Precision.DEFAULT: min(k, _FP8_PROMOTION_K), Precision.FAST_FP8: k}
         error += summed.get(precision, 0) * _FP8_SUM_UNIT
     return error
 
@@ -152,13 +152,13 @@ def _through_activation(
             return _widened(activation(jnp.asarray(values, dtype)))
 
     result = apply(exact)
-    # Shifts in both directions, and one that differs between neighbours, for functions like
-    # softmax.
+    # The sums are shifted up, down and, for functions like softmax, differently from their
+    # neighbours.
     signs = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), exact.shape)
     error = np.nan_to_num(error)
     moves = (np.abs(apply(exact + error * sign) - result) for sign in (1, -1, signs, -signs))
     spread = reduce(np.fmax, moves)
-    # The function's own f32 arithmetic, in XLA's version and in any other of like quality.
+    # This allows for the function's own f32 arithmetic, in XLA's version or any as good.
     own = 4 * np.abs(apply(exact, np.complex64 if np.iscomplexobj(exact) else np.float32) - result)
     own += 2.0**-21 * (
         np.abs(result) + (np.minimum(np.abs(exact), 8) if exact.shape == result.shape else 0)

@@ -23,7 +23,7 @@ class StructuredMatrix(ABC):
 
     # NumPy then leaves `array @ matrix` to __rmatmul__.
     __array_ufunc__ = None
-    # Set to jax_mma.matmul by the layer that defines it.
+    # The layer that defines jax_mma.matmul sets this to it.
     product: ClassVar[Callable[..., jax.Array]]
 
     @property
@@ -61,8 +61,8 @@ class StructuredMatrix(ABC):
     @property
     def nbytes(self) -> int:
         """What the leaves take in device memory, where 4-bit types are packed."""
-        leaves = jax.tree.leaves(self)
-        return sum(-(-prod(leaf.shape) * bits_of(leaf.dtype) // 8) for leaf in leaves)
+        leaf_bits = (prod(leaf.shape) * bits_of(leaf.dtype) for leaf in jax.tree.leaves(self))
+        return sum((bits + 7) // 8 for bits in leaf_bits)
 
     @property
     def T(self) -> Self:
@@ -184,6 +184,11 @@ def matrix_axis(axis: int, shape: tuple[int, ...]) -> int:
             "axis: -2 for `w` in `x @ w`, or -1 for a left operand or an [out, in] weight."
         )
     return from_end
+
+
+def other_axis(axis: int) -> int:
+    """The matrix axis, -2 or -1, that is not `axis`."""
+    return -1 if axis == -2 else -2
 
 
 def reshape_axes(array: jax.Array, start: int, stop: int, *sizes: int) -> jax.Array:

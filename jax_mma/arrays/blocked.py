@@ -20,6 +20,7 @@ from jax_mma.arrays.base import (
     bits_of,
     check_integers,
     exportable,
+    other_axis,
     reshape_axes,
 )
 from jax_mma.plan.problem import block_values
@@ -31,9 +32,12 @@ _FOUR_BIT_BLOCK = block_values(4)
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BlockedMatrix(StructuredMatrix):
     values: jax.Array
-    axis: int = field(metadata=_STATIC)  # the blocked one: -2 or -1
-    padding: int = field(metadata=_STATIC)  # logical elements that only fill the last block
-    packed_type: str | None = field(default=None, metadata=_STATIC)  # if `values` holds its bytes
+    # The blocked axis is -2 or -1.
+    axis: int = field(metadata=_STATIC)
+    # So many logical elements only fill the last block.
+    padding: int = field(metadata=_STATIC)
+    # If `values` holds the bytes of a 6-bit type, this names the type.
+    packed_type: str | None = field(default=None, metadata=_STATIC)
 
     depth_per_value: ClassVar[int] = 1
 
@@ -43,9 +47,9 @@ class BlockedMatrix(StructuredMatrix):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        *batch, blocks, extent, _ = self.values.shape
-        depth = blocks * self._block_values * self.depth_per_value - self.padding
-        return (*batch, depth, extent) if self.axis == -2 else (*batch, extent, depth)
+        *batch, blocks, rows, _ = self.values.shape
+        k = blocks * self._block_values * self.depth_per_value - self.padding
+        return (*batch, k, rows) if self.axis == -2 else (*batch, rows, k)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -55,7 +59,7 @@ class BlockedMatrix(StructuredMatrix):
 
     @property
     def mT(self) -> Self:
-        return replace(self, axis=-3 - self.axis)
+        return replace(self, axis=other_axis(self.axis))
 
     @property
     def has_native_blocks(self) -> bool:
@@ -79,8 +83,8 @@ class BlockedMatrix(StructuredMatrix):
         return replace(self, values=jnp.where(is_value, self.values, jnp.zeros((), self.dtype)))
 
     def leaf_axes(self) -> list[LeafAxes]:
-        blocked = self.ndim + self.axis
-        return [(*range(self.ndim - 2), blocked, 2 * self.ndim - 3 - blocked, None)]
+        batch = range(self.ndim - 2)
+        return [(*batch, self.ndim + self.axis, self.ndim + other_axis(self.axis), None)]
 
     @property
     def _block_values(self) -> int:
@@ -89,7 +93,7 @@ class BlockedMatrix(StructuredMatrix):
 
     @jax.jit
     def stored_values(self) -> jax.Array:
-        """The values in natural order, as [..., stored depth, extent], without the padding."""
+        """The values in natural order, as [..., stored k, row], without the padding."""
         blocks = fp6.unpack(self.values, self.dtype) if self.packed_type else self.values
         if self._block_values == _FOUR_BIT_BLOCK:
             blocks = _permute(blocks, (4, 2, 4), source=-1, destination=-3)
@@ -98,12 +102,12 @@ class BlockedMatrix(StructuredMatrix):
 
 
 def blocked_fields(stored: jax.Array, dtype: DTypeLike, depth_per_value: int) -> dict[str, Any]:
-    """The fields, other than `axis`, for values given as [..., stored depth, extent]."""
+    """The fields, other than `axis`, for values given as [..., stored k, row]."""
     dtype = np.dtype(dtype)
     packed = bits_of(dtype) == 6
     length = block_values(bits_of(dtype))
     padding = -stored.shape[-2] % length
-    stored = pad_depth(stored, padding)
+    stored = pad_k(stored, padding)
     blocks = reshape_axes(stored, -2, -1, stored.shape[-2] // length, length).mT
     if length == _FOUR_BIT_BLOCK:
         blocks = _in_four_bit_order(blocks)
@@ -114,7 +118,7 @@ def blocked_fields(stored: jax.Array, dtype: DTypeLike, depth_per_value: int) ->
     }
 
 
-def pad_depth(array: jax.Array, padding: int) -> jax.Array:
+def pad_k(array: jax.Array, padding: int) -> jax.Array:
     """Appends zeros along the last axis but one."""
     if not padding:
         return array

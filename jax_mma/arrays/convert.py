@@ -23,12 +23,12 @@ def convert(values: jax.Array, dtype: DTypeLike) -> jax.Array:
         wide = values if values.dtype == jnp.float64 else values.astype(jnp.float32)
         return jnp.clip(wide, -largest, largest).astype(dtype)
 
-    least, most = int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)
+    minimum, maximum = int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)
     if jnp.issubdtype(values.dtype, jnp.integer):
         values = values if bits_of(values.dtype) >= 8 else values.astype(jnp.int8)
-        have = np.iinfo(values.dtype)
-        bounds = np.array([max(least, have.min), min(most, have.max)], values.dtype)
+        source = np.iinfo(values.dtype)
+        bounds = np.array([max(minimum, source.min), min(maximum, source.max)], values.dtype)
         return jnp.clip(values, *bounds).astype(dtype)
     # XLA itself saturates and turns NaN into 0, for the wide types that a float bound would miss.
     rounded = jnp.round(values)
-    return (rounded if bits_of(dtype) >= 32 else jnp.clip(rounded, least, most)).astype(dtype)
+    return (rounded if bits_of(dtype) >= 32 else jnp.clip(rounded, minimum, maximum)).astype(dtype)

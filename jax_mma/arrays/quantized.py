@@ -596,6 +596,8 @@ def _quantize_dense(
 def _grouped(array: jax.Array, axis: int, group_size: int) -> jax.Array:
     """Splits `axis` into groups and their elements. Zeros fill a short last group."""
     size, sharding = array.shape[axis], jax.typeof(array).sharding
+    if isinstance(size, int) and 0 < size < group_size:
+        group_size = size
     shard_size = sharding.shard_shape(array.shape)[axis] if any(sharding.spec) else size
     if shard_size != size and shard_size % group_size:
         # Explicit axes have no rule for a reshape that cuts across shards.

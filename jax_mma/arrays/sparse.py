@@ -20,16 +20,17 @@ from jax_mma.arrays.base import (
     exportable,
     is_concrete,
     matrix_axis,
+    other_axis,
     reshape_axes,
 )
-from jax_mma.arrays.blocked import BlockedMatrix, blocked_fields, pad_depth
+from jax_mma.arrays.blocked import BlockedMatrix, blocked_fields, pad_k
 
 _GROUPS_PER_WORD = 4
 # The hardware's index is first + 4 * second, and 0 is illegal. Stored XOR this, 0 means positions 0
 # and 1, so that padding, zero fill and `zeros_like` are all legal.
 INDEX_FLIP = 4
 
-# The lower and the higher kept position of each group, as [..., group, extent].
+# The lower and the higher kept position of each group, as [..., group, row].
 Positions = tuple[jax.Array, jax.Array]
 
 # The index arrays that are known to be legal, by their id, so that each is read only once.
@@ -45,7 +46,8 @@ class SparseMatrix(BlockedMatrix):
     To train one, take gradients of `values` and put them back with `with_values`.
     """
 
-    indices: jax.Array  # uint16 [..., 16 elements of the sparse axis, row]
+    # These are uint16 words, as [..., k / 16, row].
+    indices: jax.Array
 
     depth_per_value: ClassVar[int] = 2
 
@@ -128,8 +130,8 @@ class SparseMatrix(BlockedMatrix):
 
     def check_leaves(self) -> None:
         """Refuses indices that a tree-wide cast or a mismatched slice has changed."""
-        *batch, blocks, extent, _ = self.values.shape
-        shape = (*batch, blocks * self._block_values // (2 * _GROUPS_PER_WORD), extent)
+        *batch, blocks, rows, _ = self.values.shape
+        shape = (*batch, blocks * self._block_values // (2 * _GROUPS_PER_WORD), rows)
         if self.indices.dtype != jnp.uint16 or self.indices.shape != shape:
             raise ValueError(
                 f"The sparse matrix's indices are {self.indices.dtype}{list(self.indices.shape)}, "
@@ -138,7 +140,8 @@ class SparseMatrix(BlockedMatrix):
             )
 
     def __repr__(self) -> str:
-        if not hasattr(self.values, "shape"):  # a tree of shardings, say
+        # The leaves may be other things than arrays, such as shardings.
+        if not hasattr(self.values, "shape"):
             return f"SparseMatrix(values={self.values!r}, indices={self.indices!r})"
         return f"SparseMatrix(shape={self.shape}, dtype={self.dtype}, axis={self.axis})"
 
@@ -209,7 +212,7 @@ def _checked(dense: ArrayLike, axis: int, *, exact: bool = False) -> tuple[jax.A
 @partial(jax.jit, static_argnums=2)
 def _prune(dense: jax.Array, scores: jax.Array | None, axis: int) -> SparseMatrix:
     ranked, keys_of = (dense, _magnitude_keys) if scores is None else (scores, _score_keys)
-    # Sliced first, or XLA would store the keys of the whole matrix.
+    # The matrix is sliced first, or XLA would store the keys of the whole matrix.
     key = [keys_of(_groups(ranked, axis)[..., place, :]) for place in range(4)]
 
     def is_kept(place: int) -> jax.Array:
@@ -254,7 +257,7 @@ def _column(numbers: Any, ndim: int) -> Any:
 
 
 def _groups(dense: jax.Array, axis: int) -> jax.Array:
-    """As [..., group, 4, extent]."""
+    """As [..., group, 4, row]."""
     dense = dense if axis == -2 else dense.mT
     return reshape_axes(dense, -2, -1, dense.shape[-2] // 4, 4)
 
@@ -271,9 +274,9 @@ def _keep(groups: jax.Array, positions: Positions, dtype: DTypeLike, axis: int) 
 def assemble(kept: jax.Array, positions: Positions, dtype: DTypeLike, axis: int) -> SparseMatrix:
     """The matrix with these `stored_values` and `kept_positions`, which are not checked."""
     fields = blocked_fields(kept, dtype, SparseMatrix.depth_per_value)
-    nibbles = pad_depth((positions[0] | positions[1] << 2) ^ INDEX_FLIP, fields["padding"] // 4)
+    nibbles = pad_k((positions[0] | positions[1] << 2) ^ INDEX_FLIP, fields["padding"] // 4)
     nibbles = reshape_axes(nibbles, -2, -1, nibbles.shape[-2] // _GROUPS_PER_WORD, _GROUPS_PER_WORD)
-    # Not a reduction, which XLA would not fuse with the rest.
+    # This is no reduction, which XLA would not fuse with the rest.
     words = [nibbles[..., group, :] << 4 * group for group in range(_GROUPS_PER_WORD)]
     return SparseMatrix(indices=words[0] | words[1] | words[2] | words[3], axis=axis, **fields)
 
@@ -298,7 +301,7 @@ def _describe_first_bad_group(masked: jax.Array, axis: int) -> str:
         f"The matrix is not 2:4 along axis {axis}: group [{', '.join(place)}] has {counts[group]} "
         "non-zeros."
     )
-    other = -3 - axis
+    other = other_axis(axis)
     if masked.shape[other] % 4 == 0 and not _is_too_dense(masked, other):
         return f"{problem} It is 2:4 along the other axis: pass axis={other}."
     return f"{problem} jax_mma.prune would drop the smallest ones."

@@ -11,8 +11,8 @@ from jax import lax
 from jax.scipy.linalg import block_diag, solve_triangular
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mma.arrays.base import StructuredMatrix, as_array, bits_of, matrix_axis
-from jax_mma.arrays.blocked import pad_depth
+from jax_mma.arrays.base import StructuredMatrix, as_array, bits_of, matrix_axis, other_axis
+from jax_mma.arrays.blocked import pad_k
 from jax_mma.arrays.quantized import Quantized, quantize, round_to, scale_for
 from jax_mma.arrays.sparse import SparseMatrix, prune
 from jax_mma.pruning.statistics import (
@@ -25,16 +25,20 @@ from jax_mma.pruning.statistics import (
 )
 
 # Channels are settled four at a time inside a block, and the rest is updated once for each block.
-_LARGEST_BLOCK = 64
+_MAX_BLOCK = 64
 _FLOAT32 = np.finfo(np.float32)
 
 
 class _Settled(NamedTuple):
-    """Rows of a [K, N] weight that will not change any more."""
+    """Rows of a [K, N] weight that will not change any more.
 
-    values: jax.Array  # divided by their scale
+    `values` are divided by their scale. `errors` are what each lost, over its pivot, and the later
+    rows are updated from them.
+    """
+
+    values: jax.Array
     kept: jax.Array
-    errors: jax.Array  # what each lost, over its pivot; the later rows are updated from these
+    errors: jax.Array
 
 
 def wanda(weight: ArrayLike, statistics: Statistics, axis: int = -2) -> SparseMatrix:
@@ -105,7 +109,7 @@ def _wanda(weight: jax.Array, gram: jax.Array, axis: int) -> SparseMatrix:
     gram = jnp.expand_dims(gram, range(weight.ndim - gram.ndim))
     # With the floor, channels that were never active are still ranked by magnitude.
     norms = jnp.sqrt(jnp.maximum(jnp.diagonal(gram, 0, -2, -1), _FLOAT32.smallest_normal))
-    scores = jnp.abs(weight.astype(jnp.float32)) * jnp.expand_dims(norms, -3 - axis)
+    scores = jnp.abs(weight.astype(jnp.float32)) * jnp.expand_dims(norms, other_axis(axis))
     return prune(_nan_unless_finite(weight, weight, gram), axis, scores=scores)
 
 
@@ -167,12 +171,12 @@ def _settle_matrix(
     weight: jax.Array, factor: jax.Array, dtype: np.dtype[Any] | None, group_size: int | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The values, the pattern and the scales of a [K, N] weight."""
-    depth = len(weight)
-    size = group_size or min(depth, _LARGEST_BLOCK)
+    k = len(weight)
+    size = group_size or min(k, _MAX_BLOCK)
     # Channels of zeros fill the last block. They lose nothing, so they change no other.
-    padding = -depth % size
+    padding = -k % size
     weight, factor = (
-        pad_depth(weight, padding),
+        pad_k(weight, padding),
         block_diag(factor, jnp.eye(padding, dtype=factor.dtype)),
     )
 
@@ -192,7 +196,7 @@ def _settle_matrix(
         return weight - matmul_in_f32(factor_rows.T, settled.errors * scale), (settled, scale)
 
     settled, scales = lax.scan(step, weight, jnp.arange(0, len(weight), size))[1]
-    values, kept, _ = (each.reshape(weight.shape)[:depth] for each in settled)
+    values, kept, _ = (each.reshape(weight.shape)[:k] for each in settled)
     return values, kept, scales[:, 0] if group_size else channel_scale
 
 

@@ -24,7 +24,7 @@ from jax_mma.arrays.base import (
 
 Batch = TypeVar("Batch")
 
-_SMALLEST_NORMAL = float(jnp.finfo(jnp.float32).smallest_normal)
+_MIN_NORMAL = float(jnp.finfo(jnp.float32).smallest_normal)
 
 # SparseGPT inverts the Gram matrix, which would magnify the rounding errors of tf32.
 matmul_in_f32 = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -39,7 +39,8 @@ class Statistics:
     For a stack of layers, `jax.vmap(Statistics.of)` or the outputs of a scan give a stack of these.
     """
 
-    gram: jax.Array  # float32 [..., K, K], the sum of each token's outer product with itself
+    # This is the sum of each token's outer product with itself, as float32 [..., K, K].
+    gram: jax.Array
     tokens: jax.Array
 
     @staticmethod
@@ -95,7 +96,7 @@ def _is_known_not_finite(matrices: Operand) -> bool:
 
 def in_units_of(unit: jax.Array, array: jax.Array) -> jax.Array:
     """`array / unit`, roughly. XLA may multiply by the reciprocal, so that too must be normal."""
-    return array / jnp.clip(unit, _SMALLEST_NORMAL, 1 / _SMALLEST_NORMAL)
+    return array / jnp.clip(unit, _MIN_NORMAL, 1 / _MIN_NORMAL)
 
 
 def gathered(array: jax.Array) -> jax.Array:

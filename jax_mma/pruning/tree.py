@@ -19,8 +19,10 @@ Method = Callable[[jax.Array, Statistics, int], StructuredMatrix]
 
 @dataclass(frozen=True)
 class LayerReport:
-    tokens: int  # that calibration saw, for each matrix of a stack the fewest
-    error: float  # see `output_error`
+    """`tokens` is the fewest that any matrix of a stack saw, and `error` is `output_error`."""
+
+    tokens: int
+    error: float
     bytes_before: int
     bytes_after: int
 
