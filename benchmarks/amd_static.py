@@ -4,7 +4,7 @@ import re
 import subprocess
 from typing import Any
 
-from jax_mma.plan.tiled.config import TiledConfig
+from jax_mma.plan.warp_mma import TiledConfig
 from tests.codegen.test_machine_code import plan_for
 from tests.support.machine_code import machine_code
 

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jax_mma.ops import local
+from jax_mma.ops import call as local
 
 
 def skip_proofs() -> None:

@@ -27,7 +27,7 @@ def _compile(row: Row, every_tile: bool) -> None:
     import jax_mma
     from benchmarks.workloads import format_of, shapes_of
     from jax_mma.ops.arguments import pinned_tiling
-    from jax_mma.plan.hopper.config import TILES
+    from jax_mma.plan.sm90 import TILES
     from jax_mma.plan.tiling import Tiling
 
     if chosen := format_of(row.case):

@@ -14,7 +14,7 @@ from jax_mma.bench import FORMATS, Contender
 from jax_mma.ops.arguments import pinned_tiling
 from jax_mma.plan.config import Plan
 from jax_mma.plan.hopper import cost
-from jax_mma.plan.hopper.config import TILES
+from jax_mma.plan.sm90 import TILES
 from jax_mma.plan.tiling import Sizes, Tiling
 
 

@@ -12,9 +12,9 @@ from jax_mma.arrays.quantized import as_operand
 from jax_mma.explanation import Explanation
 from jax_mma.isa.target import target_named
 from jax_mma.ops.arguments import StaticArguments, matmul_equation, terms_of
+from jax_mma.ops.call import decide
 from jax_mma.ops.dispatch import run_matmul
-from jax_mma.ops.like_lax import multiply_like_lax
-from jax_mma.ops.local import decide
+from jax_mma.ops.dot_general import multiply_like_lax
 from jax_mma.ops.spec import Inputs
 from jax_mma.runtime.device import Device, current_device
 

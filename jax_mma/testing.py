@@ -13,7 +13,7 @@ from jax_mma import isa
 from jax_mma.api import matmul
 from jax_mma.arrays.base import bits_of, todense
 from jax_mma.arrays.quantized import Quantized, as_operand
-from jax_mma.ops.types import is_inexact, precision_of
+from jax_mma.ops.dtypes import is_inexact, precision_of
 from jax_mma.plan.problem import Precision
 from jax_mma.runtime.device import current_device
 

@@ -11,10 +11,10 @@ from jax_mma.isa.target import Target
 from jax_mma.isa.tile import run_length, warp_tile
 from jax_mma.plan.config import KernelConfig
 from jax_mma.plan.hopper.arguments import box_shapes
-from jax_mma.plan.hopper.config import HopperConfig
 from jax_mma.plan.problem import Layout
 from jax_mma.plan.roles import Output
-from jax_mma.plan.tiled.config import SharedTile, Source, TiledConfig
+from jax_mma.plan.sm90 import HopperConfig
+from jax_mma.plan.warp_mma import SharedTile, Source, TiledConfig
 
 _MAIN = """\
 #include "instruction.cuh"

@@ -11,11 +11,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax_mma.arrays.base import Operand, StructuredMatrix, bits_of
 from jax_mma.arrays.quantized import as_operand
 from jax_mma.arrays.sparse import SparseMatrix
-from jax_mma.ops.equation import Equation, equation_for, without_unit_axes
+from jax_mma.ops.dtypes import has_x64, precision_of
 from jax_mma.ops.flatten import values_of
+from jax_mma.ops.product import Equation, equation_for, without_unit_axes
 from jax_mma.ops.spec import Activation, Inputs, Labels, Options
 from jax_mma.ops.split import mesh_of
-from jax_mma.ops.types import has_x64, precision_of
 from jax_mma.runtime.device import current_stand_in
 from jax_mma.settings import cpu_vectors
 

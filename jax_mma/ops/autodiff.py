@@ -12,10 +12,10 @@ from jax.interpreters import ad
 
 from jax_mma.arrays.base import StructuredMatrix
 from jax_mma.arrays.convert import convert, saturates
+from jax_mma.ops.dtypes import is_narrow
 from jax_mma.ops.finish import activate, apply_terms
 from jax_mma.ops.primitive import bind, matmul_p
 from jax_mma.ops.spec import Inputs, Labels, Spec
-from jax_mma.ops.types import is_narrow
 
 
 def _jvp(

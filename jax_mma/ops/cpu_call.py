@@ -12,9 +12,9 @@ from jax_mma.arrays.blocked import BlockedMatrix
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.sparse import SparseMatrix
 from jax_mma.isa.dtypes import BY_NAME, F32
+from jax_mma.ops.dtypes import is_inexact, is_narrow
 from jax_mma.ops.flatten import Flat, flatten, values_of, with_values
 from jax_mma.ops.spec import Inputs, Spec
-from jax_mma.ops.types import is_inexact, is_narrow
 from jax_mma.plan import cpu, problem
 from jax_mma.plan.cpu import CpuPlan
 from jax_mma.plan.problem import Layout

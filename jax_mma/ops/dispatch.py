@@ -10,10 +10,10 @@ from jax import lax
 from jax.extend.core import get_opaque_trace_state
 from jax.tree_util import Partial
 
+from jax_mma.compat import INLINE_WHILE_TRACING
 from jax_mma.ops.arguments import StaticArguments, matmul_equation
-from jax_mma.ops.compat import INLINE_WHILE_TRACING
-from jax_mma.ops.equation import belongs_to
 from jax_mma.ops.finish import activate
+from jax_mma.ops.product import belongs_to
 
 # Up to this many elements, an activation's own passes over the result cost less than tracing it.
 _SMALL_RESULT = 2**16

@@ -3,7 +3,8 @@
 import jax
 
 from jax_mma.arrays.convert import convert
-from jax_mma.ops import fusion, reference
+from jax_mma.ops import epilogue as fusion
+from jax_mma.ops import reference
 from jax_mma.ops.spec import Activation, Definition, Labels, Spec, align
 
 

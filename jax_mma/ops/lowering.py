@@ -11,8 +11,8 @@ from jax.sharding import AbstractMesh
 
 from jax_mma.arrays.base import StructuredMatrix
 from jax_mma.isa.target import TARGETS
+from jax_mma.ops.call import multiply_in_jax, multiply_on_device
 from jax_mma.ops.finish import finish
-from jax_mma.ops.local import multiply_in_jax, multiply_on_device
 from jax_mma.ops.primitive import matmul_p
 from jax_mma.ops.reference import contract
 from jax_mma.ops.sharding import multiply_on_auto_mesh, multiply_on_explicit_mesh

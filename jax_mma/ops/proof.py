@@ -21,7 +21,7 @@ from jax_mma.arrays.sparse import prune
 from jax_mma.compiler import cache
 from jax_mma.isa import dtypes
 from jax_mma.isa.dtypes import NumberType
-from jax_mma.ops import fusion
+from jax_mma.ops import epilogue as fusion
 from jax_mma.ops.kernel_call import call_kernel
 from jax_mma.ops.spec import Inputs
 from jax_mma.plan import problem as planned

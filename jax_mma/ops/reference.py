@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 
 from jax_mma.arrays.base import Operand, bits_of
 from jax_mma.arrays.quantized import Quantized, widened
-from jax_mma.ops.types import DType, is_inexact, is_narrow
+from jax_mma.ops.dtypes import DType, is_inexact, is_narrow
 from jax_mma.plan.problem import Precision
 
 

@@ -12,10 +12,10 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
+from jax_mma.compat import with_named_sharding
 from jax_mma.compiler.source import package_digest
-from jax_mma.ops.compat import with_named_sharding
+from jax_mma.ops.call import multiply_on_device
 from jax_mma.ops.finish import finish
-from jax_mma.ops.local import multiply_on_device
 from jax_mma.ops.spec import Inputs, Spec
 from jax_mma.ops.split import Split, choose_split, pieces_of_labels
 from jax_mma.runtime.device import Device

@@ -9,7 +9,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from jax_mma.arrays.base import Operand, leaf_axes
-from jax_mma.ops.types import DType
+from jax_mma.ops.dtypes import DType
 from jax_mma.plan.expression import Expression
 from jax_mma.plan.problem import Precision
 from jax_mma.plan.tiling import Tiling

@@ -9,7 +9,7 @@ import pytest
 import jax_mma
 from jax_mma.compiler import nvrtc
 from jax_mma.isa.target import TARGETS
-from jax_mma.plan.hopper.config import configs_for as hopper_configs
+from jax_mma.plan.sm90 import configs_for as hopper_configs
 from jax_mma.plan.tiled.tiles import configs_for as tiled_configs
 from tests.conformance.test_instructions import ROWS
 from tests.support.machine_code import machine_code, opcode, registers_touched_in_flight

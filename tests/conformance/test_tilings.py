@@ -6,7 +6,7 @@ import pytest
 
 import jax_mma
 from jax_mma.ops.arguments import pinned_tiling
-from jax_mma.plan.hopper.config import TILES
+from jax_mma.plan.sm90 import TILES
 from jax_mma.plan.tiling import Tiling
 from tests.support.oracle import assert_exact, f64, masked, small_integers
 

@@ -9,11 +9,12 @@ from tests.support.paths import ROOT
 BELOW = {
     "isa": set(),
     "settings": set(),
+    "compat": set(),
     "plan": {"isa"},
     "arrays": {"plan", "isa"},
     "compiler": {"plan", "isa", "settings"},
     "runtime": {"compiler", "plan", "isa", "settings"},
-    "ops": {"runtime", "compiler", "arrays", "plan", "isa", "settings"},
+    "ops": {"compat", "runtime", "compiler", "arrays", "plan", "isa", "settings"},
     "api": {"explanation", "ops", "runtime", "arrays", "isa"},
 }
 

@@ -10,9 +10,9 @@ from jax_mma.plan.arithmetic import choose_arithmetic
 from jax_mma.plan.config import Form, Plan
 from jax_mma.plan.hopper import cost
 from jax_mma.plan.hopper.arguments import launch_for, weight_lines
-from jax_mma.plan.hopper.config import HopperConfig, Product, configs_for
 from jax_mma.plan.problem import Layout, Problem, Unsupported
 from jax_mma.plan.roles import Roles, best_roles
+from jax_mma.plan.sm90 import HopperConfig, Product, configs_for
 from jax_mma.plan.tiling import Sizes, Tiling
 
 _MOST_CLUSTER_BLOCKS = 8

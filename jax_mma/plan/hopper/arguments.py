@@ -4,16 +4,16 @@ from math import sqrt
 
 from jax_mma.isa.dtypes import NumberType
 from jax_mma.plan.config import Form
-from jax_mma.plan.hopper.config import (
+from jax_mma.plan.hopper.cost import resident_clusters
+from jax_mma.plan.launch import Argument, Launch, Pointer, TensorMap, schedule, shared_arguments
+from jax_mma.plan.problem import INDEX_WORD_DEPTH, Layout, block_values, ceil_div
+from jax_mma.plan.roles import Roles
+from jax_mma.plan.sm90 import (
     INDEX_PADDING_ROWS,
     SLICE_ROWS,
     SWIZZLE_BYTES,
     HopperConfig,
 )
-from jax_mma.plan.hopper.cost import resident_clusters
-from jax_mma.plan.launch import Argument, Launch, Pointer, TensorMap, schedule, shared_arguments
-from jax_mma.plan.problem import INDEX_WORD_DEPTH, Layout, block_values, ceil_div
-from jax_mma.plan.roles import Roles
 from jax_mma.plan.tiling import Sizes, Tiling
 
 _TMA_ALIGNMENT = 16

@@ -3,8 +3,8 @@
 The constants are published figures for the H100 SXM and estimates. None was fitted to this kernel.
 """
 
-from jax_mma.plan.hopper.config import SLICE_ROWS, HopperConfig
 from jax_mma.plan.problem import ceil_div
+from jax_mma.plan.sm90 import SLICE_ROWS, HopperConfig
 from jax_mma.plan.tiling import Sizes, Tiling
 
 # In bytes a cycle for each core.

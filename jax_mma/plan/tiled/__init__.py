@@ -21,9 +21,9 @@ from jax_mma.plan.problem import (
 )
 from jax_mma.plan.roles import Roles, best_roles
 from jax_mma.plan.tiled import cost
-from jax_mma.plan.tiled.config import Product, Source, TiledConfig
 from jax_mma.plan.tiled.tiles import configs_for
 from jax_mma.plan.tiling import Tiling
+from jax_mma.plan.warp_mma import Product, Source, TiledConfig
 
 _SPLITS = (2, 3, 4, 6, 8, 12, 16)
 _BAND = 8  # token tiles that are finished before the next rows start

@@ -3,8 +3,8 @@
 from math import prod
 
 from jax_mma.plan.problem import Layout, ceil_div
-from jax_mma.plan.tiled.config import TiledConfig
 from jax_mma.plan.tiling import Sizes, Tiling
+from jax_mma.plan.warp_mma import TiledConfig
 
 # In bytes a cycle for each core.
 _MEMORY_RATE = 10

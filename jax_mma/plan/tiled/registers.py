@@ -1,7 +1,7 @@
 """Estimates whether a config fits its target's registers. The tests check that no tile spills."""
 
 from jax_mma.plan.problem import Layout
-from jax_mma.plan.tiled.config import Source, TiledConfig
+from jax_mma.plan.warp_mma import Source, TiledConfig
 
 _SPARE = 40  # for addresses, counters and a conversion's temporaries
 _EXPANSION = 24

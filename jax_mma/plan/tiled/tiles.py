@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from math import prod
 
-from jax_mma.plan.tiled.config import Product, TiledConfig
 from jax_mma.plan.tiled.registers import fits_registers
+from jax_mma.plan.warp_mma import Product, TiledConfig
 
 # Weight rows by tokens, each with the grids of warps that could share it, the preferred one first.
 TILES = {

@@ -13,10 +13,10 @@ from jax.sharding import PartitionSpec
 from jax_mma.arrays.base import StructuredMatrix
 from jax_mma.arrays.convert import saturates
 from jax_mma.arrays.quantized import Quantized
+from jax_mma.compat import INLINE_WHILE_TRACING
 from jax_mma.ops.arguments import StaticArguments, labelled_equation
-from jax_mma.ops.compat import INLINE_WHILE_TRACING
+from jax_mma.ops.dtypes import DType, is_inexact, natural_dtype, sum_dtype
 from jax_mma.ops.spec import Labels
-from jax_mma.ops.types import DType, is_inexact, natural_dtype, sum_dtype
 from jax_mma.plan.problem import Precision
 
 

@@ -14,12 +14,14 @@ from jax.sharding import PartitionSpec
 from jax_mma.arrays.base import Operand
 from jax_mma.arrays.convert import convert
 from jax_mma.arrays.quantized import Quantized
-from jax_mma.ops import autodiff, batching, fusion, lowering, reference, types  # noqa: F401 (rules)
+from jax_mma.ops import autodiff, batching, lowering, reference  # noqa: F401 (rules)
+from jax_mma.ops import dtypes as types
+from jax_mma.ops import epilogue as fusion
+from jax_mma.ops.call import multiply_in_jax
+from jax_mma.ops.dtypes import DType
 from jax_mma.ops.finish import activate, apply_terms
-from jax_mma.ops.local import multiply_in_jax
 from jax_mma.ops.primitive import bind, result_aval, vary_alike
 from jax_mma.ops.spec import Activation, Definition, Inputs, Labels, Options, Spec
-from jax_mma.ops.types import DType
 from jax_mma.plan.expression import ValueType
 
 
