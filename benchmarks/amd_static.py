@@ -4,9 +4,7 @@ import re
 import subprocess
 from typing import Any
 
-from jax_mma.plan.warp_mma import TiledConfig
-from tests.codegen.test_machine_code import plan_for
-from tests.support.machine_code import machine_code
+from tests.support.machine_code import best_config, machine_code, ranking_for
 
 _TARGETS = ("gfx942", "gfx950")
 _ITERATIONS = 20
@@ -43,14 +41,14 @@ def matrix_share(loop: str, target: str) -> float:
 
 def _cell(target: str, kind: _Kind, sparse: bool) -> str:
     """In bold where the instruction takes both operands as they are."""
-    plan = plan_for(target, *kind, sparse)
-    config: TiledConfig = plan.config
-    row, loop = config.instruction, machine_code(config, plan.target).main_loop()
-    work = config.product.arithmetic.products * config.rows * config.tokens * config.step_depth
-    expected = work // (config.warps * row.m * row.n * row.k)
+    config = best_config(ranking_for(target, *kind, sparse))
+    instruction, loop = config.instruction, machine_code(config).main_loop()
+    work = config.arithmetic.products * config.tile_m * config.tile_n * config.iteration_k
+    expected = work // (config.warps * instruction.m * instruction.n * instruction.k)
     assert len(re.findall(r"v_s?mfma", loop)) == expected, "this is not the whole main loop"
-    native = {row.a_type.stored.name, row.b_type.stored.name} == set(kind[:2])
-    return "{1}{0:.0%}{1}".format(matrix_share(loop, target), "**" * native)
+    native = {instruction.a_type.stored.name, instruction.b_type.stored.name} == set(kind[:2])
+    share = f"{matrix_share(loop, target):.0%}"
+    return f"**{share}**" if native else share
 
 
 def main() -> None:

@@ -26,14 +26,10 @@ def _stay_off_the_gpu() -> None:
 def _compile(row: Row, every_tile: bool) -> None:
     import jax_mma
     from benchmarks.workloads import format_of, shapes_of
-    from jax_mma.ops.arguments import pinned_tiling
-    from jax_mma.plan.sm90 import TILES
-    from jax_mma.plan.tiling import Tiling
+    from jax_mma.compiler.binary import binary_for
+    from jax_mma.compiler.render import render
 
     if chosen := format_of(row.case):
-        operands = shapes_of(row, chosen)
-        for tiling in [Tiling(False, *tile) for tile in TILES] if every_tile else [None]:
-            with pinned_tiling(tiling):
-                explanation = jax_mma.explain(*operands, target="sm_90", **chosen.options)
-            if explanation.plan:
-                explanation.compile()
+        ranking = jax_mma.explain(*shapes_of(row, chosen), target="sm_90", **chosen.options).ranking
+        for config in ranking if every_tile else ranking[:1]:
+            binary_for(render(config), config.target)

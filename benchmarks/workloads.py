@@ -97,7 +97,10 @@ def _product(row: Row, chosen: Format) -> Workload:
         entrants,
         _jitted_matmul(chosen.plain)(tokens.astype(chosen.plain.tokens), chosen.expand(weight)),
         chosen.tolerance(row.k),
-        {"tile": explanation.plan and explanation.plan.summary, "passes": explanation.passes},
+        {
+            "tile": explanation.config and explanation.config.summary["tile"],
+            "passes": explanation.passes,
+        },
     )
 
 

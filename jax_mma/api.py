@@ -9,13 +9,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_mma.arrays.base import StructuredMatrix
 from jax_mma.arrays.quantized import as_operand
-from jax_mma.explanation import Explanation
+from jax_mma.explanation import Explanation, explain_traced
 from jax_mma.isa.target import target_named
-from jax_mma.ops.arguments import StaticArguments, matmul_equation, terms_of
-from jax_mma.ops.call import decide
+from jax_mma.ops.arguments import Options, matmul_labels, terms_of
 from jax_mma.ops.dispatch import run_matmul
 from jax_mma.ops.dot_general import multiply_like_lax
-from jax_mma.ops.spec import Inputs
+from jax_mma.ops.product import multiply
 from jax_mma.runtime.device import Device, current_device
 
 MatrixLike = ArrayLike | StructuredMatrix
@@ -55,7 +54,7 @@ def matmul(
       backend: "mma" for our kernel or an error, "xla" for plain JAX, or "auto" for the better one.
       instruction: Pins the matrix instruction, by its name in `jax_mma.isa` or by its shape.
     """
-    static = StaticArguments(
+    options = Options(
         activation,
         transpose_a,
         transpose_b,
@@ -65,15 +64,15 @@ def matmul(
         backend,
         instruction,
     ).checked()
-    return run_matmul(*_accepted(a, b, static), terms_of(bias, c, alpha, beta), static)
+    return run_matmul(*_accepted(a, b, options), terms_of(bias, c, alpha, beta), options)
 
 
-def _accepted(a: Any, b: Any, static: StaticArguments) -> tuple[Any, Any]:
+def _accepted(a: Any, b: Any, options: Options) -> tuple[Any, Any]:
     """jit takes neither lists nor, in JAX 0.10, 6-bit NumPy arrays."""
     if not isinstance(a, jax.Array):
-        a = as_operand(a, -2 if static.transpose_a else -1)
+        a = as_operand(a, -2 if options.transpose_a else -1)
     if not isinstance(b, jax.Array):
-        b = as_operand(b, -1 if static.transpose_b else -2)
+        b = as_operand(b, -1 if options.transpose_b else -2)
     return a, b
 
 
@@ -94,12 +93,12 @@ def dot_general(
     It also takes sparse and quantized operands, and then has `matmul`'s result types.
     """
     numbers = tuple(tuple(tuple(map(int, axes)) for axes in pair) for pair in dimension_numbers)
-    static = StaticArguments(
+    options = Options(
         precision=precision,
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
     ).checked()
-    return multiply_like_lax(*_accepted(lhs, rhs, static), numbers, static)
+    return multiply_like_lax(*_accepted(lhs, rhs, options), numbers, options)
 
 
 def explain(
@@ -118,30 +117,20 @@ def explain(
     It takes arrays or the results of `jax.eval_shape`, runs nothing, and needs no GPU. For a
     sharded product, pass the shapes that one device holds.
     """
-    if unknown := sorted(set(options) - set(StaticArguments._fields)):
+    if unknown := sorted(set(options) - set(Options._fields)):
         raise TypeError(
             f"explain takes the options of matmul, and {unknown[0]!r} is not one of them."
         )
-    static = StaticArguments(**options).checked()
+    checked = Options(**options).checked()
     device = current_device()
     if target is not None and target != device.target.name:
         device = Device(target_named(target))
-    explanations = []
 
-    def trace(a: Any, b: Any, terms: dict[str, Any]) -> None:
-        equation, inputs = matmul_equation(a, b, terms, static)
-        spec, unfused_because = equation.fusion
-        decision = decide(
-            spec, inputs if spec.epilogue else Inputs(inputs.a, inputs.b), device.target
-        )
-        passes = tuple(decision.passes)
-        if decision.plan and unfused_because:
-            passes += (f"the epilogue is finished after the kernel, because {unfused_because}",)
-        explanations.append(Explanation(device, decision.reason, decision.plan, passes))
+    def product(a: Any, b: Any, terms: dict[str, Any]) -> jax.Array:
+        return multiply(*matmul_labels(a, b, checked), terms, checked)
 
-    arguments = (*_accepted(a, b, static), terms_of(bias, c, alpha, beta))
-    jax.eval_shape(trace, *jax.tree.map(_unsharded, arguments))
-    return explanations[0]
+    arguments = (*_accepted(a, b, checked), terms_of(bias, c, alpha, beta))
+    return explain_traced(jax.make_jaxpr(product)(*jax.tree.map(_unsharded, arguments)), device)
 
 
 def _unsharded(leaf: Any) -> Any:

@@ -1,6 +1,7 @@
 """Times `jax_mma.matmul` beside `jnp.matmul`, on any device. docs/performance.md has the method."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -19,11 +20,12 @@ from jax_mma.api import explain, matmul
 from jax_mma.arrays.base import Operand, bits_of, todense
 from jax_mma.arrays.quantized import quantize
 from jax_mma.arrays.sparse import prune
+from jax_mma.compat import kernel_milliseconds
 
 _ROTATED_BYTES = 256 * 2**20  # five times an H100's L2
-_MOST_COPIES = 128
+_MAX_COPIES = 128
 ROUNDS = 3
-_MOST_CALLS_PER_TURN = 9
+_MAX_CALLS_PER_TURN = 9
 _TURN_SECONDS = 0.1
 _RANDOM_PERIOD = 1_048_573  # a prime, so that no two rows or tiles are alike
 _FAST_FP8 = lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32_FAST_ACCUM
@@ -157,18 +159,9 @@ def wall_clock(call: Callable[[], object], calls: int) -> list[float]:
 
 
 def kernel_clock(call: Callable[[], object], calls: int) -> list[float]:
-    """CUPTI's record of every kernel in the process, whichever library launched it."""
-    # The public wrapper of these two takes only jitted functions, and repeats their arguments.
-    from jax._src.lib import mosaic_gpu
-
-    cupti = mosaic_gpu._mosaic_gpu_ext  # type: ignore[attr-defined]
-    cupti._cupti_init()
-    try:
-        for _ in range(calls):
-            call()
-    finally:
-        records = cupti._cupti_get_timings(False)  # stay attached, for the next turn
-    return sums_per_call([1e3 * milliseconds for _, milliseconds in records], calls)
+    """Adds up the times of each call's kernels."""
+    milliseconds = kernel_milliseconds(lambda: deque((call() for _ in range(calls)), maxlen=0))
+    return sums_per_call([1e3 * each for each in milliseconds], calls)
 
 
 def sums_per_call(kernel_times: list[float], calls: int) -> list[float]:
@@ -202,7 +195,7 @@ def _best_clock() -> Clock:
 def rotation(weight: Any, copy: Callable[[Any], Any] = jnp.copy) -> Iterator[Any]:
     """Copies of a weight without end, each of which has left the caches before it comes again."""
     parts = weight if isinstance(weight, tuple) else (weight,)
-    count = min(-(-_ROTATED_BYTES // sum(part.nbytes for part in parts)), _MOST_COPIES)
+    count = min(-(-_ROTATED_BYTES // sum(part.nbytes for part in parts)), _MAX_COPIES)
     copies = [jax.tree.map(copy, weight) for _ in range(count - 1)]
     return cycle([weight, *jax.block_until_ready(copies)])
 
@@ -234,7 +227,7 @@ class Contender:
     def take_turn(self, clock: Clock) -> None:
         # The first call wakes the device, and tells how many more fit in a turn.
         [first] = wall_clock(self._call, 1)
-        calls = min(max(int(1e6 * _TURN_SECONDS / first), 1), _MOST_CALLS_PER_TURN)
+        calls = min(max(int(1e6 * _TURN_SECONDS / first), 1), _MAX_CALLS_PER_TURN)
         self.times += clock(self._call, calls)
 
     @property

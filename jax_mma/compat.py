@@ -1,13 +1,109 @@
-"""What differs between JAX versions, or has no public interface."""
+"""Whatever differs between JAX versions, is private, or is behaviour that JAX does not document."""
 
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend.core import get_opaque_trace_state
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 # For `jax.jit(inline=...)`. In later versions True means only "while lowering".
 INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True  # type: ignore[attr-defined]
+
+_JITTED = type(jax.jit(abs))
+_CALL_PARAMETERS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
+
+
+def is_eager() -> bool:
+    return get_opaque_trace_state() == _EAGER
+
+
+def is_jitted(function: Callable[..., Any]) -> bool:
+    return isinstance(function, _JITTED)
+
+
+def called_jaxpr(equation: Any) -> Any:
+    """The closed jaxpr for whose body the equation stands, or None."""
+    return equation.params.get(_CALL_PARAMETERS.get(equation.primitive.name))
+
+
+def scopes_of(equation: Any) -> list[str]:
+    """The named scopes round an equation, the outermost first."""
+    return [scope.name for scope in equation.source_info.name_stack.stack]
+
+
+class _Quiet(tuple[Any, ...]):
+    """Keeps its contents out of printed jaxprs."""
+
+    def __repr__(self) -> str:
+        return "True"
+
+
+@cache
+def request_for_devices() -> Any:
+    """A parameter that makes JAX tell a primitive's lowering about the devices.
+
+    JAX provides them only if it finds a custom_partitioning call in the program, and it looks into
+    the jaxprs among parameters. This one is never run.
+    """
+    identity = custom_partitioning(lambda x: x)
+    identity.def_partition(partition=None, sharding_rule="->")
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        return _Quiet([jax.make_jaxpr(identity)(np.float32(0))])
+
+
+def assigned_devices(ctx: Any) -> Sequence[Any]:
+    return getattr(ctx.module_context.axis_context, "device_assignment", None) or ()
+
+
+def automatic_device_count(ctx: Any) -> int:
+    """Among how many devices XLA's partitioner will divide the code that is being lowered."""
+    axis_context = ctx.module_context.axis_context
+    if not isinstance(axis_context, mlir.SPMDAxisContext):
+        return axis_context.num_devices
+    count = axis_context.mesh.size
+    for axis in axis_context.manual_axes:
+        count //= axis_context.mesh.shape[axis]
+    return count
+
+
+def source_of_transpose(value: Any) -> tuple[Any, tuple[int, ...] | None]:
+    """If an MLIR value is a transpose, what it is a transpose of, and the permutation."""
+    producer = getattr(value.owner, "operation", None)  # An argument is owned by a block.
+    if producer is not None and producer.name == "sdy.sharding_constraint":
+        return source_of_transpose(producer.operands[0])
+    if producer is None or producer.name != "stablehlo.transpose":
+        return None, None
+    permutation = mlir.ir.DenseI64ArrayAttr(producer.attributes["permutation"])
+    return producer.operands[0], tuple(permutation)
+
+
+def kernel_milliseconds(work: Callable[[], object]) -> list[float]:
+    """CUPTI's record of every kernel that runs during `work`, whichever library launches it.
+
+    JAX's public wrapper takes only one jitted function, and repeats its arguments. This raises
+    ImportError or RuntimeError where there is no such profiler.
+    """
+    from jax._src.lib import mosaic_gpu
+
+    try:
+        extension = mosaic_gpu._mosaic_gpu_ext  # type: ignore[attr-defined]
+        start, stop = extension._cupti_init, extension._cupti_get_timings
+    except AttributeError as error:
+        raise RuntimeError(f"This JAX has no CUPTI profiler: {error}") from error
+    start()
+    try:
+        work()
+    finally:
+        records = stop(False)  # It stays attached, for the next turn.
+    return [milliseconds for _, milliseconds in records]
 
 
 def with_named_sharding(mesh: Any, shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

@@ -1,8 +1,10 @@
-"""Everything that jax_mma reads from the environment."""
+"""What jax_mma reads from the environment, and what a block of code can override."""
 
 import os
 import shutil
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -10,6 +12,13 @@ import jax
 # flags, the variable is read once. `with cpu_vectors("avx2"):` overrides it, and is part of jit's
 # cache key.
 cpu_vectors = jax.make_user_context(os.environ.get("JAX_MMA_CPU_VECTORS") or None)
+
+pin = jax.make_user_context(())
+
+
+def pinned(**choices: Any) -> AbstractContextManager[None]:
+    """For tests: within it, the planner offers only configs that have these `choices`."""
+    return pin(tuple(choices.items()))
 
 
 def cache_directory() -> Path:

@@ -13,7 +13,7 @@ from jax_mma import isa, settings
 from jax_mma.compiler import clang, nvrtc
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import TARGETS, Target
-from jax_mma.plan.evidence import describe_family
+from jax_mma.plan.evidence import describe_evidence
 from jax_mma.runtime.cpu import supported_instruction_sets
 from jax_mma.runtime.device import current_device, current_stand_in
 from jax_mma.support import support_table
@@ -27,13 +27,11 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"\njax_mma has no kernels for {target}, so XLA runs every product.")
         return
     for family, count in Counter(row.family for row in rows_of(target)).items():
-        print(_line(family, f"{count} instructions, {describe_family(family, target.name)}"))
+        print(_line(family, f"{count} instructions, {describe_evidence(family, target.name)}"))
     if target.vendor == "cpu":
         print(_line("evidence", "the tests run the CPU kernel itself, with no emulation"))
     else:
-        print(
-            _line("guard", "a kernel that has not run on hardware proves itself before first use")
-        )
+        print(_line("guard", "every kernel proves itself on this device before its first use"))
     print(f"\n{support_table([target.name])}")
     print("\n`jax-mma check` proves the kernels on this device.")
 

@@ -1,18 +1,34 @@
 """The binary of a kernel, from memory, from disk or from the vendor's compiler."""
 
+import re
 from functools import lru_cache
+from typing import NamedTuple
 
 from jax_mma.compiler import cache, clang, nvrtc
 from jax_mma.compiler.source import KernelSource
 from jax_mma.isa.target import Target
 
+# How ptxas and clang report the memory that a thread needs because its registers do not suffice.
+_SPILL_REPORT = re.compile(r"(\d+) bytes stack frame|ScratchSize \[bytes/lane\]: (\d+)")
+_COUNT_BYTES = 4
+
+
+class Binary(NamedTuple):
+    code: bytes
+    spilled_bytes: int
+
 
 @lru_cache(maxsize=256)
-def binary_for(source: KernelSource, target: Target) -> bytes:
+def binary_for(source: KernelSource, target: Target) -> Binary:
     compiler = clang if target.vendor == "amd" else nvrtc
     key = (source.digest, compiler.version(target), compiler.options(target))
-    binary = cache.read(*key)
-    if binary is None:
-        binary = compiler.compile(source, target).binary
-        cache.write(binary, *key)
-    return binary
+    entry = cache.read(*key)
+    if entry is None:
+        code, log = compiler.compile(source, target)
+        entry = spilled_bytes(log).to_bytes(_COUNT_BYTES) + code
+        cache.write(entry, *key)
+    return Binary(entry[_COUNT_BYTES:], int.from_bytes(entry[:_COUNT_BYTES]))
+
+
+def spilled_bytes(log: str) -> int:
+    return sum(int(nvidia or amd) for nvidia, amd in _SPILL_REPORT.findall(log))

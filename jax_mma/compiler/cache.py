@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jax_mma import settings
 
-MOST_BYTES = 512 * 2**20
+MAX_BYTES = 512 * 2**20
 _SUFFIX = ".jax_mma"
 _CHECKSUM_BYTES = 32
 
@@ -75,6 +75,6 @@ def _evict(directory: Path) -> None:
     total = 0
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
         total += status.st_size
-        if total > MOST_BYTES:
+        if total > MAX_BYTES:
             with suppress(OSError):
                 path.unlink()

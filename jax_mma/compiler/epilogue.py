@@ -1,6 +1,6 @@
-"""Renders an elementwise expression as C++."""
+"""Renders an epilogue's steps as C++."""
 
-from jax_mma.plan.expression import Expression, Step, ValueType
+from jax_mma.plan.problem import Step, Steps, ValueType
 
 CPP_TYPES = {"float32": "float", "float64": "double", "int32": "int32_t", "bool": "bool"}
 
@@ -75,16 +75,16 @@ _TEMPLATES: dict[ValueType, dict[str, str]] = {
     },
 }
 
-_MOST_EXPONENT = 16
+_MAX_EXPONENT = 16
 _ONE = Step("constant", "float32", number=0x3F800000)
 
 
-def can_render(step: Step, earlier: Expression) -> bool:
+def can_render(step: Step, earlier: Steps) -> bool:
     argument_type = earlier[step.arguments[-1]].type
     if step.operation != "convert_element_type" and step.type not in (argument_type, "bool"):
         return False  # lax.mul with an out_dtype, say
     if step.operation == "integer_pow":
-        return argument_type == "float32" and 0 < abs(step.number) <= _MOST_EXPONENT
+        return argument_type == "float32" and 0 < abs(step.number) <= _MAX_EXPONENT
     if step.operation == "select_n" and (
         len(step.arguments) != 3 or earlier[step.arguments[0]].type != "bool"
     ):
@@ -92,18 +92,18 @@ def can_render(step: Step, earlier: Expression) -> bool:
     return step.operation in _TEMPLATES[argument_type]
 
 
-def statements(expression: Expression) -> list[str]:
+def statements(steps: Steps) -> list[str]:
     """The body of a function of `sum` and the array `terms`."""
     return [
         *(
-            f"const {CPP_TYPES[step.type]} v{index} = {_value(step, expression)};"
-            for index, step in enumerate(expression)
+            f"const {CPP_TYPES[step.type]} v{index} = {_value(step, steps)};"
+            for index, step in enumerate(steps)
         ),
-        f"return v{len(expression) - 1};",
+        f"return v{len(steps) - 1};",
     ]
 
 
-def _value(step: Step, expression: Expression) -> str:
+def _value(step: Step, steps: Steps) -> str:
     names = [f"v{argument}" for argument in step.arguments]
     match step.operation:
         case "input":
@@ -116,13 +116,16 @@ def _value(step: Step, expression: Expression) -> str:
         case "integer_pow":
             power = " * ".join(names * abs(step.number))
             return power if step.number > 0 else f"1.0f / ({power})"
-        case "add" if (argument := _argument_of_one_plus_tanh(step, expression)) is not None:
+        case "add" if (argument := _argument_of_one_plus_tanh(step, steps)) is not None:
             # The heart of GELU. This form takes a third of the instructions, and does not cancel.
             return f"2.0f * arch::logistic(2.0f * v{argument})"
-    template = _TEMPLATES[expression[step.arguments[-1]].type][step.operation]
+    template = _TEMPLATES[steps[step.arguments[-1]].type][step.operation]
     return template.format(*names, type=CPP_TYPES[step.type])
 
 
-def _argument_of_one_plus_tanh(addition: Step, expression: Expression) -> int | None:
-    constant, other = sorted((expression[index] for index in addition.arguments), key=_ONE.__ne__)
-    return other.arguments[0] if constant == _ONE and other.operation == "tanh" else None
+def _argument_of_one_plus_tanh(addition: Step, steps: Steps) -> int | None:
+    first, second = (steps[index] for index in addition.arguments)
+    for one, other in ((first, second), (second, first)):
+        if one == _ONE and other.operation == "tanh":
+            return other.arguments[0]
+    return None

@@ -1,20 +1,19 @@
 """Writes the few lines that instantiate a kernel template: a struct of named choices."""
 
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 from jax_mma.compiler.epilogue import CPP_TYPES, statements
 from jax_mma.compiler.source import KernelSource, headers_for
 from jax_mma.compiler.warp_instruction import warp_instruction_header
 from jax_mma.compiler.wgmma import wgmma_header
-from jax_mma.isa.layout import LaneLayout, Mode
+from jax_mma.isa.layout import LaneLayout
 from jax_mma.isa.target import Target
-from jax_mma.isa.tile import run_length, warp_tile
-from jax_mma.plan.config import KernelConfig
-from jax_mma.plan.hopper.arguments import box_shapes
-from jax_mma.plan.problem import Layout
-from jax_mma.plan.roles import Output
-from jax_mma.plan.sm90 import HopperConfig
-from jax_mma.plan.warp_mma import SharedTile, Source, TiledConfig
+from jax_mma.isa.tile import run_length
+from jax_mma.plan.config import GpuConfig, Members
+from jax_mma.plan.launch import Launch
+from jax_mma.plan.problem import Layout, Problem
 
 _MAIN = """\
 #include "instruction.cuh"
@@ -25,6 +24,7 @@ namespace jax_mma {{
 {config}
 
 using Kernel = {kernel}<Config>;
+{assertions}
 
 JAX_MMA_KERNEL(jax_mma_kernel, Kernel::Parameters, Config::kThreads, Config::kCtasPerSm) {{
   Kernel::run(parameters);
@@ -34,64 +34,53 @@ JAX_MMA_KERNEL(jax_mma_kernel, Kernel::Parameters, Config::kThreads, Config::kCt
 """
 
 _LAYOUTS = {
-    Layout.DEPTH_MAJOR: "kKMajor",
-    Layout.TRANSPOSED: "kMnMajor",
+    Layout.K_MAJOR: "kKMajor",
+    Layout.MN_MAJOR: "kMnMajor",
     Layout.SPARSE: "kSparse",
     Layout.PACKED: "kPacked",
 }
 
-_HOPPER_TILES = {
-    Layout.DEPTH_MAJOR: "KMajorTile",
-    Layout.TRANSPOSED: "MnMajorTile",
-    Layout.SPARSE: "BlockedTile",
-    Layout.PACKED: "BlockedTile",
-}
-
-# A string names a type, a dict is a nested struct, and a list holds the lines of a function.
-Members = dict[str, "str | int | bool | Layout | list[str] | Members"]
-
 
 @lru_cache(maxsize=1024)
-def render(config: KernelConfig, target: Target) -> KernelSource:
-    if isinstance(config, HopperConfig):
-        product = config.product
-        instruction = wgmma_header(
-            config.instruction,
-            a_in_registers=product.weight_in_registers,
-            a_transposed=product.weight_layout is Layout.TRANSPOSED,
-            b_transposed=product.token_layout is Layout.TRANSPOSED,
-        )
-        return instantiate(
-            "Sm90Kernel", ["sm90/kernel.cuh"], _hopper_members(config), instruction, target
-        )
-    assert isinstance(config, TiledConfig)
-    pipeline = "async" if config.product.copies_asynchronously else "register"
-    members = _tiled_members(config) | {"Pipeline": f"{pipeline.title()}Pipeline<Config>"}
-    instruction = warp_instruction_header(config.instruction)
-    return instantiate(
-        "WarpMmaKernel",
-        ["warp_mma/kernel.cuh", f"warp_mma/{pipeline}_pipeline.cuh"],
-        members,
-        instruction,
-        target,
-    )
+def render(config: GpuConfig) -> KernelSource:
+    members = config.common_members() | _output_members(config.kernel_problem) | config.members()
+    write_header = wgmma_header if config.instruction.family == "wgmma" else warp_instruction_header
+    header = write_header(config.instruction, **config.instruction_options)
+    launch = config.launch()
+    return instantiate(config.kernel, config.includes, members, header, launch, config.target)
 
 
 def instantiate(
-    kernel: str, files: list[str], members: Members, instruction: str, target: Target
+    kernel: str,
+    includes: Sequence[str],
+    members: Members,
+    instruction_header: str,
+    launch: Launch,
+    target: Target,
 ) -> KernelSource:
-    """The source of `kernel<Config>`, from include paths and the text of instruction.cuh."""
+    """The source of `kernel<Config>`, which compiles only if its Parameters lie as `launch`'s."""
+    members = {
+        "Instruction": "jax_mma::Instruction",
+        "kThreads": launch.threads,
+        "kSmemBytes": launch.smem_bytes,
+        **members,
+    }
+    fields, size = launch.layout()
+    assertions = [f"static_assert(sizeof(Kernel::Parameters) == {size});"] + [
+        f"static_assert(JAX_MMA_OFFSET_OF(Kernel::Parameters, {path}) == {offset});"
+        for path, offset, _ in fields
+    ]
     main = _MAIN.format(
-        includes="\n".join(f'#include "{name}"' for name in files),
-        config="\n".join(
-            _declaration("Config", {"Instruction": "jax_mma::Instruction", **members})
-        ),
+        includes="\n".join(f'#include "{name}"' for name in includes),
+        config="\n".join(_declaration("Config", members)),
         kernel=kernel,
+        assertions="\n".join(assertions),
     )
-    return KernelSource(main, (*headers_for(target), ("instruction.cuh", instruction)))
+    return KernelSource(main, (*headers_for(target), ("instruction.cuh", instruction_header)))
 
 
-def _declaration(name: str, value: "str | int | bool | Layout | list[str] | Members") -> list[str]:
+def _declaration(name: str, value: Any) -> list[str]:
+    """A string names a type, a dict is a nested struct, and a list is the body of a function."""
     match value:
         case dict():
             lines = [line for member in value.items() for line in _declaration(*member)]
@@ -100,6 +89,8 @@ def _declaration(name: str, value: "str | int | bool | Layout | list[str] | Memb
             return [f"static JAX_MMA_DEVICE {name} {{", *(f"  {line}" for line in value), "}"]
         case str():
             return [f"using {name} = {value};"]
+        case LaneLayout():
+            return _declaration(name, _lane_layout_members(value))
         case Layout():
             return [f"static constexpr Layout {name} = Layout::{_LAYOUTS[value]};"]
     cpp_type = "bool" if isinstance(value, bool) else "uint32_t"
@@ -110,143 +101,37 @@ def _literal(value: int) -> str:
     return str(value).lower()
 
 
-def _output_members(output: Output) -> Members:
+def _output_members(problem: Problem) -> Members:
     terms = (
-        f"Term<{element.cpp}, {_literal(by_row)}, {_literal(by_token)}>"
-        for element, by_row, by_token in output.terms
+        f"Term<{term.type.cpp}, {_literal(term.varies_along_m)}, {_literal(term.varies_along_n)}>"
+        for term in problem.terms
     )
+    steps = problem.epilogue
     return {
-        "kBatchAxes": output.batch_axes,
-        "kOutputMMajor": output.rows_contiguous,
-        "OutputElement": output.type.cpp,
+        "kBatchAxes": len(problem.batch),
+        "kOutputMMajor": problem.output_m_major,
+        "OutputElement": problem.output_type.cpp,
         "Terms": f"TermList<{', '.join(terms)}>",
-        "EpilogueValue": CPP_TYPES[output.epilogue[0].type],
-        "EpilogueResult": CPP_TYPES[output.epilogue[-1].type],
-        "EpilogueResult epilogue(EpilogueValue sum, const EpilogueValue* terms)": statements(
-            output.epilogue
-        ),
+        "EpilogueValue": CPP_TYPES[steps[0].type],
+        "EpilogueResult": CPP_TYPES[steps[-1].type],
+        "EpilogueResult epilogue(EpilogueValue sum, const EpilogueValue* terms)": statements(steps),
     }
 
 
-def _common_members(config: HopperConfig | TiledConfig) -> Members:
-    product = config.product
-    return {
-        "kTileM": config.rows,
-        "kTileN": config.tokens,
-        "kTileK": config.depth,
-        "kIntervalK": config.round_depth,
-        "kStages": config.stages,
-        "kSmemBytes": config.shared_bytes,
-        "kThreads": config.threads,
-        "kPromotes": product.arithmetic.promoted_type is not None,
-        "kMaxOrder": product.arithmetic.finest_grade,
-        "kGroupSize": product.group_depth,
-        "ScaleElement": product.scale_type.cpp,
-        "Accumulator": (product.arithmetic.promoted_type or config.instruction.c_type).cpp,
-        **_output_members(product.output),
-    }
-
-
-def _hopper_members(config: HopperConfig) -> Members:
-    product, arithmetic = config.product, config.product.arithmetic
-    weight_type = product.weight_type.cpp
-    weight_tile, token_tile = (
-        _HOPPER_TILES[product.weight_layout],
-        _HOPPER_TILES[product.token_layout],
-    )
-    return {
-        **_common_members(config),
-        "kOutputBuffers": config.output_buffers,
-        **_box_members(config),
-        "kCanSplit": config.can_split,
-        "kConsumers": config.consumers,
-        "kCtasPerSm": config.blocks_per_core,
-        "kProducerRegisters": config.producer_registers,
-        "kConsumerRegisters": config.consumer_registers,
-        "kAInRegisters": product.weight_in_registers,
-        "kAParts": arithmetic.weight_parts,
-        "kBParts": arithmetic.token_parts,
-        "ATile": f"{weight_tile}<{weight_type}, kTileM, {config.stored_weight_depth}>",
-        "BTile": f"{token_tile}<{arithmetic.token_type.cpp}, kTileN, kTileK>",
-    }
-
-
-def _box_members(config: HopperConfig) -> Members:
-    members: Members = {}
-    for name, (line_bytes, lines) in box_shapes(config).items():
-        members |= {f"k{name}BoxBytes": line_bytes, f"k{name}BoxLines": lines}
-    return members
-
-
-def _tiled_members(config: TiledConfig) -> Members:
-    product = config.product
-    return {
-        **_common_members(config),
-        "kIterationK": config.step_depth,
-        "kWarpsM": config.row_warps,
-        "kWarpsN": config.token_warps,
-        "kCtasPerSm": 1,
-        "kProducts": product.arithmetic.products,
-        "kChiplets": product.target.chiplets,
-        "A": _operand_members(config, product.weight, config.weight_tile, product.expands),
-        "B": _operand_members(config, product.tokens, config.token_tile, False),
-        "Fragments": _fragment_members(config),
-    }
-
-
-def _operand_members(
-    config: TiledConfig, source: Source, tile: SharedTile, expands: bool
-) -> Members:
-    arguments = ", ".join(map(_literal, (tile.extent, tile.depth, tile.transposed, tile.padding)))
-    unit_extent, unit_depth = config.unit(source, tile.extent)
-    return {
-        "kThreadTileMn": unit_extent,
-        "kThreadTileK": unit_depth,
-        "Stored": source.stored.cpp,
-        "Element": source.element.cpp,
-        "Tile": f"SmemTile<Element, {arguments}>",
-        "kLayout": source.layout,
-        "kTileMn": tile.extent,
-        "kParts": source.parts,
-        "kExpands": expands,
-    }
-
-
-def _fragment_members(config: TiledConfig) -> Members:
-    row = config.instruction
-    m, n = config.product.fragment_shape
-    members: Members = {
-        "kM": m,
-        "kN": n,
-        "kK": row.k * config.repeats,
-        "kRepeats": config.repeats,
-        "kPasses": row.blocks if row.family == "mfma" else 1,
-    }
-    if row.family == "wmma":
-        return members
-    tile = warp_tile(row, config.repeats)
-    layouts = {"A": tile.a, "B": tile.b, "C": tile.c, "Index": tile.index}
-    return members | {name: _layout_members(layout) for name, layout in layouts.items() if layout}
-
-
-def _layout_members(layout: LaneLayout) -> Members:
-    def terms(number: str, modes: tuple[Mode, ...], direction: str) -> list[str]:
-        found, unit = [], 1
-        for mode in modes:
-            if mode.size > 1 and (stride := getattr(mode, direction)):
-                found.append(f"{number} / {unit} % {mode.size} * {stride}")
-            unit *= mode.size
-        return found
-
-    def function(direction: str) -> list[str]:
-        both = terms("thread", layout.thread_modes, direction) + terms(
-            "value", layout.value_modes, direction
-        )
-        return [f"return {' + '.join(both) or 0};"]
+def _lane_layout_members(layout: LaneLayout) -> Members:
+    def coordinate(direction: str) -> list[str]:
+        addends = []
+        for number, modes in (("thread", layout.thread_modes), ("value", layout.value_modes)):
+            unit = 1
+            for mode in modes:
+                if mode.size > 1 and (stride := getattr(mode, direction)):
+                    addends.append(f"{number} / {unit} % {mode.size} * {stride}")
+                unit *= mode.size
+        return [f"return {' + '.join(addends) or 0};"]
 
     return {
         "kValues": layout.values,
         "kRun": run_length(layout),
-        "uint32_t row(uint32_t thread, uint32_t value)": function("rows"),
-        "uint32_t column(uint32_t thread, uint32_t value)": function("columns"),
+        "uint32_t row(uint32_t thread, uint32_t value)": coordinate("rows"),
+        "uint32_t column(uint32_t thread, uint32_t value)": coordinate("columns"),
     }

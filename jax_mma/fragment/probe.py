@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_mma.arrays import fp6
-from jax_mma.compiler.render import Members, instantiate
+from jax_mma.compiler.render import instantiate
 from jax_mma.compiler.source import KernelSource
 from jax_mma.compiler.warp_instruction import warp_instruction_header
 from jax_mma.compiler.wgmma import wgmma_header
@@ -15,8 +15,8 @@ from jax_mma.fragment.operand import ROLES, operand_of
 from jax_mma.fragment.types import Fragment, SparseIndex
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
+from jax_mma.plan.config import Members
 from jax_mma.plan.launch import Launch, Pointer
-from jax_mma.runtime import record
 from jax_mma.runtime.device import Device
 
 
@@ -29,7 +29,6 @@ class Modifiers(NamedTuple):
 
 def source(instruction: Instruction, modifiers: Modifiers, target: Target) -> KernelSource:
     members: Members = {
-        "kThreads": _threads(instruction, target),
         "kCtasPerSm": 1,
         "kN": instruction.n,
         "kK": instruction.k,
@@ -39,14 +38,14 @@ def source(instruction: Instruction, modifiers: Modifiers, target: Target) -> Ke
         "kCbsz": modifiers.cbsz,
     }
     if instruction.family == "wgmma":
+        kernel, include = "WgmmaProbe", "fragment/wgmma.cuh"
         header = wgmma_header(
             instruction, a_in_registers=True, a_transposed=False, b_transposed=False
         )
-        return instantiate("WgmmaProbe", ["fragment/wgmma.cuh"], members, header, target)
-    kernel = "WmmaProbe" if instruction.family == "wmma" else "RegisterProbe"
-    return instantiate(
-        kernel, ["fragment/warp.cuh"], members, warp_instruction_header(instruction), target
-    )
+    else:
+        kernel = "WmmaProbe" if instruction.family == "wmma" else "RegisterProbe"
+        include, header = "fragment/warp.cuh", warp_instruction_header(instruction)
+    return instantiate(kernel, [include], members, header, _launch(instruction, target), target)
 
 
 def run(
@@ -62,26 +61,24 @@ def run(
     buffers = {"a": _packed(a), "b": _packed(b), "c": c.values}
     if index is not None:
         buffers["index"] = index.values
-    names = [*buffers, "result"]
-    launch = Launch(
-        blocks=1,
-        threads=_threads(instruction, device.target),
-        cluster_blocks=1,
-        shared_bytes=sum(
-            each.operand.nbytes for each in (a, b, c) if not each.operand.in_registers
-        ),
-        arguments=[
-            Pointer(name if name in names else None) for name in ("a", "b", "c", "index", "result")
-        ],
-    )
-    binary = device.compile(source(instruction, modifiers, device.target))
+    binary = device.compile(source(instruction, modifiers, device.target)).code
     result = jax.ShapeDtypeStruct(c.values.shape, c.dtype)
-    call = jax.ffi.ffi_call(device.call_name, result, vmap_method="sequential")
-    return call(*buffers.values(), record=record.encode(launch, binary, names), binary=binary)
+    return device.call(_launch(instruction, device.target), binary, buffers, result)
 
 
-def _threads(instruction: Instruction, target: Target) -> int:
-    return instruction.c_layout.threads if instruction.c_layout else target.warp_threads
+def _launch(instruction: Instruction, target: Target) -> Launch:
+    operands = [operand_of(instruction, role) for role in ROLES]
+    return Launch(
+        ctas=1,
+        threads=instruction.c_layout.threads if instruction.c_layout else target.warp_threads,
+        cluster_ctas=1,
+        smem_bytes=sum(each.nbytes for each in operands if not each.in_registers),
+        parameters={
+            **{name: Pointer(name) for name in "abc"},
+            "index": Pointer("index" if instruction.sparse else None),
+            "result": Pointer("output"),
+        },
+    )
 
 
 def _packed(fragment: Fragment) -> jax.Array:

@@ -6,12 +6,12 @@ from jax_mma.isa.target import target_named
 
 __all__ = ["Instruction", "instructions"]
 
-_CATALOG = nvidia.INSTRUCTIONS + amd.INSTRUCTIONS
+CATALOG = nvidia.INSTRUCTIONS + amd.INSTRUCTIONS
 
 
 def instructions(target: str | None = None) -> tuple[Instruction, ...]:
     """The instructions that jax_mma can use on `target`, or on any target."""
     if target is None:
-        return _CATALOG
+        return CATALOG
     name = target_named(target).name
-    return tuple(each for each in _CATALOG if name in each.targets)
+    return tuple(each for each in CATALOG if name in each.targets)

@@ -10,11 +10,12 @@ class Target:
     vendor: Literal["cpu", "nvidia", "amd"]
     # SMs, compute units, or RDNA's pairs of them: the device's if known, else a typical one's.
     cores: int
-    shared_bytes: int  # the most that one block may use
+    shared_bytes: int  # the most smem that one CTA may use
+    vectors: str | None = None  # the instruction set of the CPU kernel, if it is usable
 
     @property
     def chiplets(self) -> int:
-        """Those with an L2 of their own, which take a grid's blocks in turn."""
+        """Those with an L2 of their own, which take a grid's CTAs in turn."""
         return 8 if self.name in ("gfx942", "gfx950") else 1
 
     @property

@@ -1,6 +1,8 @@
 """Checks the arguments of a product, and labels their axes."""
 
+from collections.abc import Callable
 from string import ascii_lowercase
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -8,24 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_mma.arrays.base import Operand, StructuredMatrix, bits_of
+from jax_mma.arrays.base import Operand, StructuredMatrix
 from jax_mma.arrays.quantized import as_operand
 from jax_mma.arrays.sparse import SparseMatrix
-from jax_mma.ops.dtypes import has_x64, precision_of
+from jax_mma.ops.dtypes import has_x64
+from jax_mma.ops.epilogue import Activation
 from jax_mma.ops.flatten import values_of
-from jax_mma.ops.product import Equation, equation_for, without_unit_axes
-from jax_mma.ops.spec import Activation, Inputs, Labels, Options
-from jax_mma.ops.split import mesh_of
-from jax_mma.runtime.device import current_stand_in
-from jax_mma.settings import cpu_vectors
+from jax_mma.ops.sharding import mesh_of
+from jax_mma.ops.spec import Labels
 
 _BACKENDS = ("auto", "mma", "xla")
 
-# For tests and tuning runs: `with pinned_tiling(Tiling(...))` overrides the planner's choice.
-pinned_tiling = jax.make_user_context(None)
 
-
-class StaticArguments(NamedTuple):
+class Options(NamedTuple):
     """The arguments of matmul that are not arrays."""
 
     activation: Activation | None = None
@@ -37,7 +34,7 @@ class StaticArguments(NamedTuple):
     backend: str = "auto"
     instruction: str | None = None
 
-    def checked(self) -> "StaticArguments":
+    def checked(self) -> "Options":
         """In a form that jit can hash."""
         if self.activation is not None and not callable(self.activation):
             raise TypeError(
@@ -46,7 +43,7 @@ class StaticArguments(NamedTuple):
         if self.backend not in _BACKENDS:
             raise ValueError(f"Unknown backend {self.backend!r}. Use one of {_BACKENDS}.")
         if not isinstance(self.instruction, str | None):
-            raise TypeError("instruction must be a string. For a row of isa, pass its `.name`.")
+            raise TypeError("instruction must be a string. For an Instruction, pass its `.name`.")
         if self.instruction is not None and self.backend == "xla":
             raise ValueError('backend="xla" cannot honour `instruction`. Leave out one of them.')
         if isinstance(self.precision, list):
@@ -55,7 +52,7 @@ class StaticArguments(NamedTuple):
 
 
 def terms_of(bias: Any, c: Any, alpha: Any, beta: Any) -> dict[str, Any]:
-    """The terms that take part, by the names that reference.with_terms knows."""
+    """The terms that take part, by the names that Epilogue knows."""
     terms = {}
     if not _is_number(alpha, 1):
         terms["alpha"] = _factor(alpha)
@@ -88,25 +85,22 @@ def _addend(value: Any) -> Any:
     return np.int64(value) if is_wide and has_x64() else value
 
 
-def matmul_equation(
-    a: Any, b: Any, terms: dict[str, Any], static: StaticArguments
-) -> tuple[Equation, Inputs]:
+def matmul_labels(a: Any, b: Any, options: Options) -> tuple[Operand, Operand, Labels]:
+    """Labels the axes as `jnp.matmul` pairs them."""
     a, b = as_operand(a), as_operand(b)
-    described = f"a{list(a.shape)}{'.mT' if static.transpose_a else ''} @ "
-    described += f"b{list(b.shape)}{'.mT' if static.transpose_b else ''}"
+    described = f"a{list(a.shape)}{'.mT' if options.transpose_a else ''} @ "
+    described += f"b{list(b.shape)}{'.mT' if options.transpose_b else ''}"
     if a.ndim == 0 or b.ndim == 0:
         raise ValueError(
             f"Cannot multiply {described}: an operand is a scalar. Use `*` or `alpha`."
         )
-    a_matrix = "K" if a.ndim == 1 else "KM" if static.transpose_a else "MK"
-    b_matrix = "K" if b.ndim == 1 else "NK" if static.transpose_b else "KN"
-    a_depth, b_depth = (
-        a.shape[a_matrix.index("K") - len(a_matrix)],
-        b.shape[b_matrix.index("K") - len(b_matrix)],
-    )
-    if a_depth != b_depth:
+    a_matrix = "K" if a.ndim == 1 else "KM" if options.transpose_a else "MK"
+    b_matrix = "K" if b.ndim == 1 else "NK" if options.transpose_b else "KN"
+    a_k = a.shape[a_matrix.index("K") - len(a_matrix)]
+    b_k = b.shape[b_matrix.index("K") - len(b_matrix)]
+    if a_k != b_k:
         raise ValueError(
-            f"Cannot multiply {described}: the contracted sizes {a_depth} and {b_depth} differ. "
+            f"Cannot multiply {described}: the contracted sizes {a_k} and {b_k} differ. "
             "For an [out, in] weight, pass its `.T` or transpose_b=True."
         )
     try:
@@ -120,43 +114,7 @@ def matmul_equation(
     a, a_batch = _without_broadcast_axes(a, batch, batch_shape)
     b, b_batch = _without_broadcast_axes(b, batch, batch_shape)
     result = batch + a_matrix.replace("K", "") + b_matrix.replace("K", "")
-    return labelled_equation(
-        a, b, Labels(a_batch + a_matrix, b_batch + b_matrix, result), terms, static
-    )
-
-
-def labelled_equation(
-    a: Operand, b: Operand, labels: Labels, terms: dict[str, Any], static: StaticArguments
-) -> tuple[Equation, Inputs]:
-    _check_sparse_operands(a, b, labels)
-    sizes = labels.sizes(Inputs(a, b))
-    shape = tuple(sizes[label] for label in labels.result)
-    labelled = {
-        name: _labelled_term(name, terms[name], labels.result, shape) for name in sorted(terms)
-    }
-
-    dtype = static.preferred_element_type
-    if dtype is not None:
-        dtype = jax.dtypes.canonicalize_dtype(dtype)
-        if bits_of(dtype) == 6:
-            raise ValueError(
-                f"JAX has no arrays of {dtype}. Ask for a wider result, and `quantize` that."
-            )
-    result_spec = _explicit_spec(static.out_sharding, (a, b), len(shape))
-    return equation_for(
-        a, b, labels, labelled, static.activation, dtype, result_spec, _options(static)
-    )
-
-
-def _options(static: StaticArguments) -> Options:
-    return Options(
-        precision_of(static.precision),
-        static.backend,
-        static.instruction,
-        current_stand_in(),
-        pinned_tiling.value,
-        cpu_vectors.value,
-    )
+    return a, b, Labels(a_batch + a_matrix, b_batch + b_matrix, result)
 
 
 def _without_broadcast_axes(
@@ -175,7 +133,7 @@ def _without_broadcast_axes(
     )
 
 
-def _check_sparse_operands(a: Operand, b: Operand, labels: Labels) -> None:
+def check_sparse_operands(a: Operand, b: Operand, labels: Labels) -> None:
     stored = [values_of(a), values_of(b)]
     if all(isinstance(each, SparseMatrix) for each in stored):
         raise ValueError("Only one operand can be sparse. Call `.todense()` on the smaller one.")
@@ -191,7 +149,7 @@ def _check_sparse_operands(a: Operand, b: Operand, labels: Labels) -> None:
         operand.check_leaves()
 
 
-def _labelled_term(
+def labelled_term(
     name: str, term: Any, labels: str, shape: tuple[int, ...]
 ) -> tuple[jax.Array, str]:
     if isinstance(term, StructuredMatrix):
@@ -208,7 +166,7 @@ def _labelled_term(
     return without_unit_axes(term, labels[len(labels) - term.ndim :], labels)
 
 
-def _explicit_spec(
+def explicit_spec(
     out_sharding: Any, operands: tuple[Operand, Operand], ndim: int
 ) -> PartitionSpec | None:
     if out_sharding is None:
@@ -228,3 +186,15 @@ def _explicit_spec(
             "result."
         )
     return spec if mesh.explicit_axes else None
+
+
+def without_unit_axes(array: jax.Array, labels: str, order: str) -> tuple[jax.Array, str]:
+    """A term that broadcasts along its axes of one, with the other axes in the result's order."""
+    unit = [axis for axis, size in enumerate(array.shape) if isinstance(size, int) and size == 1]
+    rest = "".join(label for axis, label in enumerate(labels) if axis not in unit)
+    ordered = "".join(label for label in order if label in rest)
+    return jnp.squeeze(array, unit).transpose([rest.index(label) for label in ordered]), ordered
+
+
+def belongs_to(module: ModuleType, function: Callable[..., Any]) -> bool:
+    return getattr(module, getattr(function, "__name__", ""), None) is function

@@ -1,106 +1,93 @@
 """One device's share of a product: our kernel if one fits, else plain JAX."""
 
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
 
 import jax
-from jax.sharding import NamedSharding
+import jax.numpy as jnp
 
 from jax_mma.arrays.convert import convert
-from jax_mma.compiler.render import render
 from jax_mma.isa.target import Target
-from jax_mma.ops import reference
-from jax_mma.ops.cpu_call import call_cpu_kernel, plan_for_cpu
-from jax_mma.ops.finish import finish
-from jax_mma.ops.flatten import Flat, flatten
-from jax_mma.ops.kernel_call import call_kernel
-from jax_mma.ops.proof import prove
-from jax_mma.ops.spec import Inputs, Spec
-from jax_mma.plan.config import Plan
-from jax_mma.plan.cpu import CpuPlan
+from jax_mma.ops.flatten import flatten, kernel_buffers, output_of
+from jax_mma.ops.proof import passes_proof
+from jax_mma.ops.reference import contract
+from jax_mma.ops.spec import Inputs, Spec, extra_pass
+from jax_mma.plan.config import Config
 from jax_mma.plan.problem import Unsupported
-from jax_mma.plan.select import select
+from jax_mma.plan.select import rank
+from jax_mma.runtime.cpu import call_cpu_kernel, instruction_set
 from jax_mma.runtime.device import Device
 
-
-@dataclass(frozen=True)
-class Decision:
-    reason: str
-    plan: Plan | CpuPlan | None = None  # None for plain JAX
-    flat: Flat | None = None
-    passes: list[str] = field(default_factory=list)
+# It takes the kernel's buffers by name, and the shape and type of its output.
+KernelCall = Callable[[dict[str, jax.Array], jax.ShapeDtypeStruct], jax.Array]
 
 
-def decide(spec: Spec, inputs: Inputs, target: Target) -> Decision:
-    """Raises ValueError if the caller insists on a kernel and none fits."""
-    options = spec.options
+def choose(spec: Spec, inputs: Inputs, target: Target) -> tuple[tuple[Config, ...], str | None]:
+    """The ranking of our configs, or none and the reason why XLA runs the product.
+
+    Raises ValueError if the caller insists on a kernel and none fits.
+    """
     sizes = spec.labels.sizes(inputs).values()
-    if options.backend == "xla":
-        return Decision('backend="xla" was asked for.')
     if any(isinstance(size, int) and size == 0 for size in sizes):
-        return Decision("There is nothing to multiply.")
-    insists = options.needs_kernel
-    if options.backward and target.name == "cpu":
-        insists = False  # a sparse product has dense gradients, which the CPU leaves to XLA
-    plan: Plan | CpuPlan
+        return (), "There is nothing to multiply."
+    # A sparse product has dense gradients, which the CPU leaves to XLA.
+    insists = spec.needs_kernel and not (spec.backward and target.name == "cpu")
+    if target.name == "cpu":
+        target = replace(target, vectors=instruction_set(spec.cpu_vectors))
     try:
         if not all(isinstance(size, int) for size in sizes):
             raise Unsupported("a kernel is planned for known sizes, and these are symbolic")
-        if target.name == "cpu" and options.instruction is None:
-            flat, plan = plan_for_cpu(spec, inputs)
-        else:
-            flat = flatten(spec, inputs)
-            plan = select(flat.problem, target, options.instruction, options.tiling)
+        problem, _, _ = flatten(spec, inputs)
+        ranking = rank(problem, target, spec.instruction, spec.pin)
     except Unsupported as error:
+        reason = str(error)
         if not insists:
-            reason = str(error)
-            return Decision(f"{reason[0].upper()}{reason[1:]}.")
-        remedy = "Leave out `instruction`" if options.instruction else 'Use backend="auto"'
+            return (), f"{reason[0].upper()}{reason[1:]}."
+        remedy = "Leave out `instruction`" if spec.instruction else 'Use backend="auto"'
         raise ValueError(
             f"Cannot multiply {inputs.a.dtype}{list(inputs.a.shape)} by "
-            f"{inputs.b.dtype}{list(inputs.b.shape)} with jax_mma's kernels on {target}: {error}. "
+            f"{inputs.b.dtype}{list(inputs.b.shape)} with jax_mma's kernels on {target}: {reason}. "
             f"{remedy} to let jax_mma choose."
         ) from None
-    if plan.xla_is_faster_because and not insists:
-        return Decision(f"XLA is faster, because {plan.xla_is_faster_because}.")
-    if isinstance(plan, CpuPlan):
-        return Decision("The 2:4 kernel for CPUs takes these types.", plan, flat, flat.passes)
-
-    problem = flat.problem
-    forms = (plan.weight_form, plan.token_form)[:: 1 if plan.tiling.weight_is_a else -1]
-    passes = flat.passes + [
-        f"{name} is copied: {', '.join(changes)}"
-        for name, operand, form in zip(flat.names, (problem.a, problem.b), forms, strict=True)
-        if (changes := form.changes(operand, problem.depth))
-    ]
-    if plan.partial_results > 1:
-        passes.append(
-            f"{plan.partial_results} partial sums are added up, and then get the epilogue"
-        )
-    return Decision(
-        f"{target} has {plan.config.instruction.name} for these types.", plan, flat, passes
-    )
+    if not insists and (advantage := ranking[0].xla_is_faster_because):
+        return (), f"XLA is faster, because {advantage}."
+    return ranking, None
 
 
 # Under jit, equal layers share one plan, and one copy of the binary in the program.
 @partial(jax.jit, static_argnums=(0, 1))
 def multiply_on_device(spec: Spec, device: Device, inputs: Inputs) -> jax.Array:
-    decision = decide(spec, inputs, device.target)
-    plan, flat = decision.plan, decision.flat
-    if plan is None or flat is None:
-        return multiply_in_jax(spec, inputs)
-    if isinstance(plan, CpuPlan):
-        return finish(spec, call_cpu_kernel(flat, plan), inputs.terms)
-    binary = device.compile(render(plan.config, plan.target))
-    prove(plan, device, binary)
-    result = flat.restore(call_kernel(plan, device, binary, flat.inputs))
-    if plan.partial_results > 1:
-        return finish(spec, result, inputs.terms)
-    return convert(result, spec.result_dtype)
+    ranking, _ = choose(spec, inputs, device.target)
+    if ranking and device.target.vendor == "cpu":
+        best: Any = ranking[0]
+        return multiply_with(best, partial(call_cpu_kernel, best), spec, inputs)
+    if ranking:
+        config, binary = device.compile_best(ranking)
+        if passes_proof(config, device, binary, insists=spec.needs_kernel):
+            call = partial(device.call, config.launch(), binary)
+            return multiply_with(config, call, spec, inputs)
+    return spec.finish(contract(spec, inputs), inputs.terms)
 
 
-def multiply_in_jax(spec: Spec, inputs: Inputs, sharding: NamedSharding | None = None) -> jax.Array:
-    sums = reference.contract(
-        spec.labels.subscripts, inputs.a, inputs.b, spec.sum_dtype, spec.options.precision, sharding
-    )
-    return finish(spec, sums, inputs.terms)
+def multiply_with(config: Config, call: KernelCall, spec: Spec, inputs: Inputs) -> jax.Array:
+    """Calls the kernel, with whatever XLA has to do before and after it."""
+    problem, flat_inputs, restore = flatten(spec, inputs)
+    kernel_problem, count = config.kernel_problem, config.partial_outputs
+    outputs = call(kernel_buffers(config, flat_inputs), output_of(config))
+    with extra_pass(f"{count} partial sums are added up"):
+        # They are added one by one, because XLA may reorder a reduction.
+        output = reduce(jnp.add, jnp.split(outputs, count)) if count > 1 else outputs
+    with extra_pass("the sums are transposed"):
+        transposed = kernel_problem.output_m_major != config.problem.output_m_major
+        output = output.mT if transposed else output
+    result = restore(output)
+
+    if kernel_problem.epilogue != problem.epilogue:
+        with extra_pass("the epilogue is applied to the kernel's sums"):
+            return spec.finish(result, inputs.terms)
+    if result.dtype != spec.result_dtype:
+        with extra_pass(f"the result is converted from {result.dtype} to {spec.result_dtype}"):
+            return convert(result, spec.result_dtype)
+    return result

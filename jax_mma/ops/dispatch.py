@@ -2,61 +2,58 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import prod
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import get_opaque_trace_state
 from jax.tree_util import Partial
 
-from jax_mma.compat import INLINE_WHILE_TRACING
-from jax_mma.ops.arguments import StaticArguments, matmul_equation
-from jax_mma.ops.finish import activate
-from jax_mma.ops.product import belongs_to
+from jax_mma import compat
+from jax_mma.arrays.convert import convert
+from jax_mma.ops.arguments import Options, belongs_to, matmul_labels
+from jax_mma.ops.epilogue import activate
+from jax_mma.ops.product import before_activation, describe, multiply
 
 # Up to this many elements, an activation's own passes over the result cost less than tracing it.
 _SMALL_RESULT = 2**16
-
-with jax.core.eval_context():
-    _EAGER = get_opaque_trace_state()
+_LEFT_OUT = jax.nn.identity  # The types depend on whether there is an activation.
 
 
-def run_matmul(a: Any, b: Any, terms: dict[str, Any], static: StaticArguments) -> jax.Array:
-    activation = static.activation
+def run_matmul(a: Any, b: Any, terms: dict[str, Any], options: Options) -> jax.Array:
+    activation = options.activation
     if activation is None or _is_stateless(activation):
-        return _compiled_matmul(a, b, terms, static)
-    if get_opaque_trace_state() == _EAGER and (
-        started := _start_if_small(a, b, terms, static._replace(activation=_LEFT_OUT))
-    ):
-        values, converted = started
-        return converted(activate(activation, values))
-    return _matmul(a, b, terms, static)
+        return _compiled_matmul(a, b, terms, options)
+    if compat.is_eager():
+        started = _start_if_small(a, b, terms, options._replace(activation=_LEFT_OUT))
+        if started:
+            values, rounded = started
+            return rounded(activate(activation, values))
+    return _matmul(a, b, terms, options)
 
 
-def _matmul(a: Any, b: Any, terms: dict[str, Any], static: StaticArguments) -> jax.Array:
-    equation, inputs = matmul_equation(a, b, terms, static)
-    return equation(inputs)
+def _matmul(a: Any, b: Any, terms: dict[str, Any], options: Options) -> jax.Array:
+    return multiply(*matmul_labels(a, b, options), terms, options)
 
 
-# Inlined, so that the lowering sees where an operand such as `w.T` comes from.
-_compiled_matmul = jax.jit(_matmul, static_argnums=3, inline=INLINE_WHILE_TRACING)
-_JITTED = type(_compiled_matmul)
-_LEFT_OUT = jax.nn.identity  # the types depend on whether there is an activation
+# It is inlined, so that the lowering sees where an operand such as `w.T` comes from.
+_compiled_matmul = jax.jit(_matmul, static_argnums=3, inline=compat.INLINE_WHILE_TRACING)
 
 
 def _is_stateless(function: Callable[..., Any]) -> bool:
     """Whether its trace can be kept. Any other function may read a variable that has changed."""
     belongs_to_jax = any(belongs_to(module, function) for module in (jax.nn, jnp, lax))
-    return belongs_to_jax or isinstance(function, _JITTED)  # jit keeps its own trace anyway
+    return belongs_to_jax or compat.is_jitted(function)  # jit keeps its own trace anyway.
 
 
 @partial(jax.jit, static_argnums=3)
 def _start_if_small(
-    a: Any, b: Any, terms: dict[str, Any], static: StaticArguments
+    a: Any, b: Any, terms: dict[str, Any], options: Options
 ) -> tuple[jax.Array, Partial] | None:
-    """What the activation gets, and the conversion that follows it."""
-    equation, inputs = matmul_equation(a, b, terms, static)
-    if equation.plain.options.needs_kernel or equation.sums.size > _SMALL_RESULT:
+    """What the activation gets, and the rounding that follows it."""
+    spec, inputs, result_dtype = describe(*matmul_labels(a, b, options), terms, options)
+    if spec.needs_kernel or prod(spec.result_shape(inputs)) > _SMALL_RESULT:
         return None
-    return equation.before_activation(inputs), Partial(jax.jit(equation.converted))
+    rounded = jax.jit(lambda values: convert(values, result_dtype(values.dtype)))
+    return before_activation(spec, inputs), Partial(rounded)

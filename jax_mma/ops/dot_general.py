@@ -14,16 +14,18 @@ from jax_mma.arrays.base import StructuredMatrix
 from jax_mma.arrays.convert import saturates
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.compat import INLINE_WHILE_TRACING
-from jax_mma.ops.arguments import StaticArguments, labelled_equation
+from jax_mma.ops.arguments import Options
 from jax_mma.ops.dtypes import DType, is_inexact, natural_dtype, sum_dtype
+from jax_mma.ops.product import multiply
 from jax_mma.ops.spec import Labels
 from jax_mma.plan.problem import Precision
 
 
 @partial(jax.jit, static_argnums=(2, 3), inline=INLINE_WHILE_TRACING)
-def multiply_like_lax(lhs: Any, rhs: Any, numbers: Any, static: StaticArguments) -> jax.Array:
-    preferred = static.preferred_element_type
-    by_lax = partial(lax.dot_general, dimension_numbers=numbers, preferred_element_type=preferred)
+def multiply_like_lax(lhs: Any, rhs: Any, numbers: Any, options: Options) -> jax.Array:
+    preferred = options.preferred_element_type
+    # Libraries such as Qwix replace lax.dot_general while they run, and jit would keep their trace.
+    by_lax = partial(lax.dot, dimension_numbers=numbers, preferred_element_type=preferred)
     # lax checks the dimension numbers, and knows its own result type.
     if isinstance(lhs, StructuredMatrix) or isinstance(rhs, StructuredMatrix):
         shapes = [jax.ShapeDtypeStruct(each.shape, jnp.float32) for each in (lhs, rhs)]
@@ -32,16 +34,16 @@ def multiply_like_lax(lhs: Any, rhs: Any, numbers: Any, static: StaticArguments)
     else:
         shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in (lhs, rhs)]
         dtype = jax.eval_shape(by_lax, *shapes).dtype
-        if _only_lax_can(lhs, rhs, dtype, static.out_sharding):
-            return by_lax(lhs, rhs, precision=static.precision, out_sharding=static.out_sharding)
+        if _only_lax_can(lhs, rhs, dtype, options.out_sharding):
+            return by_lax(lhs, rhs, precision=options.precision, out_sharding=options.out_sharding)
 
     # Our own conversions saturate, so such a result comes from the sums by lax's conversion.
     unconverted = dtype
     if saturates(dtype) and not (isinstance(lhs, Quantized) or isinstance(rhs, Quantized)):
         unconverted = sum_dtype(lhs.dtype, rhs.dtype, dtype, Precision.DEFAULT, grouped=False)
-    static = static._replace(preferred_element_type=unconverted)
-    equation, inputs = labelled_equation(lhs, rhs, _labels(lhs.ndim, rhs.ndim, numbers), {}, static)
-    return equation(inputs).astype(dtype)
+    options = options._replace(preferred_element_type=unconverted)
+    labels = _labels(lhs.ndim, rhs.ndim, numbers)
+    return multiply(lhs, rhs, labels, {}, options).astype(dtype)
 
 
 def _only_lax_can(lhs: jax.Array, rhs: jax.Array, dtype: DType, out_sharding: Any) -> bool:

@@ -81,7 +81,33 @@ def _is_unsigned(dtype: DType) -> bool:
 
 
 def _integer(*, unsigned: bool, bits: int) -> DType:
-    return np.dtype(f"{'u' * unsigned}int{max(bits, 32)}")
+    return np.dtype(f"{'uint' if unsigned else 'int'}{max(bits, 32)}")
+
+
+def preferred_dtype(asked_for: Any) -> DType | None:
+    if asked_for is None:
+        return None
+    dtype = jax.dtypes.canonicalize_dtype(asked_for)
+    if bits_of(dtype) == 6:
+        raise ValueError(
+            f"JAX has no arrays of {dtype}. Ask for a wider result, and `quantize` that."
+        )
+    return dtype
+
+
+def result_dtype(
+    natural: DType, preferred: DType | None, epilogue: DType, returned: DType, *, activated: bool
+) -> DType:
+    """The result's type, where an epilogue calculates in one type and has `returned` another.
+
+    Unless the caller names a type, nothing that the epilogue adds is cut off: no fraction of an
+    integer product, and no imaginary part of a real one.
+    """
+    if preferred is not None:
+        return preferred
+    is_complex = "c" in (returned.kind, epilogue.kind)
+    outgrows_integers = not is_inexact(natural) and (activated or is_inexact(returned))
+    return returned if is_complex or outgrows_integers else natural
 
 
 def natural_dtype(a: Operand, b: Operand) -> DType:

@@ -1,20 +1,25 @@
-"""Turns a traced elementwise function into an Expression, and an Expression back into JAX."""
+"""What follows the sums: scales, terms and an activation, as functions and as steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any, cast, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxpr_as_fun
 
+from jax_mma.compat import called_jaxpr
 from jax_mma.compiler.epilogue import can_render
-from jax_mma.plan.expression import Expression, Step, ValueType
+from jax_mma.ops.dtypes import DType, is_inexact
+from jax_mma.plan.problem import Step, Steps, ValueType
+
+Activation = Callable[[jax.Array], jax.Array]
 
 # Each step is repeated for every accumulator register, so a long function compiles slowly.
-_MOST_STEPS = 64
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+_MAX_STEPS = 64
 _IDENTITIES = {"copy", "stop_gradient", "pvary"}
 
 # An earlier step's number, or a scalar that is known now.
@@ -25,34 +30,71 @@ class NotFusable(Exception):
     """The message names what stands in the way."""
 
 
-def fuse(terms: Any, activation: Any | None) -> Expression:
-    """Joins two closed jaxprs: one of the sums and the terms, as scalars, and one of its result.
+@dataclass(frozen=True)
+class Epilogue:
+    """`activation(sums * a_scale * b_scale * alpha + beta * c + bias)`, calculated in `dtype`.
 
-    The activation is traced at the result's true shape, which tells softmax from an identity.
+    It has two forms. Derivatives need the caller's function, to follow any custom rule that it has.
+    Kernels and shards need `steps`, which hold for any shape, and which `traced` fills in.
     """
-    shape = activation.in_avals[0].shape if activation else ()
-    builder = _Builder(shape)
-    inputs = [
-        builder.add(Step("input", _value_type(aval.dtype), number=position))
-        for position, aval in enumerate(terms.in_avals)
-    ]
-    outputs = builder.inline(terms, inputs)
-    if activation:
-        outputs = builder.inline(activation, outputs)
-        if activation.out_avals[0].shape != shape or activation.out_avals[0].dtype == bool:
+
+    dtype: DType
+    term_names: tuple[str, ...]  # of the terms that take part, in the order of Inputs.terms
+    # Equal steps compile to the same code, so the function takes no part in comparisons.
+    activation: Activation | None = field(default=None, compare=False, repr=False)
+    steps: Steps = ()
+
+    def with_terms(self, sums: jax.Array, terms: Sequence[jax.Array]) -> jax.Array:
+        """What the activation gets. Integers saturate."""
+        named = dict(zip(self.term_names, terms, strict=True))
+        values = _combined(sums, named, self.dtype)
+        if not named or is_inexact(self.dtype):
+            return values
+        # Integers wrap, but stay right modulo their range, so an estimate in floats shows overflow.
+        lost = _combined(sums, named, np.dtype(np.float32)) - values.astype(jnp.float32)
+        limits = jnp.iinfo(self.dtype)
+        half_range = 2.0 ** (limits.bits - 1)
+        values = jnp.where(lost > half_range, self.dtype.type(limits.max), values)
+        return jnp.where(lost < -half_range, self.dtype.type(limits.min), values)
+
+    def traced(self, sums: Any) -> "Epilogue":
+        """With its steps, for sums of that JAX type. Raises NotFusable if no kernel can run it."""
+        if self.dtype not in (sums.dtype, jnp.float32):
+            raise NotFusable(f"it calculates in {self.dtype}")
+        steps = list(_steps_of_terms(self.dtype, self.term_names))
+        if self.activation is None:
+            return replace(self, steps=tuple(steps))
+
+        # Only at the result's true shape does softmax differ from an identity. The new partial
+        # misses JAX's cache, which would hide that a variable read by the function has changed.
+        values = sums.update(dtype=self.dtype)
+        jaxpr = jax.make_jaxpr(partial(activate, self.activation))(values)
+        [result] = _inline(steps, jaxpr, [len(steps) - 1], sums.shape)
+        if jaxpr.out_avals[0].shape != sums.shape or jaxpr.out_avals[0].dtype == bool:
             raise NotFusable("it changes the shape or returns booleans")
-    last = builder.step_of(outputs[0])
-    if len({step.type == "float64" for step in builder.steps if step.type != "bool"}) > 1:
-        raise NotFusable("it mixes float64 with narrower types")
-    if len(builder.steps) > _MOST_STEPS:
-        raise NotFusable(f"it has more than {_MOST_STEPS} operations")
-    return tuple(builder.steps[: last + 1])
+        last = _step_of(steps, result)
+        if len({step.type == "float64" for step in steps if step.type != "bool"}) > 1:
+            raise NotFusable("it mixes float64 with narrower types")
+        if len(steps) > _MAX_STEPS:
+            raise NotFusable(f"it has more than {_MAX_STEPS} operations")
+        # Derivatives replay this trace, since they too may be taken after such a change.
+        return replace(self, activation=partial(_replay, jaxpr), steps=tuple(steps[: last + 1]))
 
 
-def evaluate(expression: Expression, inputs: Sequence[jax.Array]) -> jax.Array:
+def activate(activation: Activation | None, values: jax.Array) -> jax.Array:
+    result: object = activation(values) if activation else values
+    if not isinstance(result, jax.Array):
+        raise TypeError(
+            f"The activation returned a {type(result).__name__}, but must return one JAX array. "
+            "Do anything else to matmul's result."
+        )
+    return result
+
+
+def evaluate(steps: Steps, inputs: Sequence[jax.Array]) -> jax.Array:
     """The first input has the result's shape, and the others broadcast against it."""
     values: list[jax.Array] = []
-    for step in expression:
+    for step in steps:
         arguments = [values[index] for index in step.arguments]
         match step.operation:
             case "input":
@@ -75,6 +117,103 @@ def evaluate(expression: Expression, inputs: Sequence[jax.Array]) -> jax.Array:
     return values[-1]
 
 
+def _combined(sums: jax.Array, terms: dict[str, jax.Array], dtype: DType) -> jax.Array:
+    values = sums.astype(dtype)
+    terms = {name: term.astype(dtype) for name, term in terms.items()}
+    for name in ("a_scale", "b_scale", "alpha"):
+        if name in terms:
+            values = values * terms[name]
+    if "beta" in terms:
+        beta, c = terms["beta"], terms["c"]
+        if is_inexact(c.dtype):
+            # Finite elements of c stay, so that the derivative by beta is right at 0 too.
+            c = jnp.where((beta == 0) & ~jnp.isfinite(c), 0, c)
+        values = values + beta * c
+    elif "c" in terms:
+        values = values + terms["c"]
+    if "bias" in terms:
+        values = values + terms["bias"]
+    return values
+
+
+def _replay(jaxpr: Any, values: jax.Array) -> jax.Array:
+    return jaxpr_as_fun(jaxpr)(values)[0]
+
+
+@cache
+def _steps_of_terms(dtype: DType, names: tuple[str, ...]) -> Steps:
+    steps = [Step("input", _value_type(dtype), number=i) for i in range(1 + len(names))]
+    scalar = jax.ShapeDtypeStruct((), dtype)
+    jaxpr = jax.make_jaxpr(Epilogue(dtype, names).with_terms)(scalar, [scalar] * len(names))
+    [result] = _inline(steps, jaxpr, range(len(steps)), ())
+    return tuple(steps[: _step_of(steps, result) + 1])
+
+
+def _inline(
+    steps: list[Step], closed: Any, arguments: Sequence[_Value], shape: tuple[int, ...]
+) -> list[_Value]:
+    """Appends a closed jaxpr to `steps`. Its arrays must be scalars, or have `shape`."""
+    if closed.consts:
+        raise NotFusable("it captures arrays")
+    known = dict(zip(closed.jaxpr.invars, arguments, strict=True))
+
+    def read(atom: Any) -> _Value:
+        if not isinstance(atom, Literal):
+            return known[atom]
+        aval: Any = atom.aval
+        if aval.shape:
+            raise NotFusable("it captures arrays")
+        return np.asarray(atom.val, aval.dtype)
+
+    for equation in closed.jaxpr.eqns:
+        results = [read(atom) for atom in equation.invars]
+        if called := called_jaxpr(equation):
+            results = _inline(steps, called, results, shape)
+        elif equation.primitive.name not in _IDENTITIES:
+            results = [_append_equation(steps, equation, results, shape)]
+        known.update(zip(equation.outvars, results, strict=True))
+    return [read(atom) for atom in closed.jaxpr.outvars]
+
+
+def _append_equation(
+    steps: list[Step], equation: Any, arguments: list[_Value], shape: tuple[int, ...]
+) -> _Value:
+    name, parameters = equation.primitive.name, equation.params
+    if len(equation.outvars) != 1 or not arguments:
+        raise NotFusable(f"it uses {name}")
+    result, first = equation.outvars[0].aval, equation.invars[0].aval
+    # A broadcast's dimensions ascend, so between equal shapes it moves nothing.
+    if name == "broadcast_in_dim" and first.shape in ((), result.shape):
+        return arguments[0]
+    if name == "convert_element_type" and result.dtype == first.dtype:
+        return arguments[0]
+    if name == "convert_element_type" and not isinstance(arguments[0], int):
+        return arguments[0].astype(result.dtype)
+
+    numbers = tuple(_step_of(steps, argument) for argument in arguments)
+    step = Step(name, _value_type(result.dtype), numbers, parameters.get("y", 0))
+    rounds_away = (
+        name == "round" and parameters["rounding_method"] != lax.RoundingMethod.TO_NEAREST_EVEN
+    )
+    if result.shape not in ((), shape) or rounds_away or not can_render(step, tuple(steps)):
+        raise NotFusable(f"it uses {name}")
+    return _append(steps, step)
+
+
+def _step_of(steps: list[Step], value: _Value) -> int:
+    if isinstance(value, int):
+        return value
+    value_type = _value_type(value.dtype)
+    bits = value.view(_bits_dtype(value_type))
+    return _append(steps, Step("constant", value_type, number=int(bits)))
+
+
+def _append(steps: list[Step], step: Step) -> int:
+    if step not in steps:
+        steps.append(step)
+    return steps.index(step)
+
+
 def _value_type(dtype: Any) -> ValueType:
     if dtype.name not in get_args(ValueType):
         raise NotFusable(f"it calculates in {dtype}")
@@ -83,69 +222,3 @@ def _value_type(dtype: Any) -> ValueType:
 
 def _bits_dtype(value_type: ValueType) -> str:
     return f"u{np.dtype(value_type).itemsize}"
-
-
-class _Builder:
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape = shape
-        self.steps: list[Step] = []
-
-    def add(self, step: Step) -> int:
-        if step not in self.steps:
-            self.steps.append(step)
-        return self.steps.index(step)
-
-    def step_of(self, value: _Value) -> int:
-        if isinstance(value, int):
-            return value
-        value_type = _value_type(value.dtype)
-        bits = value.view(_bits_dtype(value_type))
-        return self.add(Step("constant", value_type, number=int(bits)))
-
-    def inline(self, closed: Any, arguments: Sequence[_Value]) -> list[_Value]:
-        if closed.consts:
-            raise NotFusable("it captures arrays")
-        known = dict(zip(closed.jaxpr.invars, arguments, strict=True))
-
-        def read(atom: Any) -> _Value:
-            if not isinstance(atom, Literal):
-                return known[atom]
-            aval: Any = atom.aval
-            if aval.shape:
-                raise NotFusable("it captures arrays")
-            return np.asarray(atom.val, aval.dtype)
-
-        for equation in closed.jaxpr.eqns:
-            results = self._apply(equation, [read(atom) for atom in equation.invars])
-            known.update(zip(equation.outvars, results, strict=True))
-        return [read(atom) for atom in closed.jaxpr.outvars]
-
-    def _apply(self, equation: Any, arguments: list[_Value]) -> list[_Value]:
-        name, parameters = equation.primitive.name, equation.params
-        if name in _CALLS:
-            return self.inline(parameters[_CALLS[name]], arguments)
-        if name in _IDENTITIES:
-            return arguments
-        if len(equation.outvars) != 1 or not arguments:
-            raise NotFusable(f"it uses {name}")
-        aval, first = equation.outvars[0].aval, equation.invars[0].aval
-        # Its dimensions ascend, so between equal shapes it moves nothing.
-        if name == "broadcast_in_dim" and first.shape in ((), aval.shape):
-            return arguments[:1]
-        if name == "convert_element_type" and aval.dtype == first.dtype:
-            return arguments
-        if name == "convert_element_type" and not isinstance(arguments[0], int):
-            return [arguments[0].astype(aval.dtype)]
-
-        steps = tuple(self.step_of(argument) for argument in arguments)
-        step = Step(name, _value_type(aval.dtype), steps, parameters.get("y", 0))
-        rounds_away = (
-            name == "round" and parameters["rounding_method"] != lax.RoundingMethod.TO_NEAREST_EVEN
-        )
-        if (
-            aval.shape not in ((), self.shape)
-            or rounds_away
-            or not can_render(step, tuple(self.steps))
-        ):
-            raise NotFusable(f"it uses {name}")
-        return [self.add(step)]

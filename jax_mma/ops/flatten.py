@@ -1,144 +1,116 @@
-"""Reduces labelled axes to stacks of matrices, by reshapes wherever the memory order allows."""
+"""Brings labelled arrays into the form that a kernel reads, by reshapes where memory order allows.
+
+`flatten` makes stacks of matrices, and so a Problem. `kernel_buffers` then adapts them to a Config.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import takewhile
 from math import prod
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jax_mma.arrays.base import Operand, todense
+from jax_mma.arrays.base import Operand, bits_of, todense
 from jax_mma.arrays.blocked import BlockedMatrix
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.sparse import SparseMatrix
-from jax_mma.isa import dtypes
-from jax_mma.isa.dtypes import NumberType
-from jax_mma.ops.spec import Inputs, Spec, align
+from jax_mma.isa.dtypes import BY_NAME, F64, OPERAND_TYPES, RESULT_TYPES, TERM_TYPES, NumberType
+from jax_mma.ops.dtypes import is_inexact
+from jax_mma.ops.spec import Inputs, Spec, align, extra_pass
 from jax_mma.plan import problem as planned
-from jax_mma.plan.expression import identity
-from jax_mma.plan.problem import GroupScales, Layout, Problem, Term, Unsupported
-
-
-@dataclass(frozen=True)
-class Flat:
-    """Each operand of `inputs` has one batch axis, and the layout that `problem` states."""
-
-    problem: Problem
-    inputs: Inputs
-    names: tuple[str, str]  # what the caller knows problem.a and problem.b as
-    restore: Callable[[jax.Array], jax.Array]  # from [batch, a, b] to the result's axes
-    passes: list[str]
+from jax_mma.plan.config import Config
+from jax_mma.plan.problem import GroupScales, Layout, Problem, Term, Unsupported, identity
 
 
 class _Side(NamedTuple):
     """An operand whose labels end with `free` and the contracted ones, in either order."""
 
-    name: str
     operand: Operand
     labels: str
     free: str
-    transposed: bool  # the contracted labels come first
+    mn_major: bool  # whether the contracted labels come first
 
 
-def flatten(spec: Spec, inputs: Inputs) -> Flat:
-    """Raises Unsupported for types that no kernel has."""
-    labels = spec.labels
-    sizes = labels.sizes(inputs)
-    passes: list[str] = []
-    inputs = _with_kernel_types(spec, inputs, passes)
+def flatten(spec: Spec, inputs: Inputs) -> tuple[Problem, Inputs, Callable[[jax.Array], jax.Array]]:
+    """The problem, its inputs with one batch axis each, and the way from its output to the result.
 
-    def size(group: str) -> int:
-        return prod(sizes[label] for label in group)
-
-    first = _side("a", inputs.a, labels.a, inputs.b, labels.b, labels.contracted, passes)
-    second = _side("b", inputs.b, labels.b, inputs.a, labels.a, labels.contracted, passes)
-    if labels.result and labels.result[-1] in first.free:
-        first, second = second, first
-    first, second = _fit_to_result(first, second, labels.result)
-
-    batch = "".join(label for label in labels.result if label not in first.free + second.free)
-    order = batch + first.free + second.free
-    if [label for label in order if sizes[label] > 1] != [
-        label for label in labels.result if sizes[label] > 1
-    ]:
-        passes.append("the result is transposed")
-
-    terms, term_labels = [], []
-    for term, own in zip(inputs.terms, labels.terms, strict=True):
-        # A term varies along a whole side of the matrix or not at all.
-        sides = [side.free for side in (first, second) if size(_common(side.free, own)) > 1]
-        wanted = _common(batch, own) + "".join(sides)
-        if size(wanted) > size(own):
-            passes.append("a term that varies along only some of the token axes is broadcast")
-        whole = _common(order, own + wanted)
-        terms.append(jnp.broadcast_to(align(term, own, whole), [sizes[label] for label in whole]))
-        term_labels.append(wanted)
-    terms = [_readable_term(term, spec, passes) for term in terms]
-
-    each_batch = [_common(own, batch) for own in (first.labels, second.labels, *term_labels)]
-    extents, strides = _merge_batch_axes(batch, each_batch, sizes)
-    a, b = (
-        _stack(side, size(own), size(side.free), size(labels.contracted), side_strides, passes)
-        for side, own, side_strides in zip((first, second), each_batch, strides, strict=False)
-    )
-    epilogue = spec.epilogue or identity(spec.sum_dtype.name)
-    result_type = dtypes.BY_NAME.get(spec.result_dtype.name)
-    if result_type not in dtypes.RESULT_TYPES or (result_type == dtypes.F64) != (
-        epilogue[-1].type == "float64"
-    ):
-        passes.append(f"the result is converted from {epilogue[-1].type} to {spec.result_dtype}")
-        result_type = dtypes.BY_NAME[epilogue[-1].type]
-
-    problem = Problem(
-        a[1],
-        b[1],
-        size(labels.contracted),
-        extents,
-        tuple(
-            Term(
-                _number_type(term),
-                bool(_common(own, first.free)),
-                bool(_common(own, second.free)),
-                each,
-            )
-            for term, own, each in zip(terms, term_labels, strides[2:], strict=True)
-        ),
-        epilogue,
-        result_type,
-        spec.options.precision,
-    )
-
-    def restore(result: jax.Array) -> jax.Array:
-        return align(result.reshape([sizes[label] for label in order]), order, labels.result)
-
-    return Flat(
-        problem, Inputs(a[0], b[0], tuple(terms)), (first.name, second.name), restore, passes
-    )
-
-
-def _with_kernel_types(spec: Spec, inputs: Inputs, passes: list[str]) -> Inputs:
+    Raises Unsupported for types that no kernel has.
+    """
+    labels, sizes = spec.labels, spec.labels.sizes(inputs)
     if spec.sum_dtype not in (jnp.float32, jnp.float64, jnp.int32):
         raise Unsupported(
             f"no kernel sums in {spec.sum_dtype}; they sum in float32, float64 or int32"
         )
-    operands = [inputs.a, inputs.b]
-    for side, operand in enumerate(operands):
-        if dtypes.BY_NAME.get(operand.dtype.name) not in dtypes.OPERAND_TYPES:
-            known = ", ".join(map(str, dtypes.OPERAND_TYPES))
-            raise Unsupported(f"no kernel multiplies {operand.dtype}; they take {known}")
-        if spec.sum_dtype == jnp.float64 and (
-            operand.dtype != jnp.float64 or isinstance(operand, Quantized)
-        ):
-            passes.append(f"{'ab'[side]} is converted to float64")
-            source = operand if isinstance(operand, SparseMatrix) else todense(operand)
-            operands[side] = source.astype(jnp.float64)
-    return Inputs(operands[0], operands[1], inputs.terms)
+
+    def size(group: str) -> int:
+        return prod(sizes[label] for label in group)
+
+    a, b = _side("a", "b", spec, inputs), _side("b", "a", spec, inputs)
+    output_m_major = bool(labels.result) and labels.result[-1] in a.free
+    if output_m_major:
+        b, a = _fit_to_result(b, a, labels.result)
+    else:
+        a, b = _fit_to_result(a, b, labels.result)
+    matrix = (b.free, a.free) if output_m_major else (a.free, b.free)
+    batch = "".join(label for label in labels.result if label not in a.free + b.free)
+    order = batch + "".join(matrix)
+
+    steps = spec.epilogue.steps if spec.epilogue else identity(spec.sum_dtype.name)
+    terms, term_labels = [], []
+    for term, own in zip(inputs.terms, labels.terms, strict=True):
+        # A term varies along a whole side of the matrix or not at all.
+        varying = [free for free in matrix if size(_common(free, own)) > 1]
+        term_labels.append(_common(batch, own) + "".join(varying))
+        whole = _common(order, own + term_labels[-1])
+        with extra_pass("a term that varies along only some of the token axes is broadcast"):
+            term = jnp.broadcast_to(align(term, own, whole), [sizes[label] for label in whole])
+        with extra_pass(f"a {term.dtype} term is converted to {steps[0].type}"):
+            terms.append(term if _number_type(term) in TERM_TYPES else term.astype(steps[0].type))
+
+    each_batch = [_common(own, batch) for own in (a.labels, b.labels, *term_labels)]
+    extents, (a_strides, b_strides, *term_strides) = _merge_batch_axes(batch, each_batch, sizes)
+    k = size(labels.contracted)
+    a_stack, a_planned = _stack("a", a, size(a.free), k, a_strides)
+    b_stack, b_planned = _stack("b", b, size(b.free), k, b_strides)
+
+    output_type, last_type = BY_NAME.get(spec.result_dtype.name), BY_NAME[steps[-1].type]
+    is_storable = output_type in RESULT_TYPES and (output_type == F64) == (last_type == F64)
+    problem = Problem(
+        a_planned,
+        b_planned,
+        sum_type=BY_NAME[spec.sum_dtype.name],
+        epilogue=steps,
+        output_type=output_type if output_type and is_storable else last_type,
+        terms=tuple(
+            Term(
+                BY_NAME[term.dtype.name], bool(_common(own, a.free)), bool(_common(own, b.free)), at
+            )
+            for term, own, at in zip(terms, term_labels, term_strides, strict=True)
+        ),
+        batch=extents,
+        precision=spec.precision,
+        output_m_major=output_m_major,
+    )
+
+    def restore(output: jax.Array) -> jax.Array:
+        with extra_pass("the result is transposed"):
+            return align(output.reshape([sizes[label] for label in order]), order, labels.result)
+
+    return problem, Inputs(a_stack, b_stack, tuple(terms)), restore
 
 
-def _number_type(array: Operand) -> NumberType:
-    return dtypes.BY_NAME[array.dtype.name]
+def values_of(operand: Operand) -> Any:
+    return operand.values if isinstance(operand, Quantized) else operand
+
+
+def _with_values(operand: Operand, values: Operand) -> Operand:
+    return operand.replace(values=values) if isinstance(operand, Quantized) else values
+
+
+def _number_type(array: Operand) -> NumberType | None:
+    return BY_NAME.get(array.dtype.name)
 
 
 def _common(labels: str, others: str) -> str:
@@ -149,83 +121,73 @@ def _suffix(labels: str, keeps: Callable[[str], bool]) -> str:
     return "".join(takewhile(keeps, labels[::-1]))[::-1]
 
 
-def _side(
-    name: str,
-    operand: Operand,
-    labels: str,
-    other: Operand,
-    other_labels: str,
-    contracted: str,
-    passes: list[str],
-) -> _Side:
+def _side(name: str, other: str, spec: Spec, inputs: Inputs) -> _Side:
+    labels: str = getattr(spec.labels, name)
+    contracted = spec.labels.contracted
+
     def is_free(label: str) -> bool:
-        return label not in other_labels
+        return label not in getattr(spec.labels, other)
 
-    operand = _readable_operand(name, operand, labels, other, contracted, is_free, passes)
-    if isinstance(values_of(operand), BlockedMatrix):
-        return _Side(
-            name, operand, labels, labels[-2:].replace(contracted, ""), labels[-2] == contracted
-        )
-
-    free = _suffix(labels, is_free)
-    if free and labels.removesuffix(free).endswith(contracted):
-        return _Side(name, operand, labels, free, True)
-    if not labels.endswith(contracted):
-        passes.append(f"{name} is transposed")
-        moved = "".join(sorted(labels, key=lambda label: (contracted.find(label), is_free(label))))
-        operand = jax.tree.map(lambda leaf: align(leaf, labels, moved), operand)
-        labels = moved
-    return _Side(name, operand, labels, _suffix(labels.removesuffix(contracted), is_free), False)
-
-
-def values_of(operand: Operand) -> Any:
-    return operand.values if isinstance(operand, Quantized) else operand
-
-
-def with_values(operand: Operand, values: Operand) -> Operand:
-    return Quantized(values, operand.scale) if isinstance(operand, Quantized) else values  # type: ignore[arg-type]
-
-
-def _readable_operand(
-    name: str,
-    operand: Operand,
-    labels: str,
-    other: Operand,
-    contracted: str,
-    is_free: Callable[[str], bool],
-    passes: list[str],
-) -> Operand:
-    """Kernels read blocks and groups only along K, and a backward product has them across."""
+    operand = _in_kernel_type(name, getattr(inputs, name), spec)
+    # Kernels read blocks and groups only along K, and a backward product has them across.
     if isinstance(operand, Quantized):
         counts = zip(labels, operand.shape, operand.scale.shape, strict=True)
         if "".join(label for label, size, count in counts if size != count) != contracted:
-            passes.append(f"{name} is dequantized")
-            return operand.todense().astype(
-                jnp.bfloat16 if other.dtype == jnp.bfloat16 else jnp.float32
-            )
+            dtype = jnp.bfloat16 if getattr(inputs, other).dtype == jnp.bfloat16 else jnp.float32
+            with extra_pass(f"{name} is dequantized"):
+                operand = operand.todense().astype(dtype)
     values = values_of(operand)
     if isinstance(values, BlockedMatrix):
-        if labels[values.axis] != contracted or not is_free(labels[-3 - values.axis]):
-            passes.append(f"{name} is expanded")
-            return with_values(operand, todense(values))
-        if isinstance(values, SparseMatrix) and not values.has_native_blocks:
-            passes.append(f"{name} is laid out anew for its type, as `astype` would do once")
-            return with_values(operand, values.astype(values.dtype))
-        if values.padding_matters:
-            passes.append(f"{name} is copied: the padding of its last block is cleared")
-            return with_values(operand, values.with_zero_padding())
-    return operand
+        free = labels[-3 - values.axis]
+        if labels[values.axis] == contracted and is_free(free):
+            return _Side(operand, labels, free, mn_major=values.axis == -2)
+        with extra_pass(f"{name} is expanded"):
+            operand = _with_values(operand, values.todense())
+
+    free = _suffix(labels, is_free)
+    if free and labels.removesuffix(free).endswith(contracted):
+        return _Side(operand, labels, free, mn_major=True)
+    if not labels.endswith(contracted):
+        old = labels
+        labels = "".join(sorted(old, key=lambda label: (contracted.find(label), is_free(label))))
+        with extra_pass(f"{name} is transposed"):
+            operand = jax.tree.map(lambda leaf: align(leaf, old, labels), operand)
+    return _Side(operand, labels, _suffix(labels.removesuffix(contracted), is_free), mn_major=False)
 
 
-def _fit_to_result(first: _Side, second: _Side, result: str) -> tuple[_Side, _Side]:
+def _in_kernel_type(name: str, operand: Operand, spec: Spec) -> Operand:
+    values = values_of(operand)
+    if isinstance(values, SparseMatrix):
+        is_narrow_float = is_inexact(values.dtype) and bits_of(values.dtype) <= 8
+        if is_narrow_float and _number_type(values) not in OPERAND_TYPES:
+            with extra_pass(f"{name} is copied: converted to bfloat16"):
+                operand = _with_values(operand, values.astype(jnp.bfloat16))
+        elif not values.has_native_blocks:
+            with extra_pass(f"{name} is laid out anew for its type, as `astype` would do once"):
+                operand = _with_values(operand, values.astype(values.dtype))
+        elif values.padding_matters:
+            with extra_pass(f"{name} is copied: the padding of its last block is cleared"):
+                operand = _with_values(operand, values.with_zero_padding())
+    if _number_type(operand) not in OPERAND_TYPES:
+        known = ", ".join(map(str, OPERAND_TYPES))
+        raise Unsupported(f"no kernel multiplies {operand.dtype}; they take {known}")
+    is_f64 = operand.dtype == jnp.float64 and not isinstance(operand, Quantized)
+    if spec.sum_dtype != jnp.float64 or is_f64:
+        return operand
+    with extra_pass(f"{name} is converted to float64"):
+        source = operand if isinstance(operand, SparseMatrix) else todense(operand)
+        return source.astype(jnp.float64)
+
+
+def _fit_to_result(outer: _Side, inner: _Side, result: str) -> tuple[_Side, _Side]:
     """Turns leading free labels into batch labels, if that spares transposing the result."""
     fitted = []
-    for side in (second, first):
+    for side in (inner, outer):
         free = side.free
         while not result.endswith(free):
             free = free[1:]
-        if free != side.free and (side.transposed or not free):
-            return first, second
+        if free != side.free and (side.mn_major or not free):
+            return outer, inner
         fitted.append(side._replace(free=free))
         result = result.removesuffix(free)
     return fitted[1], fitted[0]
@@ -256,37 +218,108 @@ def _merge_batch_axes(
 
 
 def _stack(
-    side: _Side, matrices: int, extent: int, depth: int, strides: tuple[int, ...], passes: list[str]
+    name: str, side: _Side, mn: int, k: int, strides: tuple[int, ...]
 ) -> tuple[Operand, planned.Operand]:
     values = values_of(side.operand)
-    # A single row or token is contiguous along the depth either way.
-    transposed = side.transposed and extent > 1
-    dense_layout = Layout.TRANSPOSED if transposed else Layout.DEPTH_MAJOR
+    matrices = prod(values.shape) // (mn * k)
+    # A single row is contiguous along K either way.
+    dense_layout = Layout.MN_MAJOR if side.mn_major and mn > 1 else Layout.K_MAJOR
 
-    def stacked(array: jax.Array, depth: int) -> jax.Array:
-        return array.reshape(matrices, *((depth, extent) if transposed else (extent, depth)))
+    def stacked(array: jax.Array) -> jax.Array:
+        shape = (-1, mn) if dense_layout is Layout.MN_MAJOR else (mn, -1)
+        return array.reshape(matrices, *shape)
 
     if isinstance(values, BlockedMatrix):
         layout = Layout.SPARSE if isinstance(values, SparseMatrix) else Layout.PACKED
         batch_axes = values.ndim - 2
         values = jax.tree.map(lambda leaf: leaf.reshape(matrices, *leaf.shape[batch_axes:]), values)
     else:
-        layout, values = dense_layout, stacked(values, depth)
+        layout, values = dense_layout, stacked(values)
 
-    if not isinstance(side.operand, Quantized):
-        return values, planned.Operand(_number_type(values), layout, extent, strides)
-    groups = side.operand.scale.size // (matrices * extent)
-    scale = stacked(side.operand.scale, groups)
-    if dtypes.BY_NAME.get(scale.dtype.name) not in dtypes.TERM_TYPES:
-        passes.append(f"the scales of {side.name} are converted to float32")
-        scale = scale.astype(jnp.float32)
-    scales = GroupScales(_number_type(scale), depth // groups, dense_layout)
-    operand = side.operand.replace(values=values, scale=scale)
-    return operand, planned.Operand(_number_type(values), layout, extent, strides, scales)
+    scales = None
+    if isinstance(side.operand, Quantized):
+        scale = stacked(side.operand.scale)
+        if _number_type(scale) not in TERM_TYPES:
+            with extra_pass(f"the scales of {name} are copied: converted to float32"):
+                scale = scale.astype(jnp.float32)
+        groups = scale.size // (matrices * mn)
+        scales = GroupScales(BY_NAME[scale.dtype.name], k // groups, dense_layout)
+        values = side.operand.replace(values=values, scale=scale)
+    return values, planned.Operand(BY_NAME[values.dtype.name], layout, mn, k, strides, scales)
 
 
-def _readable_term(term: jax.Array, spec: Spec, passes: list[str]) -> jax.Array:
-    if dtypes.BY_NAME.get(term.dtype.name) in dtypes.TERM_TYPES:
-        return term
-    passes.append(f"a {term.dtype} term is converted to {spec.epilogue[0].type}")
-    return term.astype(spec.epilogue[0].type)
+def output_of(config: Config) -> jax.ShapeDtypeStruct:
+    """Partial outputs follow each other along the first axis."""
+    problem = config.kernel_problem
+    matrix = (problem.n, problem.m) if problem.output_m_major else (problem.m, problem.n)
+    shape = (config.partial_outputs * problem.batch_size, *matrix)
+    return jax.ShapeDtypeStruct(shape, problem.output_type.name)
+
+
+def kernel_buffers(config: Config, inputs: Inputs) -> dict[str, jax.Array]:
+    """The inputs that `flatten` returned, as the config reads them and by its launch's names."""
+    problem = config.kernel_problem
+    a_name, b_name = "ba" if problem.swap_ab else "ab"
+    a, b = getattr(inputs, a_name), getattr(inputs, b_name)
+    buffers = _operand_buffers("a", a_name, values_of(a), problem.a, config.a)
+    buffers |= _operand_buffers("b", b_name, b, problem.b, config.b)
+    if (given := problem.a.scales) and (wanted := config.a.scales):
+        with extra_pass(f"the scales of {a_name} are copied: transposed"):
+            scale = a.scale if wanted.layout is given.layout else a.scale.mT
+        with extra_pass(f"the scales of {a_name} are copied: converted to {wanted.type.name}"):
+            buffers["scales"] = scale.astype(wanted.type.name)
+    return buffers | {f"term{i}": inputs.terms[i] for i in range(len(problem.terms))}
+
+
+def _operand_buffers(
+    buffer: str, name: str, values: Any, given: planned.Operand, wanted: planned.Operand
+) -> dict[str, jax.Array]:
+    def copy(change: str) -> Any:
+        return extra_pass(f"{name} is copied: {change}")
+
+    layout = given.layout
+    if layout.blocked and not wanted.layout.blocked:
+        layout = Layout.K_MAJOR if values.axis == -1 else Layout.MN_MAJOR
+        with copy("unpacked"):
+            values = values.todense()
+    if wanted.parts > 1:
+        with copy(f"split into {wanted.parts} bfloat16 parts"):
+            values = _bf16_parts(values, wanted.parts)
+    elif values.dtype.name != wanted.type.name:
+        with copy(f"converted to {wanted.type.name}"):
+            values = values.astype(wanted.type.name)
+    if layout is not wanted.layout:
+        with copy("transposed"):
+            values = values.mT
+
+    if wanted.layout is Layout.K_MAJOR:
+        with copy(f"padded from {given.k} to {wanted.k} along the contracted axis"):
+            return {buffer: _padded(values, -1, wanted.k)}
+    padded = "its indices padded" if wanted.pads_only_metadata else "padded"
+    with copy(f"{padded} from {given.mn} to {wanted.mn} along the free axis"):
+        if wanted.layout is Layout.MN_MAJOR:
+            return {buffer: _padded(values, -1, wanted.mn)}
+        value_rows = given.mn if wanted.pads_only_metadata else wanted.mn
+        buffers = {buffer: _padded(values.values, 2, value_rows)}
+        if wanted.sparse:
+            buffers["metadata"] = _padded(values.indices, 2, wanted.mn)
+        return buffers
+
+
+def _bf16_parts(array: jax.Array, count: int) -> jax.Array:
+    """As [matrix, part, ...]. It mirrors take_part of csrc/device/common/conversion.cuh."""
+    largest = float(jnp.finfo(jnp.bfloat16).max)
+    rest, parts = array.astype(jnp.float32), []
+    for _ in range(count):
+        limited = jnp.where(jnp.isfinite(rest), jnp.clip(rest, -largest, largest), rest)
+        # XLA may drop a conversion to bf16 and back as excess precision, but not this.
+        part = lax.reduce_precision(limited, exponent_bits=8, mantissa_bits=7)
+        parts.append(part.astype(jnp.bfloat16))
+        rest = rest - part
+    return jnp.stack(parts, axis=1)
+
+
+def _padded(array: jax.Array, axis: int, size: int) -> jax.Array:
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, size - array.shape[axis])
+    return jnp.pad(array, widths) if size > array.shape[axis] else array

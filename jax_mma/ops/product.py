@@ -1,207 +1,144 @@
-"""The whole equation of a call, and how much of it goes into the primitive."""
+"""Turns a call into a Spec, and runs in plain JAX what the primitive cannot take of it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
-from types import ModuleType
-from typing import Any, get_args
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
-from jax.sharding import PartitionSpec
 
+from jax_mma import settings
 from jax_mma.arrays.base import Operand
 from jax_mma.arrays.convert import convert
 from jax_mma.arrays.quantized import Quantized
-from jax_mma.ops import autodiff, batching, lowering, reference  # noqa: F401 (rules)
-from jax_mma.ops import dtypes as types
-from jax_mma.ops import epilogue as fusion
-from jax_mma.ops.call import multiply_in_jax
+from jax_mma.ops import arguments, dtypes
+from jax_mma.ops.arguments import Options, belongs_to, without_unit_axes
 from jax_mma.ops.dtypes import DType
-from jax_mma.ops.finish import activate, apply_terms
+from jax_mma.ops.epilogue import Epilogue, NotFusable, activate
 from jax_mma.ops.primitive import bind, result_aval, vary_alike
-from jax_mma.ops.spec import Activation, Definition, Inputs, Labels, Options, Spec
-from jax_mma.plan.expression import ValueType
+from jax_mma.ops.reference import contract
+from jax_mma.ops.spec import Inputs, Labels, Spec, extra_pass
+from jax_mma.runtime.device import current_stand_in
+
+# From the type that the activation returns to the result's.
+ResultDType = Callable[[DType], DType]
 
 
-@dataclass(frozen=True)
-class Equation:
-    plain: Spec  # the product alone, which returns the sums
-    labels: Labels
-    definition: Definition
-    sums: Any  # the JAX type of what the activation gets
-    preferred_dtype: DType | None
-    natural_dtype: DType
+def multiply(
+    a: Operand, b: Operand, labels: Labels, terms: Mapping[str, Any], options: Options
+) -> jax.Array:
+    spec, inputs, result_dtype = describe(a, b, labels, terms, options)
+    try:
+        fused = _fused(spec, inputs)
+    except NotFusable as reason:
+        with extra_pass(f"the epilogue is finished after the kernel, because {reason}"):
+            values = activate(options.activation, before_activation(spec, inputs))
+            return convert(values, result_dtype(values.dtype))
+    return bind(replace(fused, result_dtype=result_dtype(fused.result_dtype)), inputs)
 
-    def __call__(self, inputs: Inputs) -> jax.Array:
-        if self.plain.options.backend != "xla":
-            spec, unfused_because = self.fusion
-            if not unfused_because:
-                return bind(spec, inputs)
-        return self.converted(activate(self.definition.activation, self.before_activation(inputs)))
 
-    def before_activation(self, inputs: Inputs) -> jax.Array:
-        """The unrounded sums with their terms."""
+def before_activation(spec: Spec, inputs: Inputs) -> jax.Array:
+    """The unrounded sums with their terms."""
+    assert spec.epilogue
+    spec = replace(spec, epilogue=replace(spec.epilogue, activation=None))
+    try:
+        return bind(_fused(spec, inputs), inputs)
+    except NotFusable:
         operands = Inputs(inputs.a, inputs.b)
-        if self.plain.options.backend == "xla":
-            sharding = self.sums.sharding if self.sums.sharding.mesh.explicit_axes else None
-            sums = multiply_in_jax(self.plain, operands, sharding)
-        elif (spec := self._without_activation()).epilogue:
-            return bind(spec, inputs)
-        else:
-            sums = bind(spec, operands)
-        return apply_terms(self.definition, self.labels, sums, inputs.terms)
-
-    def converted(self, values: jax.Array) -> jax.Array:
-        return convert(values, self._result_dtype(values.dtype))
-
-    @cached_property
-    def fusion(self) -> tuple[Spec, str | None]:
-        """The primitive's share, and the reason if the rest has to follow it in plain JAX."""
-        term_names, activation, dtype = self.definition
-        if not term_names and not activation:
-            return replace(self.plain, result_dtype=self._result_dtype(dtype)), None
-        if not self._kernels_have_the_type:
-            return self.plain, f"it calculates in {dtype}"
-        try:
-            spec = self._fused(activation)
-        except fusion.NotFusable as error:
-            return self._without_activation(), str(error)
-        return replace(spec, result_dtype=self._result_dtype(spec.result_dtype)), None
-
-    @property
-    def _kernels_have_the_type(self) -> bool:
-        dtype = self.definition.dtype
-        return dtype in (self.plain.sum_dtype, jnp.float32) and dtype.name in get_args(ValueType)
-
-    def _without_activation(self) -> Spec:
-        fits = self.definition.term_names and self._kernels_have_the_type
-        return self._fused(None) if fits else self.plain
-
-    def _fused(self, activation: Activation | None) -> Spec:
-        term_names, _, dtype = self.definition
-        traced = replay = None
-        if activation:
-            # Derivatives replay this trace. They may be taken much later, when a variable that the
-            # function reads, such as a loop's, has changed. The new lambda misses JAX's cache.
-            traced = jax.make_jaxpr(lambda values: activate(activation, values))(self.sums)
-            replay = partial(_replay, traced)
-        expression = fusion.fuse(_traced_terms(term_names, dtype), traced)
-        return replace(
-            self.plain,
-            labels=self.labels,
-            epilogue=expression,
-            definition=Definition(term_names, replay, dtype),
-            result_dtype=jnp.dtype(expression[-1].type),
-        )
-
-    def _result_dtype(self, calculated: DType) -> DType:
-        """Unless the caller names a type, nothing that the epilogue adds is cut off: no fraction of
-        an integer product, and no imaginary part of a real one."""
-        if self.preferred_dtype is not None:
-            return self.preferred_dtype
-        is_complex = "c" in (calculated.kind, self.definition.dtype.kind)
-        outgrows_integers = not types.is_inexact(self.natural_dtype) and (
-            self.definition.activation or types.is_inexact(calculated)
-        )
-        return calculated if is_complex or outgrows_integers else self.natural_dtype
+    if spec.backend == "xla":
+        sharding = _sums_aval(spec, inputs).sharding
+        sums = contract(spec, operands, sharding if sharding.mesh.explicit_axes else None)
+    else:
+        sums = bind(spec.sums_only, operands)
+    assert spec.epilogue
+    return spec.epilogue.with_terms(sums, spec.terms_beside(sums, inputs.terms))
 
 
-def _replay(traced: Any, values: jax.Array) -> jax.Array:
-    return jaxpr_as_fun(traced)(values)[0]
+def _fused(spec: Spec, inputs: Inputs) -> Spec:
+    """With a traced epilogue, whose last step's type it returns. It may raise NotFusable."""
+    assert spec.epilogue
+    if spec.backend == "xla":
+        raise NotFusable("there is none")
+    if not spec.epilogue.term_names and not spec.epilogue.activation:
+        return replace(spec, epilogue=None, result_dtype=spec.epilogue.dtype)
+    epilogue = spec.epilogue.traced(_sums_aval(spec, inputs))
+    return replace(spec, epilogue=epilogue, result_dtype=jnp.dtype(epilogue.steps[-1].type))
 
 
-@cache
-def _traced_terms(names: tuple[str, ...], dtype: DType) -> Any:
-    def with_terms(sums: jax.Array, *terms: jax.Array) -> jax.Array:
-        return reference.with_terms(sums, dict(zip(names, terms, strict=True)), dtype)
-
-    return jax.make_jaxpr(with_terms)(*[jax.ShapeDtypeStruct((), dtype)] * (1 + len(names)))
+def _sums_aval(spec: Spec, inputs: Inputs) -> Any:
+    return result_aval(spec.sums_only, jax.tree.map(jax.typeof, Inputs(inputs.a, inputs.b)))
 
 
-def equation_for(
-    a: Operand,
-    b: Operand,
-    labels: Labels,
-    terms: Mapping[str, tuple[jax.Array, str]],
-    activation: Activation | None,
-    preferred_dtype: DType | None,
-    result_spec: PartitionSpec | None,
-    options: Options,
-) -> tuple[Equation, Inputs]:
-    """`terms` holds each array with its labels. Scales that are constant along K join them."""
-    natural = types.natural_dtype(a, b)
-    (a, a_terms), (b, b_terms) = _split_off_scale("a", a, labels), _split_off_scale("b", b, labels)
-    terms = {**a_terms, **b_terms, **terms}
+def describe(
+    a: Operand, b: Operand, labels: Labels, terms: Mapping[str, Any], options: Options
+) -> tuple[Spec, Inputs, ResultDType]:
+    """The whole call, with an epilogue that is not traced yet, and so with no final type."""
+    arguments.check_sparse_operands(a, b, labels)
+    sizes = labels.sizes(Inputs(a, b))
+    shape = tuple(sizes[label] for label in labels.result)
+    result_spec = arguments.explicit_spec(options.out_sharding, (a, b), len(shape))
+    preferred = dtypes.preferred_dtype(options.preferred_element_type)
+    natural = dtypes.natural_dtype(a, b)
+    dtype = natural if preferred is None else preferred
 
-    dtype = natural if preferred_dtype is None else preferred_dtype
+    # Each term is an array with its labels. Scales that are constant along K join them.
+    a, a_terms = _split_off_scale("a", a, labels.a, labels.result)
+    b, b_terms = _split_off_scale("b", b, labels.b, labels.result)
+    labelled = a_terms | b_terms
+    for name in sorted(terms):
+        labelled[name] = arguments.labelled_term(name, terms[name], labels.result, shape)
+
+    precision = dtypes.precision_of(options.precision)
     grouped = isinstance(a, Quantized) or isinstance(b, Quantized)
-    sum_dtype = types.sum_dtype(a.dtype, b.dtype, dtype, options.precision, grouped=grouped)
-    arrays = [array for array, _ in terms.values()]
-    epilogue_dtype = types.epilogue_dtype(sum_dtype, arrays, dtype, activated=bool(activation))
-    if epilogue_dtype.kind != "u":  # which would take a Python number's sign
+    sum_dtype = dtypes.sum_dtype(a.dtype, b.dtype, dtype, precision, grouped=grouped)
+    arrays = [array for array, _ in labelled.values()]
+    activation = options.activation
+    epilogue_dtype = dtypes.epilogue_dtype(sum_dtype, arrays, dtype, activated=bool(activation))
+    if epilogue_dtype.kind != "u":  # An unsigned type would take away a Python number's sign.
         arrays = [convert(x, epilogue_dtype) if jax.typeof(x).weak_type else x for x in arrays]
     leaves, structure = jax.tree.flatten(Inputs(a, b, tuple(arrays)))
-    inputs = jax.tree.unflatten(structure, vary_alike(leaves))
 
     # A scale can take the cotangent of the sums out of f16's range, but not out of bf16's. Any
     # activation may hold a scale, except the usual ones.
-    unscaled = set(terms) <= {"bias", "c", "beta"} and (
+    unscaled = set(labelled) <= {"bias", "c", "beta"} and (
         activation is None or belongs_to(jax.nn, activation)
     )
-    narrow_cotangent = dtype == natural and (
-        dtype == jnp.bfloat16 or (dtype == jnp.float16 and unscaled)
-    )
-    plain = Spec(
-        structure=None,
-        labels=labels,
+    holds_cotangent = dtype == jnp.bfloat16 or (dtype == jnp.float16 and unscaled)
+    spec = Spec(
+        labels=labels._replace(terms=tuple(own for _, own in labelled.values())),
         sum_dtype=sum_dtype,
-        result_dtype=sum_dtype,
-        options=options,
+        result_dtype=dtype,
+        precision=precision,
+        epilogue=Epilogue(epilogue_dtype, tuple(labelled), activation),
         result_spec=result_spec,
-        cotangent_dtype=dtype if narrow_cotangent else None,
+        cotangent_dtype=dtype if holds_cotangent and dtype == natural else None,
+        backend=options.backend,
+        instruction=options.instruction,
+        stand_in=current_stand_in(),
+        cpu_vectors=settings.cpu_vectors.value,
+        pin=settings.pin.value,
     )
-    equation = Equation(
-        plain,
-        labels._replace(terms=tuple(each for _, each in terms.values())),
-        Definition(tuple(terms), activation, epilogue_dtype),
-        result_aval(plain, jax.tree.map(jax.typeof, inputs._replace(terms=()))).update(
-            dtype=epilogue_dtype
-        ),
-        preferred_dtype,
-        natural,
+    result_dtype = partial(
+        dtypes.result_dtype, natural, preferred, epilogue_dtype, activated=bool(activation)
     )
-    return equation, inputs
-
-
-def belongs_to(module: ModuleType, function: Activation) -> bool:
-    return getattr(module, getattr(function, "__name__", ""), None) is function
+    return spec, jax.tree.unflatten(structure, vary_alike(leaves)), result_dtype
 
 
 def _split_off_scale(
-    side: str, operand: Operand, labels: Labels
+    name: str, operand: Operand, own: str, result: str
 ) -> tuple[Any, dict[str, tuple[jax.Array, str]]]:
     if not isinstance(operand, Quantized):
         return operand, {}
-    if not operand.is_plain:
-        return operand.todense(), {}
-    own: str = getattr(labels, side)
-    kept = tuple(axis for axis, label in enumerate(own) if label in labels.result)
+    kept = tuple(axis for axis, label in enumerate(own) if label in result)
     contracted = [axis for axis in range(len(own)) if axis not in kept]
-    scale = operand.repeated_scale(kept)
-    if all(scale.shape[axis] <= 1 for axis in contracted):
-        scale = scale if scale.size else jnp.ones((1,) * scale.ndim)
-        return operand.values, {f"{side}_scale": without_unit_axes(scale, own, labels.result)}
-    if len(contracted) > 1 or scale.shape[contracted[0]] == operand.shape[contracted[0]]:
+    with extra_pass(f"the scales of {name} are repeated for each row"):
+        scale = operand.repeated_scale(kept)
+        if operand.is_plain and all(scale.shape[axis] <= 1 for axis in contracted):
+            scale = scale if scale.size else jnp.ones((1,) * scale.ndim)
+            return operand.values, {f"{name}_scale": without_unit_axes(scale, own, result)}
+        shape = [operand.shape[i] if i in kept else size for i, size in enumerate(scale.shape)]
+        if operand.is_plain and len(contracted) == 1 and tuple(shape) != operand.shape:
+            return operand.replace(scale=jnp.broadcast_to(scale, shape)), {}
+    with extra_pass(f"{name} is dequantized"):
         return operand.todense(), {}
-    shape = [operand.shape[axis] if axis in kept else size for axis, size in enumerate(scale.shape)]
-    return Quantized(operand.values, jnp.broadcast_to(scale, shape)), {}
-
-
-def without_unit_axes(array: jax.Array, labels: str, order: str) -> tuple[jax.Array, str]:
-    """A term that broadcasts along its axes of one, with the other axes in the result's order."""
-    unit = [axis for axis, size in enumerate(array.shape) if isinstance(size, int) and size == 1]
-    rest = "".join(label for axis, label in enumerate(labels) if axis not in unit)
-    ordered = "".join(label for label in order if label in rest)
-    return jnp.squeeze(array, unit).transpose([rest.index(label) for label in ordered]), ordered

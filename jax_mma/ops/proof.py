@@ -1,16 +1,17 @@
-"""Makes a kernel without hardware evidence prove itself on the device before its first use there.
+"""Makes a kernel prove itself on a device before its first use there.
 
-A misread lane map or descriptor must become an error, never a wrong result. The proof runs the very
-binary, in the same cluster shape, on a small ragged product whose sums are exact.
+A misread lane map or descriptor must never become a wrong result. The proof runs the very binary,
+in the same cluster shape, on a small ragged product whose sums are exact.
 """
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import jax
-import ml_dtypes
+import jax.numpy as jnp
 import numpy as np
 
 from jax_mma.arrays.base import Operand
@@ -19,134 +20,146 @@ from jax_mma.arrays.convert import convert
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.sparse import prune
 from jax_mma.compiler import cache
-from jax_mma.isa import dtypes
-from jax_mma.isa.dtypes import NumberType
-from jax_mma.ops import epilogue as fusion
-from jax_mma.ops.kernel_call import call_kernel
+from jax_mma.isa.dtypes import F32, F64, U8, NumberType
+from jax_mma.ops.epilogue import evaluate
+from jax_mma.ops.flatten import kernel_buffers, output_of
 from jax_mma.ops.spec import Inputs
 from jax_mma.plan import problem as planned
-from jax_mma.plan.config import Plan
-from jax_mma.plan.evidence import has_run_on_hardware
+from jax_mma.plan.config import GpuConfig
 from jax_mma.plan.problem import Layout, Precision, Problem, ceil_div, round_up
-from jax_mma.plan.select import select
 from jax_mma.runtime.device import Device
 
-# It goes round the deepest ring of stages, and ends inside a stage and a block of 2:4 values.
-_DEPTH = 3560
+# It goes round the deepest pipeline, and ends inside a stage and inside a block of 2:4 values.
+_K = 3560
 _BATCH = 2
 # A sum then has few non-zero products: an activation does not saturate, and no sum is rounded.
-_NONZERO_TOKENS = 16
+_NONZEROS_IN_B = 16
 _PASSED = b"passed"
 
 Array = np.ndarray[Any, Any]
 
 
-def prove(plan: Plan, device: Device, binary: bytes) -> None:
+def passes_proof(config: GpuConfig, device: Device, binary: bytes, *, insists: bool) -> bool:
     """Raises RuntimeError if the kernel is wrong. A pass is remembered on disk."""
-    if device.prover is None or has_run_on_hardware(plan):
-        return
-    small_plan = plan_for_proof(plan)
-    shape = plan.tiling, small_plan.problem.b.extent
-    key = ("proof", hashlib.sha256(binary).hexdigest(), shape, device.prover.device_kind)
-    if cache.read(*key) == _PASSED:
-        return
+    if device.prover is None:
+        return True
+    small = shrunk(config)
+    kind = device.prover.device_kind
+    key = (
+        hashlib.sha256(binary).hexdigest(),
+        config.choices,
+        small.problem.m,
+        small.problem.n,
+        kind,
+    )
+    if cache.read("proof", *key) == _PASSED:
+        return True
     # A new thread has none of the caller's traces, meshes or JAX settings.
     with ThreadPoolExecutor(1) as thread:
-        wrong, total = thread.submit(_count_wrong, small_plan, device, binary).result()
+        wrong, total = thread.submit(_count_wrong, small, device, binary).result()
     if wrong:
         raise RuntimeError(
-            f"jax_mma's {plan.config.instruction.name} kernel ({plan.summary}) got {wrong} of "
-            f"{total} elements of a test product wrong on this {device.prover.device_kind}, so it "
+            f"jax_mma's {config.instruction.name} kernel ({config.summary['tile']}) got {wrong} of "
+            f"{total} elements of a test product wrong on this {kind}, so it "
             'will not be used. Pass backend="xla", and please report this message.'
         )
-    cache.write(_PASSED, *key)
+    cache.write(_PASSED, "proof", *key)
+    return True
 
 
-def plan_for_proof(plan: Plan) -> Plan:
-    # With one core, a block goes through several tiles.
-    small_plan = select(_small(plan), replace(plan.target, cores=1), plan.pin, plan.tiling)
-    assert small_plan.config == plan.config
-    return small_plan
+def shrunk(config: GpuConfig) -> GpuConfig:
+    """The same kernel on two cluster tiles of two matrices, which are ragged along every axis."""
+    problem = config.problem
+    m, n = config.tile_m * config.cluster_m + 32, config.tile_n * config.cluster_n
+    # Whether the output's lines are aligned decides which code stores them, so that stays.
+    line = problem.m if problem.output_m_major else problem.n
+    raggedness = 3 if line * config.kernel_problem.output_type.bits % 128 else 0
+    m, n = (m - raggedness, n - 3) if problem.output_m_major else (m - 3, n - raggedness)
+    # Every split needs an iteration.
+    missing_iterations = max(0, config.split_k - ceil_div(_K, config.iteration_k))
+    k = round_up(_K + missing_iterations * config.iteration_k, problem.a.group_size or 1)
 
-
-def _small(plan: Plan) -> Problem:
-    """The same kind of problem, of two patches and two matrices, and ragged along every axis."""
-    problem, tiling = plan.problem, plan.tiling
-    rows, tokens = tiling.rows * tiling.cluster_rows + 32, tiling.tokens * tiling.cluster_tokens
-    a_extent, b_extent = (rows, tokens) if tiling.weight_is_a else (tokens, rows)
-    # Whether the result's lines are aligned decides which code stores them.
-    b_extent -= 3 * bool(problem.b.extent * problem.result_type.bits % 128)
     outer_axes = len(problem.batch) - 1
     shared, own = (0,) * (outer_axes + 1), (0,) * outer_axes + (1,)
-    groups = [each.scales.group_depth for each in (problem.a, problem.b) if each.scales]
-    # Every split needs a step.
-    step = plan.config.step_depth
-    depth = _DEPTH + step * max(0, tiling.splits - ceil_div(_DEPTH, step))
-    return replace(
+    small = replace(
         problem,
-        a=replace(problem.a, extent=a_extent - 3, batch_strides=own),
-        b=replace(problem.b, extent=b_extent, batch_strides=own),
-        depth=round_up(depth, max(groups, default=1)),
+        a=replace(problem.a, mn=m, k=k, batch_strides=own),
+        b=replace(problem.b, mn=n, k=k, batch_strides=own),
         batch=(1,) * outer_axes + (_BATCH,),
-        terms=tuple(replace(term, batch_strides=shared) for term in problem.terms),
+        terms=tuple(term._replace(batch_strides=shared) for term in problem.terms),
     )
+    # With one SM, a persistent CTA goes through several tiles.
+    return replace(config, problem=small, target=replace(config.target, cores=1))
 
 
-def _count_wrong(plan: Plan, device: Device, binary: bytes) -> tuple[int, int]:
-    problem, random = plan.problem, np.random.default_rng(0)
-    weight_is_a, token_density = plan.tiling.weight_is_a, _NONZERO_TOKENS / problem.depth
-    a = _example(random, problem.a, problem.depth, 1 if weight_is_a else token_density)
-    b = _example(random, problem.b, problem.depth, token_density if weight_is_a else 1)
+def _count_wrong(config: GpuConfig, device: Device, binary: bytes) -> tuple[int, int]:
+    problem, random = config.kernel_problem, np.random.default_rng(0)
+    a = _example(random, problem.a, density=1)
+    b = _example(random, problem.b, density=_NONZEROS_IN_B / problem.k)
     if problem.precision not in (Precision.BF16, Precision.F16_SUMS):
         # f32 gets second bf16 parts. No two of them meet, since a kernel may drop that product.
         for parity, (operand, (values, _)) in enumerate([(problem.a, a), (problem.b, b)]):
-            values[..., parity::2] *= 1 + 2.0**-8 * (operand.type == dtypes.F32)
-    sums = _scaled(*a) @ _scaled(*b).mT
-    terms = [
-        _powers_of_two(
-            random,
-            term.type,
-            (problem.a.extent**term.varies_along_a, problem.b.extent**term.varies_along_b),
+            if operand.type == F32:
+                values[..., parity::2] *= 1 + 2.0**-8
+
+    def as_stored(array: Array) -> Array:
+        return array.swapaxes(1, 2).copy() if problem.output_m_major else array
+
+    sums = as_stored(_scaled(*a) @ _scaled(*b).swapaxes(1, 2))
+    terms = []
+    for term in problem.terms:
+        shape = (
+            1,
+            problem.m if term.varies_along_m else 1,
+            problem.n if term.varies_along_n else 1,
         )
-        for term in problem.terms
-    ]
+        terms.append(as_stored(_powers_of_two(random, term.type, shape)))
 
     @jax.jit
     def actual_and_expected(a: Any, b: Any, terms: Any, sums: Any) -> tuple[jax.Array, jax.Array]:
-        inputs = Inputs(_stored(problem.a, *a), _stored(problem.b, *b), tuple(terms))
-        expected = convert(
-            fusion.evaluate(problem.epilogue, [sums, *terms]), problem.result_type.name
-        )
-        return call_kernel(plan, device, binary, inputs), expected
+        a, b = _stored(problem.a, *a), _stored(problem.b, *b)
+        inputs = Inputs(b, a, terms) if problem.swap_ab else Inputs(a, b, terms)
+        buffers = kernel_buffers(config, inputs)
+        outputs = device.call(config.launch(), binary, buffers, output_of(config))
+        actual = reduce(jnp.add, jnp.split(outputs, config.partial_outputs))
+        return actual, convert(evaluate(problem.epilogue, [sums, *terms]), actual.dtype)
 
-    with jax.enable_x64(problem.sum_type == dtypes.F64):
+    with jax.enable_x64(problem.sum_type == F64):
         results = actual_and_expected(*jax.device_put((a, b, terms, sums), device.prover))
-    actual, expected = (np.asarray(each).astype(np.float64) for each in results)
-    # Sums are exact. Only an activation's last bits may differ, and tip the final rounding.
-    inexact = any(step.operation not in ("input", "add", "mul") for step in problem.epilogue)
-    if problem.result_type.integer:
-        tolerance = {"rtol": 0.0, "atol": float(inexact and problem.epilogue[-1].type == "float32")}
-    else:
-        unit = 2.0 ** (1 - problem.result_type.significant_bits)
-        tolerance = {"rtol": inexact * max(unit, 1e-4), "atol": inexact * max(unit / 16, 1e-4)}
-    return int(np.sum(~np.isclose(actual, expected, equal_nan=True, **tolerance))), actual.size
+    actual, expected = (each.astype(np.float64) for each in jax.device_get(results))
+    right = np.isclose(actual, expected, *_tolerances(problem), equal_nan=True)
+    return int(np.sum(~right)), right.size
+
+
+def _tolerances(problem: Problem) -> tuple[float, float]:
+    """The relative and the absolute one. Only an activation's last bits may tip the rounding."""
+    if all(step.operation in ("input", "add", "mul") for step in problem.epilogue):
+        return 0, 0
+    if problem.output_type.integer:
+        return 0, int(problem.epilogue[-1].type == "float32")
+    unit = 2.0 ** (1 - problem.output_type.significant_bits)
+    return max(unit, 1e-4), max(unit / 16, 1e-4)
+
+
+def random_pattern(random: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Which elements a matrix keeps that is 2:4 along its last axis."""
+    groups = np.tile([True, True, False, False], (*shape[:-1], shape[-1] // 4, 1))
+    return random.permuted(groups, axis=-1).reshape(shape)
 
 
 def _example(
-    random: np.random.Generator, operand: planned.Operand, depth: int, density: float
+    random: np.random.Generator, operand: planned.Operand, density: float
 ) -> tuple[Array, Array]:
-    """Values, which every operand type holds, and scales, both as [matrix, extent, depth]."""
-    shape = (_BATCH, operand.extent, depth)
-    values = random.choice(
-        np.array([1, 2] if operand.type == dtypes.U8 else [-2, -1, 1, 2], np.float32), shape
-    )
+    """Values, which every operand type holds, and scales, both as [matrix, m or n, k]."""
+    shape = (_BATCH, operand.mn, operand.k)
+    choices = [1, 2] if operand.type == U8 else [-2, -1, 1, 2]
+    values = random.choice(np.array(choices, np.float32), shape)
     values *= random.random(shape) < density
-    if operand.layout is Layout.SPARSE:
-        keeps = random.permuted(np.tile([True, True, False, False], (values.size // 4, 1)), axis=1)
-        values *= keeps.reshape(shape)
+    if operand.sparse:
+        values *= random_pattern(random, shape)
     if operand.scales is None:
         return values, np.ones((1, 1, 1), np.float32)
-    groups = depth // operand.scales.group_depth
+    groups = operand.k // operand.group_size
     return values, _powers_of_two(random, operand.scales.type, (*shape[:2], groups))
 
 
@@ -157,26 +170,21 @@ def _scaled(values: Array, scale: Array) -> Array:
 def _powers_of_two(
     random: np.random.Generator, element: NumberType, shape: tuple[int, ...]
 ) -> Array:
-    return random.choice([1, 2] if element.integer else [0.25, 0.5, 1], shape).astype(
-        _dtype(element)
-    )
-
-
-def _dtype(element: NumberType) -> np.dtype[Any]:
-    return np.dtype(getattr(ml_dtypes, element.name, element.name))
+    return random.choice([1, 2] if element.integer else [0.25, 0.5, 1], shape).astype(element.name)
 
 
 def _stored(operand: planned.Operand, values: jax.Array, scale: jax.Array) -> Operand:
     def laid_out(array: jax.Array, layout: Layout) -> jax.Array:
-        return array.mT if layout is Layout.TRANSPOSED else array
+        return array.mT if layout is Layout.MN_MAJOR else array
 
     stored: Operand
+    dtype = np.dtype(operand.type.name)
     if operand.layout is Layout.SPARSE:
-        stored = prune(values, axis=-1).astype(_dtype(operand.type))
+        stored = prune(values, axis=-1).astype(dtype)
     elif operand.layout is Layout.PACKED:
-        stored = pack(values, _dtype(operand.type), axis=-1)
+        stored = pack(values, dtype, axis=-1)
     else:
-        stored = laid_out(values, operand.layout).astype(_dtype(operand.type))
+        stored = laid_out(values, operand.layout).astype(dtype)
     if operand.scales is None:
         return stored
     return Quantized(stored, 1.0).replace(scale=laid_out(scale, operand.scales.layout))

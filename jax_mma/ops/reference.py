@@ -1,40 +1,77 @@
-"""The product in plain JAX. This is its definition, and the "xla" backend."""
+"""The sums in plain JAX. This is their definition, and the "xla" backend."""
 
-from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_mma.arrays.base import Operand, bits_of
 from jax_mma.arrays.quantized import Quantized, widened
 from jax_mma.ops.dtypes import DType, is_inexact, is_narrow
-from jax_mma.plan.problem import Precision
+from jax_mma.ops.spec import Inputs, Labels, Spec, align, extra_pass
 
 
-def contract(
-    subscripts: str,
-    a: Operand,
-    b: Operand,
-    sum_dtype: DType,
-    precision: Precision,
-    sharding: NamedSharding | None = None,
-) -> jax.Array:
+def contract(spec: Spec, inputs: Inputs, sharding: NamedSharding | None = None) -> jax.Array:
+    a, b, _ = inputs
     # Scaled values are f32, and only an operand that is f32 itself entitles XLA to round them.
     scaled = isinstance(a, Quantized) or isinstance(b, Quantized)
     has_f32 = any(each.dtype == jnp.float32 for each in (a, b))
-    may_round = precision.allows_tf32 and (has_f32 or not scaled)
-    common = _common_dtype(_dense_dtype(a), _dense_dtype(b), sum_dtype)
-    return jnp.einsum(
-        subscripts,
-        widened(a, common),
-        widened(b, common),
-        precision=lax.Precision.DEFAULT if may_round else lax.Precision.HIGHEST,
-        preferred_element_type=sum_dtype,
-        out_sharding=sharding,
+    may_round = spec.precision.allows_tf32 and (has_f32 or not scaled)
+    common = _common_dtype(_dense_dtype(a), _dense_dtype(b), spec.sum_dtype)
+    with extra_pass(f"a is expanded to {common}"):
+        lhs = widened(a, common)
+    with extra_pass(f"b is expanded to {common}"):
+        rhs = widened(b, common)
+    precision = lax.Precision.DEFAULT if may_round else lax.Precision.HIGHEST
+    return _dot(
+        lhs, rhs, spec.labels, sharding, precision=precision, preferred_element_type=spec.sum_dtype
     )
+
+
+def contract_on_cpu(spec: Spec, inputs: Inputs) -> jax.Array:
+    """For two arrays. XLA's fast bf16 code needs two rows; for one, it converts the weight."""
+    labels, sizes = spec.labels, spec.labels.sizes(inputs)
+    vectors = [
+        side
+        for side, own, other in (("a", labels.a, labels.b), ("b", labels.b, labels.a))
+        if all(sizes[label] == 1 for label in own if label not in other)
+    ]
+    if inputs.a.dtype != jnp.bfloat16 or len(vectors) != 1:
+        return contract(spec, inputs)
+    [side], pair = vectors, labels.unused()
+    doubled: dict[str, Any] = {side: jnp.stack([getattr(inputs, side)] * 2)}
+    relabelled: dict[str, Any] = {
+        side: pair + getattr(labels, side),
+        "result": pair + labels.result,
+    }
+    spec = replace(spec, labels=labels._replace(**relabelled))
+    return contract(spec, inputs._replace(**doubled))[0]
+
+
+def _dot(
+    lhs: jax.Array, rhs: jax.Array, labels: Labels, sharding: NamedSharding | None, **options: Any
+) -> jax.Array:
+    """As `jnp.einsum`, which libraries such as Qwix replace while they run."""
+    left, right, result, _ = labels
+    batch = "".join(label for label in result if label in left and label in right)
+    left_free = "".join(label for label in left if label not in right)
+    right_free = "".join(label for label in right if label not in left)
+    order = batch + left_free + right_free
+    if order != result == batch + right_free + left_free:
+        return _dot(rhs, lhs, Labels(right, left, result), sharding, **options)
+
+    numbers: Any = tuple(
+        (tuple(map(left.index, shared)), tuple(map(right.index, shared)))
+        for shared in (labels.contracted, batch)
+    )
+    if sharding is not None:
+        entries = dict(zip(result, sharding.spec, strict=False))
+        sharding = sharding.update(spec=PartitionSpec(*map(entries.get, order)))
+    sums = lax.dot(lhs, rhs, dimension_numbers=numbers, out_sharding=sharding, **options)
+    return align(sums, order, result)
 
 
 def _dense_dtype(operand: Operand) -> DType:
@@ -51,35 +88,3 @@ def _common_dtype(a: DType, b: DType, sum_dtype: DType) -> DType:
         return sum_dtype
     only = wide.pop() if wide else jnp.dtype(jnp.bfloat16)
     return only if bits_of(only) == 16 and is_inexact(only) else sum_dtype
-
-
-def with_terms(sums: jax.Array, terms: Mapping[str, jax.Array], dtype: DType) -> jax.Array:
-    """What the activation gets, calculated in `dtype`. Integers saturate."""
-    values = _combined(sums, terms, dtype)
-    if not terms or is_inexact(dtype):
-        return values
-    # Integers wrap, but stay right modulo their range. So an estimate in floats shows any overflow.
-    lost = _combined(sums, terms, np.dtype(np.float32)) - values.astype(jnp.float32)
-    limits = jnp.iinfo(dtype)
-    half_range = 2.0 ** (limits.bits - 1)
-    values = jnp.where(lost > half_range, dtype.type(limits.max), values)
-    return jnp.where(lost < -half_range, dtype.type(limits.min), values)
-
-
-def _combined(sums: jax.Array, terms: Mapping[str, jax.Array], dtype: DType) -> jax.Array:
-    values = sums.astype(dtype)
-    terms = {name: term.astype(dtype) for name, term in terms.items()}
-    for name in ("a_scale", "b_scale", "alpha"):
-        if name in terms:
-            values = values * terms[name]
-    if "beta" in terms:
-        beta, c = terms["beta"], terms["c"]
-        if is_inexact(c.dtype):
-            # Finite elements of c stay, so that the derivative by beta is right at 0 too.
-            c = jnp.where((beta == 0) & ~jnp.isfinite(c), 0, c)
-        values = values + beta * c
-    elif "c" in terms:
-        values = values + terms["c"]
-    if "bias" in terms:
-        values = values + terms["bias"]
-    return values

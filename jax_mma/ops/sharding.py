@@ -1,38 +1,159 @@
-"""Runs one device's share on every device of a mesh, with the collectives that the split needs."""
+"""Divides a product among the devices of a mesh, and adds the collectives that this needs."""
 
 import hashlib
 import re
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from math import gcd, prod
 from typing import Any
 
 import jax
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
+from jax_mma.arrays.placement import MeshAxes, mesh_axes, padded_axis
 from jax_mma.compat import with_named_sharding
 from jax_mma.compiler.source import package_digest
 from jax_mma.ops.call import multiply_on_device
-from jax_mma.ops.finish import finish
-from jax_mma.ops.spec import Inputs, Spec
-from jax_mma.ops.split import Split, choose_split, pieces_of_labels
+from jax_mma.ops.spec import Inputs, Labels, Spec
 from jax_mma.runtime.device import Device
 
 
-def _multiply_shard(spec: Spec, device: Device, split: Split, *leaves: jax.Array) -> jax.Array:
+@dataclass(frozen=True)
+class Partition:
+    """The mesh axes that divide each label. None divides two labels."""
+
+    multiplied: Mapping[str, MeshAxes]  # while the operands are multiplied
+    scattered: Mapping[str, MeshAxes]  # further, by a reduce-scatter of the partial sums
+    summed: MeshAxes  # the axes of the all-reduce that remains
+
+    def operand_spec(self, labels: Sequence[str | None]) -> PartitionSpec:
+        return PartitionSpec(*(self.multiplied.get(label or "") for label in labels))
+
+    def result_spec(self, labels: Sequence[str | None]) -> PartitionSpec:
+        def axes(label: str) -> MeshAxes | None:
+            return self.multiplied.get(label, ()) + self.scattered.get(label, ()) or None
+
+        return PartitionSpec(*(axes(label or "") for label in labels))
+
+    def leaf_specs(self, labels: Labels, inputs: Inputs) -> list[PartitionSpec]:
+        leaf_labels = labels.of_leaves(inputs)
+        operand_leaves = len(leaf_labels) - len(inputs.terms)
+        return [
+            *map(self.operand_spec, leaf_labels[:operand_leaves]),
+            *map(self.result_spec, leaf_labels[operand_leaves:]),
+        ]
+
+
+def _pieces_of_labels(labels: Labels, inputs: Inputs) -> dict[str, int]:
+    """Into how many equal parts, of whole blocks and groups, each label can be cut."""
+    pieces = dict.fromkeys(labels.a + labels.b, 0)
+    for leaf, leaf_labels in zip(jax.tree.leaves(inputs), labels.of_leaves(inputs), strict=True):
+        for size, label in zip(leaf.shape, leaf_labels, strict=True):
+            if label and isinstance(size, int):  # a symbolic size is left to JAX's own checks
+                pieces[label] = gcd(pieces[label], size)
+    for operand, operand_labels in ((inputs.a, labels.a), (inputs.b, labels.b)):
+        if (axis := padded_axis(operand)) is not None:
+            pieces[operand_labels[axis]] = 1
+    return pieces
+
+
+def _choose_partition(
+    labels: Labels, inputs: Inputs, mesh_shape: Mapping[Any, int], result_spec: PartitionSpec | None
+) -> Partition:
+    """The leaves of `inputs` have shapes and shardings. Terms follow the result."""
+    pieces = _pieces_of_labels(labels, inputs)
+    wanted: dict[str, MeshAxes] = {}
+    if result_spec is not None:
+        wanted = dict(zip(labels.result, mesh_axes(result_spec, len(labels.result)), strict=True))
+
+    multiplied: dict[str, MeshAxes] = {}
+    for label, axes in _wishes(labels, inputs, wanted):
+        taken = {axis for each in multiplied.values() for axis in each}
+        free = tuple(axis for axis in axes if axis not in taken)
+        if (
+            free
+            and label not in multiplied
+            and pieces[label] % prod(map(mesh_shape.__getitem__, free)) == 0
+        ):
+            multiplied[label] = free
+
+    summed = [axis for label in labels.contracted for axis in multiplied.get(label, ())]
+    scattered = {}
+    for label, axes in wanted.items():
+        have = multiplied.get(label, ())
+        further = axes[len(have) :]
+        whole = pieces[label] % prod(map(mesh_shape.__getitem__, axes)) == 0
+        if further and whole and axes[: len(have)] == have and set(further) <= set(summed):
+            scattered[label] = further
+            summed = [axis for axis in summed if axis not in further]
+    return Partition(multiplied, scattered, tuple(summed))
+
+
+def _wishes(
+    labels: Labels, inputs: Inputs, wanted: Mapping[str, MeshAxes]
+) -> Iterator[tuple[str, MeshAxes]]:
+    """Labels with the axes that could divide them, those that spare the most traffic first."""
+    leaves, leaf_labels = jax.tree.leaves(inputs), labels.of_leaves(inputs)
+    a, b = (
+        {
+            label: axes
+            for label, axes in zip(leaf_labels[i], _mesh_axes_of(leaves[i]), strict=True)
+            if label and axes
+        }
+        for i in (0, len(jax.tree.leaves(inputs.a)))  # the values, not the indices or scales
+    )
+    held = [*a.items(), *b.items()]
+    yield from ((label, axes) for label, axes in a.items() if b.get(label) == axes)
+    yield from ((label, axes) for label, axes in held if wanted.get(label) == axes)
+    yield from ((label, axes) for label, axes in held if label in labels.result)
+    yield from reversed(held)  # one operand's contracted axis, b's first: it is usually the weight
+    yield from wanted.items()
+
+
+def _mesh_axes_of(leaf: Any) -> list[MeshAxes]:
+    sharding = getattr(leaf, "sharding", None)
+    spec = sharding.spec if isinstance(sharding, NamedSharding) else PartitionSpec()
+    return mesh_axes(spec, len(leaf.shape))
+
+
+def mesh_of(avals: Sequence[Any]) -> Any:
+    """The abstract mesh of a call, which is empty if nothing says what it is."""
+    meshes = (jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals))
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def explicit_result_sharding(
+    labels: Labels, inputs: Inputs, result_spec: PartitionSpec | None
+) -> NamedSharding | None:
+    """The sharding in the result's type. None unless the mesh has Explicit axes."""
+    mesh = mesh_of(jax.tree.leaves(inputs))
+    if not mesh.explicit_axes:
+        return None
+    if result_spec is None:
+        result_spec = _choose_partition(labels, inputs, mesh.shape, None).result_spec(labels.result)
+    return NamedSharding(
+        mesh, PartitionSpec(*(each or None for each in mesh_axes(result_spec, len(labels.result))))
+    )
+
+
+def _multiply_shard(
+    spec: Spec, device: Device, partition: Partition, *leaves: jax.Array
+) -> jax.Array:
     inputs = spec.inputs(leaves)
     spec = replace(spec, result_spec=None)
-    if not (split.summed or split.scattered):
+    if not (partition.summed or partition.scattered):
         return multiply_on_device(spec, device, inputs)
 
     # The epilogue is not linear, so it waits for the whole sums, which travel unrounded.
     sums = multiply_on_device(spec.sums_only, device, Inputs(inputs.a, inputs.b))
-    for label, axes in split.scattered.items():
+    for label, axes in partition.scattered.items():
         dimension = spec.labels.result.index(label)
         sums = lax.psum_scatter(sums, axes, scatter_dimension=dimension, tiled=True)
-    return finish(spec, lax.psum(sums, split.summed), inputs.terms)
+    return spec.finish(lax.psum(sums, partition.summed), inputs.terms)
 
 
 def multiply_on_explicit_mesh(
@@ -41,13 +162,13 @@ def multiply_on_explicit_mesh(
     """The operands' types hold their shardings, so this needs no callback from the compiler."""
     mesh = result_sharding.mesh
     avals = spec.inputs([jax.typeof(leaf) for leaf in leaves])
-    split = choose_split(spec.labels, avals, mesh.shape, result_sharding.spec)
-    specs = split.leaf_specs(spec.labels, avals)
+    partition = _choose_partition(spec.labels, avals, mesh.shape, result_sharding.spec)
+    specs = partition.leaf_specs(spec.labels, avals)
     with jax.sharding.use_abstract_mesh(mesh):  # type: ignore[arg-type]
         sharded = jax.shard_map(
-            partial(_multiply_shard, spec, device, split),
+            partial(_multiply_shard, spec, device, partition),
             in_specs=tuple(specs),
-            out_specs=split.result_spec(spec.labels.result),
+            out_specs=partition.result_spec(spec.labels.result),
             check_vma=False,
         )
         result = sharded(*map(jax.sharding.reshard, leaves, specs))
@@ -70,7 +191,7 @@ def multiply_on_auto_mesh(
 
     rule, factors = _sharding_rule(spec, inputs)
     product.def_partition(
-        partial(_partition, spec, device, mesh),
+        partial(_partition_for_xla, spec, device, mesh),
         decode_shardings=False,
         sharding_rule=rule,
         **factors,
@@ -83,7 +204,7 @@ def multiply_on_auto_mesh(
         return product(*leaves)
 
 
-def _partition(
+def _partition_for_xla(
     spec: Spec, device: Device, outer_mesh: Any, mesh: Any, leaves: Any, result: Any
 ) -> tuple[Any, ...]:
     """`mesh` is empty inside a partly manual shard_map, and if no operand has a NamedSharding."""
@@ -93,23 +214,23 @@ def _partition(
     sharding_mesh = AbstractMesh(tuple(free.values()), tuple(free))
     leaves, result = jax.tree.map(partial(with_named_sharding, sharding_mesh), (leaves, result))
     inputs = spec.inputs(leaves)
-    split = choose_split(spec.labels, inputs, mesh.shape, result.sharding.spec)
+    partition = _choose_partition(spec.labels, inputs, mesh.shape, result.sharding.spec)
     manual = AbstractMesh(
         mesh.axis_sizes, mesh.axis_names, (AxisType.Manual,) * len(mesh.axis_names)
     )
 
     def shard(*leaves: jax.Array) -> jax.Array:
         with jax.sharding.use_abstract_mesh(manual):
-            return _multiply_shard(spec, device, split, *leaves)
+            return _multiply_shard(spec, device, partition, *leaves)
 
     named = partial(NamedSharding, sharding_mesh)
-    specs = split.leaf_specs(spec.labels, inputs)
-    return mesh, shard, named(split.result_spec(spec.labels.result)), tuple(map(named, specs))
+    specs = partition.leaf_specs(spec.labels, inputs)
+    return mesh, shard, named(partition.result_spec(spec.labels.result)), tuple(map(named, specs))
 
 
 def _sharding_rule(spec: Spec, inputs: Inputs) -> tuple[str, dict[str, Any]]:
     """An einsum-like rule in which each label is its divisible part, times an indivisible rest."""
-    pieces = pieces_of_labels(spec.labels, inputs)
+    pieces = _pieces_of_labels(spec.labels, inputs)
     rests: dict[str, int] = {}
 
     def axis(label: str | None, size: int) -> str:

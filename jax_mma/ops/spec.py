@@ -1,7 +1,8 @@
 """Everything static about one call of the primitive."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from string import ascii_letters
 from typing import Any, NamedTuple
 
@@ -9,13 +10,14 @@ import jax
 from jax.sharding import PartitionSpec
 
 from jax_mma.arrays.base import Operand, leaf_axes
+from jax_mma.arrays.convert import convert
 from jax_mma.ops.dtypes import DType
-from jax_mma.plan.expression import Expression
+from jax_mma.ops.epilogue import Epilogue, evaluate
 from jax_mma.plan.problem import Precision
-from jax_mma.plan.tiling import Tiling
+from jax_mma.plan.select import Pin
 from jax_mma.runtime.device import Device
 
-Activation = Callable[[jax.Array], jax.Array]
+PASS_PREFIX = "jax_mma pass: "
 
 
 class Inputs(NamedTuple):
@@ -39,10 +41,6 @@ class Labels(NamedTuple):
     terms: tuple[str, ...] = ()
 
     @property
-    def subscripts(self) -> str:
-        return f"{self.a},{self.b}->{self.result}"
-
-    @property
     def contracted(self) -> str:
         return "".join(label for label in self.a if label not in self.result)
 
@@ -64,49 +62,37 @@ class Labels(NamedTuple):
         ]
 
 
-class Options(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """The primitive computes `epilogue(sums of a * b, terms)`, and rounds it to `result_dtype`."""
+
+    labels: Labels
+    sum_dtype: DType
+    result_dtype: DType
     precision: Precision
-    backend: str
-    instruction: str | None
-    stand_in: Device | None
-    tiling: Tiling | None = None  # pinned by tests and tuning runs
-    cpu_vectors: str | None = None  # the setting of that name, when the call was traced
-    backward: bool = False  # the product is part of the gradient of the caller's
+    epilogue: Epilogue | None = None
+    structure: Any = None  # the pytree of Inputs, which `bind` fills in
+    result_spec: PartitionSpec | None = None  # over Explicit mesh axes, if the caller asked
+    # This is set where f32 sums only serve an epilogue, so that backward products have the
+    # caller's type.
+    cotangent_dtype: DType | None = None
+    backward: bool = False  # whether the product is part of the gradient of the caller's
+
+    backend: str = "auto"
+    instruction: str | None = None
+    # These are settings as they were while the call was traced. It may be lowered much later.
+    stand_in: Device | None = None
+    cpu_vectors: str | None = None
+    pin: Pin = ()
 
     @property
     def needs_kernel(self) -> bool:
         return self.backend == "mma" or self.instruction is not None
 
-
-class Definition(NamedTuple):
-    """An epilogue as the caller wrote it. The terms have reference.with_terms's names."""
-
-    term_names: tuple[str, ...]
-    activation: Activation | None
-    dtype: DType  # in which it calculates
-
-
-@dataclass(frozen=True)
-class Spec:
-    structure: Any  # of Inputs
-    labels: Labels
-    sum_dtype: DType
-    result_dtype: DType
-    options: Options
-    epilogue: Expression = ()  # empty if the sums are only converted
-    # For derivatives, which must follow any custom rule of the activation. Equal expressions
-    # compile to the same code, so it takes no part in comparisons.
-    definition: Definition | None = field(default=None, compare=False, repr=False)
-    result_spec: PartitionSpec | None = None  # over Explicit mesh axes, if the caller asked
-    # Set where f32 sums only serve an epilogue, so that backward products have the caller's type.
-    cotangent_dtype: DType | None = None
-
     @property
     def sums_only(self) -> "Spec":
         labels = self.labels._replace(terms=())
-        return replace(
-            self, labels=labels, epilogue=(), definition=None, result_dtype=self.sum_dtype
-        )
+        return replace(self, labels=labels, epilogue=None, result_dtype=self.sum_dtype)
 
     def inputs(self, leaves: Sequence[Any]) -> Inputs:
         return self.structure.unflatten(leaves)
@@ -115,9 +101,27 @@ class Spec:
         sizes = self.labels.sizes(inputs)
         return tuple(sizes[label] for label in self.labels.result)
 
+    def finish(self, sums: jax.Array, terms: Sequence[jax.Array]) -> jax.Array:
+        """Does in JAX what a kernel would have done to its sums."""
+        if self.epilogue:
+            sums = evaluate(self.epilogue.steps, [sums, *self.terms_beside(sums, terms)])
+        return convert(sums, self.result_dtype)
+
+    def terms_beside(self, sums: jax.Array, terms: Sequence[jax.Array]) -> list[jax.Array]:
+        """The terms with the rank of `sums`, and on an Explicit mesh with their sharding."""
+        sharding, result = jax.typeof(sums).sharding, self.labels.result
+        aligned = []
+        for term, labels in zip(terms, self.labels.terms, strict=True):
+            if sharding.mesh.explicit_axes:
+                entries = [sharding.spec[result.index(label)] for label in labels]
+                term = jax.sharding.reshard(term, sharding.update(spec=PartitionSpec(*entries)))
+            aligned.append(align(term, labels, result))
+        return aligned
+
     def __str__(self) -> str:
         """For printed jaxprs."""
-        return self.labels.subscripts + "".join(f" with [{term}]" for term in self.labels.terms)
+        a, b, result, terms = self.labels
+        return f"{a},{b}->{result}" + "".join(f" with [{term}]" for term in terms)
 
 
 def align(array: jax.Array, labels: str, wanted: str) -> jax.Array:
@@ -126,3 +130,11 @@ def align(array: jax.Array, labels: str, wanted: str) -> jax.Array:
     return jax.lax.expand_dims(
         ordered, [i for i, label in enumerate(wanted) if label not in labels]
     )
+
+
+def extra_pass(description: str) -> AbstractContextManager[None]:
+    """Names what XLA does beside the kernel, for profiles and for `explain`.
+
+    If the code in its scope moves no data, then no pass is reported.
+    """
+    return jax.named_scope(PASS_PREFIX + description)

@@ -4,12 +4,11 @@ Every conversion chosen here is exact, except that f32 is cut to the precision t
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from jax_mma.isa.dtypes import BF16, E5M2, E5M2_FNUZ, F16, F32, F64, S4, S8, S32, TF32, NumberType
+from jax_mma.isa.dtypes import BF16, E5M2, E5M2_FNUZ, F16, F32, F64, S4, S8, TF32, NumberType
 from jax_mma.isa.instruction import Instruction
-from jax_mma.plan.problem import Precision, Unsupported, ceil_div
-from jax_mma.plan.roles import Roles
+from jax_mma.plan.problem import Precision, Problem, Unsupported, ceil_div
 
 _SIGNIFICANT_BITS = {
     Precision.BF16: 8,
@@ -19,90 +18,76 @@ _SIGNIFICANT_BITS = {
 }
 
 # fp8 sums lose the terms that are 2^13 times smaller than the largest, and f32 holds only this many
-# products of 8-bit integers exactly. So a promoted sum is no longer.
-MOST_PROMOTED_DEPTH = 128
+# products of 8-bit integers exactly. So accumulators are promoted at least this often.
+MAX_INTERVAL_K = 128
 
 
-@dataclass(frozen=True)
-class Arithmetic:
-    weight_type: NumberType
-    token_type: NumberType
-    weight_parts: int = 1
-    token_parts: int = 1
-    finest_grade: int = 0  # parts i and j are multiplied if i + j is at most this
-    # If set, short sums leave the matrix unit, to be added up in this type.
-    promoted_type: NumberType | None = None
+class Arithmetic(NamedTuple):
+    """The types that the instruction gets. An f32 operand may be a sum of several bf16 parts."""
+
+    a_type: NumberType
+    b_type: NumberType
+    a_parts: int = 1
+    b_parts: int = 1
+    max_order: int = 0  # Parts i and j are multiplied if i + j is at most this.
+    # Whether each interval's accumulators leave the matrix unit, for ordinary arithmetic to add up.
+    promotes: bool = False
 
     @property
     def products(self) -> int:
-        return sum(
-            i + j <= self.finest_grade
-            for i in range(self.weight_parts)
-            for j in range(self.token_parts)
-        )
+        """How many instructions stand for one."""
+        orders = [i + j for i in range(self.a_parts) for j in range(self.b_parts)]
+        return sum(order <= self.max_order for order in orders)
 
 
 def choose_arithmetic(
-    roles: Roles, rows: Sequence[Instruction]
+    problem: Problem, instructions: Sequence[Instruction]
 ) -> tuple[Arithmetic, list[Instruction]]:
-    """The best arithmetic that any of `rows` can do, and those that can."""
-    weight, tokens, precision = roles.weight.type, roles.tokens.type, roles.problem.precision
-    accepts_short_sums = precision in (Precision.DEFAULT, Precision.FAST_FP8)
-    native = ", ".join(dict.fromkeys(str(row.a_type) for row in rows))
-    reason = (
-        f"no instruction here multiplies {weight} by {tokens} with {precision.value}; they take "
-        f"{native}, and the narrower types that those hold"
-    )
-    for arithmetic in _candidates(weight, tokens, precision, _bf16_speedup(rows)):
+    """The best arithmetic that any of `instructions` can do, and those that can do it."""
+    accepts_short_sums = problem.precision in (Precision.DEFAULT, Precision.FAST_FP8)
+    too_deep: list[Instruction] = []
+    for arithmetic in _fastest_first(problem, instructions):
         typed = [
-            row
-            for row in rows
-            if (row.a_type, row.b_type) == (arithmetic.weight_type, arithmetic.token_type)
-            and (accepts_short_sums or not row.short_sums)
+            each
+            for each in instructions
+            if (each.a_type, each.b_type) == (arithmetic.a_type, arithmetic.b_type)
+            and (accepts_short_sums or not each.short_sums)
         ]
         # A scale applies to whole instructions.
-        fitting = [row for row in typed if roles.group_depth % row.k == 0]
-        if fitting:
-            return replace(
-                arithmetic, promoted_type=_promoted_type(roles, arithmetic, fitting[0])
-            ), fitting
-        if typed:
-            reason = f"the group size must be a multiple of {min(row.k for row in typed)}"
-    raise Unsupported(reason)
-
-
-def _promoted_type(roles: Roles, arithmetic: Arithmetic, row: Instruction) -> NumberType | None:
-    # AMD's sums are short only within an instruction, which promotion cannot mend.
-    short = row.short_sums and not row.builtin and roles.problem.precision is Precision.DEFAULT
-    # Parts would gain little if a long sum were cut short at each step. CDNA rounds it.
-    truncates = arithmetic.finest_grade and row.family != "mfma"
-    if short or truncates or roles.group_depth:
-        return F32
-    integers = roles.weight.type.integer and roles.tokens.type.integer
-    return S32 if integers and not row.c_type.integer else None
-
-
-def _bf16_speedup(rows: Sequence[Instruction]) -> float:
-    """Over f32 instructions, where there are any."""
-    bf16, f32 = (
-        max((row.rate for row in rows if row.a_type == each), default=0) for each in (BF16, F32)
+        if fitting := [each for each in typed if problem.a.group_size % each.k == 0]:
+            return arithmetic._replace(promotes=_promotes(problem, arithmetic, fitting[0])), fitting
+        too_deep = typed or too_deep
+    if too_deep:
+        multiple = min(each.k for each in too_deep)
+        raise Unsupported(f"the group size must be a multiple of {multiple}")
+    native = ", ".join(dict.fromkeys(each.a_type.name for each in instructions))
+    raise Unsupported(
+        f"no instruction here multiplies {problem.a.type.name} by {problem.b.type.name} with "
+        f"{problem.precision.value}; they take {native}, and the narrower types that those hold"
     )
-    return bf16 / f32 if f32 else 0
 
 
-def _candidates(
-    weight: NumberType, tokens: NumberType, precision: Precision, bf16_speedup: float
-) -> Iterator[Arithmetic]:
-    """The fastest first."""
-    wide_types = {each for each in (weight, tokens) if each.bits > 8}
+def _promotes(problem: Problem, arithmetic: Arithmetic, instruction: Instruction) -> bool:
+    # AMD's sums are short only within an instruction, which promotion cannot mend.
+    short = instruction.short_sums and not instruction.builtin
+    loses_bits = short and problem.precision is Precision.DEFAULT
+    # Most matrix units truncate at every addition, which would waste the lower parts. CDNA rounds.
+    wastes_parts = arithmetic.max_order > 0 and instruction.family != "mfma"
+    changes_kind = instruction.c_type.integer != problem.sum_type.integer
+    return loses_bits or wastes_parts or changes_kind or problem.a.scales is not None
+
+
+def _fastest_first(problem: Problem, instructions: Sequence[Instruction]) -> Iterator[Arithmetic]:
+    a, b, precision = problem.a.type, problem.b.type, problem.precision
+    wide_types = {each for each in (a, b) if each.bits > 8}
     if F64 in wide_types:
-        yield Arithmetic(weight, tokens)
+        yield Arithmetic(a, b)
         return
     if not wide_types:
-        yield Arithmetic(S8 if weight == S4 else weight, S8 if tokens == S4 else tokens)
+        yield Arithmetic(S8 if a == S4 else a, S8 if b == S4 else b)
         # Widening to f16 takes the fewest instructions. But there the smallest e5m2 values are
         # subnormal, and gfx90a would flush them.
-        if not {weight, tokens} & {E5M2, E5M2_FNUZ}:
+        if not {a, b} & {E5M2, E5M2_FNUZ}:
             yield Arithmetic(F16, F16)
     # bf16 and f16 each hold every value of every narrower type.
     if wide_types <= {BF16}:
@@ -110,26 +95,35 @@ def _candidates(
     if wide_types <= {F16} or (precision.allows_f16 and wide_types <= {F16, F32}):
         yield Arithmetic(F16, F16)
     if F32 in wide_types or len(wide_types) > 1:
-        in_parts = _in_bf16_parts(weight, tokens, precision)
+        in_parts = _in_bf16_parts(a, b, precision)
         if in_parts.products == 1:
             yield in_parts
         if precision.allows_tf32 or F32 not in wide_types:
             yield Arithmetic(TF32, TF32)
         # Parts cost a pass and smaller tiles, so their products must be much faster.
-        if 4 * in_parts.products <= bf16_speedup:
+        if 4 * in_parts.products <= _bf16_speedup(instructions):
             yield in_parts
         yield Arithmetic(F32, F32)
         yield in_parts
 
 
-def _in_bf16_parts(weight: NumberType, tokens: NumberType, precision: Precision) -> Arithmetic:
+def _bf16_speedup(instructions: Sequence[Instruction]) -> float:
+    """Over f32 instructions, or 0 where there are none."""
+
+    def best_rate(element: NumberType) -> float:
+        return max((each.rate for each in instructions if each.a_type == element), default=0)
+
+    return best_rate(BF16) / best_rate(F32) if best_rate(F32) else 0
+
+
+def _in_bf16_parts(a: NumberType, b: NumberType, precision: Precision) -> Arithmetic:
     wanted_bits = _SIGNIFICANT_BITS.get(precision, TF32.significant_bits)
 
     def parts(bits: int) -> int:
         return ceil_div(min(bits, wanted_bits), BF16.significant_bits)
 
-    weight_parts, token_parts = parts(weight.significant_bits), parts(tokens.significant_bits)
-    finest_grade = weight_parts + token_parts - 2
+    a_parts, b_parts = parts(a.significant_bits), parts(b.significant_bits)
+    max_order = a_parts + b_parts - 2
     if precision is not Precision.BF16_X9:
-        finest_grade = min(finest_grade, parts(wanted_bits) - 1)
-    return Arithmetic(BF16, BF16, weight_parts, token_parts, finest_grade)
+        max_order = min(max_order, parts(wanted_bits) - 1)
+    return Arithmetic(BF16, BF16, a_parts, b_parts, max_order)

@@ -1,90 +1,225 @@
-"""The planner's answer: a kernel to compile, how to launch it, and what must happen before."""
+"""What a kernel family gives the planner: a class whose instances are its candidates."""
 
-from collections.abc import Hashable
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, ClassVar, Self
 
-from jax_mma.isa.dtypes import NumberType
+from jax_mma.isa.dtypes import F32, NumberType
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
-from jax_mma.plan.launch import Launch
-from jax_mma.plan.problem import Layout, Operand, Problem, round_up
-from jax_mma.plan.tiling import Tiling
+from jax_mma.plan.arithmetic import Arithmetic
+from jax_mma.plan.launch import Launch, Parameter, Pointer
+from jax_mma.plan.problem import Layout, Operand, Problem, ceil_div
+
+# The members of a kernel's C++ struct Config. compiler/render.py says how each value is declared.
+Members = dict[str, Any]
+
+# Coordinates are signed 32-bit numbers, and to TMA a row of f32 blocks counts as four words.
+MAX_SIZE = 2**28
 
 
-class KernelConfig(Hashable, Protocol):
-    """Everything that is compiled into a kernel. Each kernel family has its own class."""
+@dataclass(frozen=True, kw_only=True)
+class Config(ABC):
+    """One way to run a problem on one family's kernel."""
 
-    @property
-    def instruction(self) -> Instruction: ...
-
-    @property
-    def step_depth(self) -> int: ...
-
-
-@dataclass(frozen=True)
-class Form:
-    """How an operand lies in memory when the kernel reads it.
-
-    Wherever that differs from how the caller passed it, XLA makes an extra pass over the operand.
-    """
-
-    type: NumberType
-    layout: Layout
-    extent: int  # padded
-    depth: int  # padded
-    parts: int = 1
+    family: ClassVar[str]
+    problem: Problem
+    target: Target
 
     @classmethod
-    def aligned(
-        cls, element: NumberType, layout: Layout, extent: int, depth: int, parts: int = 1
-    ) -> "Form":
-        """Kernels load 16 bytes at a time, so every line must be a multiple of that."""
-        if layout.blocked:
-            extent = round_up(extent, 8 if layout is Layout.SPARSE else 4)  # of 2 and of 12 bytes
-        elif layout is Layout.TRANSPOSED:
-            extent = round_up(extent, 128 // element.bits)
-        else:
-            depth = round_up(depth, 128 // element.bits)
-        return cls(element, layout, extent, depth, parts)
+    @abstractmethod
+    def candidates(
+        cls, problem: Problem, target: Target, instructions: Sequence[Instruction], *, pinned: bool
+    ) -> Iterator[tuple[float, Self]]:
+        """Legal configs that use one of `instructions`, each after the cost by which it ranks.
+
+        There are none if the family has nothing to do with the target or the instructions. It
+        raises Unsupported if it cannot take this problem. For a caller who has `pinned` something,
+        it also offers what it would never choose.
+        """
 
     @property
-    def pads_only_indices(self) -> bool:
-        """A sparse operand's blocks of values are aligned anyway, unless they have 6 bits."""
-        return self.layout is Layout.SPARSE and self.type.bits != 6
+    @abstractmethod
+    def a(self) -> Operand:
+        """A as the kernel reads it. Where the problem's A differs, XLA makes a copy."""
 
-    def value_extent(self, unpadded: int) -> int:
-        return unpadded if self.pads_only_indices else self.extent
+    @property
+    @abstractmethod
+    def b(self) -> Operand:
+        """B as the kernel reads it."""
 
-    def changes(self, operand: Operand, depth: int) -> list[str]:
-        changes = []
-        if self.parts > 1:
-            changes.append(f"split into {self.parts} {self.type} parts")
-        elif self.type != operand.type:
-            changes.append(f"converted to {self.type}")
-        if self.layout is not operand.layout:
-            changes.append("unpacked" if operand.layout.blocked else "transposed")
-        if self.extent != operand.extent:
-            copied = "its indices padded" if self.pads_only_indices else "padded"
-            changes.append(f"{copied} from {operand.extent} to {self.extent} along the free axis")
-        if self.depth != depth:
-            changes.append(f"padded from {depth} to {self.depth} along the contracted axis")
-        return changes
+    @property
+    @abstractmethod
+    def summary(self) -> dict[str, str]:
+        """The lines that `explain` prints."""
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """What tells this candidate from the others. A pin names some of these."""
+        return {"family": self.family, "swap_ab": self.problem.swap_ab}
+
+    @property
+    def kernel_problem(self) -> Problem:
+        """The kernel's share of the problem. XLA applies any epilogue that this lacks."""
+        return self.problem
+
+    @property
+    def partial_outputs(self) -> int:
+        """How many outputs the kernel writes, for XLA to add up."""
+        return 1
+
+    @property
+    def xla_is_faster_because(self) -> str | None:
+        return None
 
 
-@dataclass(frozen=True)
-class Plan:
-    """The launch names the buffers weight, indices, scales, tokens, term0... and result."""
+@dataclass(frozen=True, kw_only=True)
+class GpuConfig(Config):
+    """Each CTA computes tiles of tile_m by tile_n outputs, tile_k elements of K to a stage.
 
-    problem: Problem  # what the kernel computes
-    target: Target
-    config: KernelConfig
-    tiling: Tiling
-    weight_form: Form
-    token_form: Form
-    launch: Launch
-    summary: str
-    xla_is_faster_because: str | None = None
-    # If more than one, `problem` has no epilogue, and XLA adds up that many results and applies it.
-    partial_results: int = 1
-    pin: str | None = None  # the instruction that the caller named
+    A cluster computes cluster_m by cluster_n tiles at once, and K is divided among split_k CTAs.
+    Those three are launch arguments. Everything else is compiled in.
+    """
+
+    kernel: ClassVar[str]  # the C++ class template
+
+    arithmetic: Arithmetic
+    instruction: Instruction
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    cluster_m: int = 1
+    cluster_n: int = 1
+    split_k: int = 1
+
+    @property
+    @abstractmethod
+    def cycles(self) -> float:
+        """The cost model's time."""
+
+    @property
+    @abstractmethod
+    def includes(self) -> list[str]:
+        """The kernel's files in csrc/device."""
+
+    @abstractmethod
+    def members(self) -> Members:
+        """The family's own members of the C++ Config."""
+
+    @abstractmethod
+    def launch(self) -> Launch:
+        """It names the buffers a, metadata, scales, b, term0, term1 and so on, and output."""
+
+    @property
+    def instruction_options(self) -> dict[str, bool]:
+        """Where the instruction has several spellings, these pick one."""
+        return {}
+
+    @property
+    def iteration_k(self) -> int:
+        """How far one iteration of the main loop advances along K."""
+        return self.tile_k
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        names = ("tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "split_k")
+        return super().choices | {name: getattr(self, name) for name in names}
+
+    @property
+    def accumulator_type(self) -> NumberType:
+        return self.problem.sum_type if self.arithmetic.promotes else self.instruction.c_type
+
+    @property
+    def k_iterations(self) -> int:
+        return ceil_div(self.problem.k, self.iteration_k)
+
+    @property
+    def cluster_ctas(self) -> int:
+        return self.cluster_m * self.cluster_n * self.split_k
+
+    @property
+    def cluster_grid(self) -> tuple[int, int]:
+        """How many cluster tiles cover one output matrix, along M and along N."""
+        return (
+            ceil_div(self.problem.m, self.tile_m * self.cluster_m),
+            ceil_div(self.problem.n, self.tile_n * self.cluster_n),
+        )
+
+    @property
+    def cluster_tiles(self) -> int:
+        along_m, along_n = self.cluster_grid
+        return self.problem.batch_size * along_m * along_n
+
+    @property
+    def values_m(self) -> int:
+        """The rows of A's values, of which a sparse A's metadata may have more."""
+        return self.problem.m if self.a.pads_only_metadata else self.a.mn
+
+    def common_members(self) -> Members:
+        scales = self.a.scales
+        return {
+            "kTileM": self.tile_m,
+            "kTileN": self.tile_n,
+            "kTileK": self.tile_k,
+            "kPromotes": self.arithmetic.promotes,
+            "kMaxOrder": self.arithmetic.max_order,
+            "kGroupSize": self.a.group_size,
+            "ScaleElement": (scales.type if scales else F32).cpp,
+            "Accumulator": self.accumulator_type.cpp,
+        }
+
+    def common_parameters(self, raster_width: int) -> dict[str, Parameter]:
+        """The members that every kernel's Parameters has, in a row."""
+        problem = self.kernel_problem
+
+        def batch_map(strides: Sequence[int]) -> Parameter:
+            axes = reversed(list(zip(problem.batch, strides, strict=True)))
+            return {"axes": [{"extent": extent, "stride": stride} for extent, stride in axes]}
+
+        terms: list[Parameter] = [
+            {"data": Pointer(f"term{index}"), "batch": batch_map(term.batch_strides)}
+            for index, term in enumerate(problem.terms)
+        ]
+        unused_term: Parameter = {
+            "data": Pointer(None),
+            "batch": batch_map([0] * len(problem.batch)),
+        }
+        along_m, along_n = self.cluster_grid
+        return {
+            "scales": _scale_array(problem.a),
+            "terms": terms or [unused_term],  # C++ has no empty arrays.
+            "a_batch": batch_map(problem.a.batch_strides),
+            "b_batch": batch_map(problem.b.batch_strides),
+            "schedule": {
+                "m": problem.m,
+                "n": problem.n,
+                "k_iterations": self.k_iterations,
+                "cluster_m": self.cluster_m,
+                "cluster_n": self.cluster_n,
+                "split_k": self.split_k,
+                "cluster_tiles_m": along_m,
+                "cluster_tiles_n": along_n,
+                "cluster_tiles": self.cluster_tiles,
+                "raster_width": min(along_n, raster_width),
+            },
+        }
+
+
+def overlapped(*limits: float, exposed: float) -> float:
+    """The time of kinds of work that run together. A share of the lesser ones stays `exposed`."""
+    longest, *others = sorted(limits, reverse=True)
+    return longest + exposed * sum(others)
+
+
+def _scale_array(a: Operand) -> Parameter:
+    if a.scales is None:
+        return {"data": Pointer(None), "groups": 0, "group_stride": 0, "m_stride": 0}
+    groups = ceil_div(a.k, a.group_size)
+    k_major = a.scales.layout is Layout.K_MAJOR
+    return {
+        "data": Pointer("scales"),
+        "groups": groups,
+        "group_stride": 1 if k_major else a.mn,
+        "m_stride": groups if k_major else 1,
+    }

@@ -1,11 +1,10 @@
 """What the launcher needs to start a kernel, in terms that hold for any kernel."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jax_mma.plan.problem import Layout, Operand, Problem, ceil_div
-from jax_mma.plan.roles import Roles
-from jax_mma.plan.tiling import Sizes, Tiling
+from jax_mma.plan.problem import round_up
 
 
 class Pointer(NamedTuple):
@@ -25,63 +24,52 @@ class TensorMap(NamedTuple):
     swizzle_bytes: int = 0
 
 
-# The members of the kernel's parameter, in order. An int is a uint32_t, and a list is a struct.
-Argument = int | Pointer | TensorMap | list["Argument"]
+# A member of a kernel's Parameters. An int is a uint32_t, a dict a struct, and a list an array.
+Parameter = int | Pointer | TensorMap | dict[str, "Parameter"] | list["Parameter"]
+
+_SIZES = {int: 4, Pointer: 8, TensorMap: 128}
+_ALIGNMENTS = {int: 4, Pointer: 8, TensorMap: 64}
+
+
+class Field(NamedTuple):
+    path: str  # as C++ spells it, such as terms[0].data
+    offset: int
+    value: int | Pointer | TensorMap
 
 
 @dataclass(frozen=True)
 class Launch:
-    blocks: int
+    ctas: int
     threads: int
-    cluster_blocks: int
-    shared_bytes: int
-    arguments: list[Argument]
+    cluster_ctas: int
+    smem_bytes: int
+    parameters: dict[str, Parameter]
+
+    def layout(self) -> tuple[list[Field], int]:
+        """Where a C compiler puts each of the parameters, and their whole size."""
+        fields: list[Field] = []
+
+        def place(path: str, parameter: Parameter, free: int) -> int:
+            """Takes and returns the first free offset."""
+            alignment = _alignment(parameter)
+            free = round_up(free, alignment)
+            if not isinstance(parameter, dict | list):
+                fields.append(Field(path.removeprefix("."), free, parameter))
+                return free + _SIZES[type(parameter)]
+            for designator, member in _members(parameter):
+                free = place(path + designator, member, free)
+            return round_up(free, alignment)
+
+        return fields, place("", self.parameters, 0)
 
 
-def shared_arguments(roles: Roles) -> list[Argument]:
-    """What every kernel's parameter has in a row: scales, terms and the operands' BatchMaps."""
-    problem = roles.problem
-    terms: list[Argument] = [
-        [Pointer(f"term{index}"), _batch_map(problem, term.batch_strides)]
-        for index, term in enumerate(problem.terms)
-    ]
-    return [
-        _scale_array(roles.weight, problem.depth),
-        terms
-        or [
-            Pointer(None),
-            _batch_map(problem, (0,) * len(problem.batch)),
-        ],  # C++ has no empty arrays
-        _batch_map(problem, roles.weight.batch_strides),
-        _batch_map(problem, roles.tokens.batch_strides),
-    ]
+def _members(aggregate: dict[str, Parameter] | list[Parameter]) -> Iterator[tuple[str, Parameter]]:
+    if isinstance(aggregate, dict):
+        return ((f".{name}", member) for name, member in aggregate.items())
+    return ((f"[{index}]", member) for index, member in enumerate(aggregate))
 
 
-def schedule(sizes: Sizes, tiling: Tiling, step_depth: int, band: int) -> list[Argument]:
-    """The members of Schedule."""
-    row_patches, token_patches = sizes.patch_grid(tiling)
-    return [
-        sizes.rows,
-        sizes.tokens,
-        ceil_div(sizes.depth, step_depth),
-        tiling.cluster_rows,
-        tiling.cluster_tokens,
-        tiling.splits,
-        row_patches,
-        token_patches,
-        sizes.patches(tiling),
-        min(token_patches, band),
-    ]
-
-
-def _batch_map(problem: Problem, batch_strides: tuple[int, ...]) -> list[Argument]:
-    axes = zip(reversed(problem.batch), reversed(batch_strides), strict=True)
-    return [number for axis in axes for number in axis]
-
-
-def _scale_array(weight: Operand, depth: int) -> list[Argument]:
-    if weight.scales is None:
-        return [Pointer(None), 0, 0, 0]
-    groups = depth // weight.scales.group_depth
-    strides = (1, groups) if weight.scales.layout is Layout.DEPTH_MAJOR else (weight.extent, 1)
-    return [Pointer("scales"), groups, *strides]
+def _alignment(parameter: Parameter) -> int:
+    if isinstance(parameter, dict | list):
+        return max(_alignment(member) for _, member in _members(parameter))
+    return _ALIGNMENTS[type(parameter)]

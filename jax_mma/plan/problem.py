@@ -1,13 +1,14 @@
-"""A product as a kernel sees it: result[batch, i, j] = epilogue(sum of a[i, k] * b[j, k])."""
+"""One device's GEMM: output[batch, m, n] = epilogue(sum over k of A[m, k] * B[n, k])."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from math import prod
+from typing import Literal, NamedTuple, cast
 
-from jax_mma.isa.dtypes import F32, F64, S32, NumberType
-from jax_mma.plan.expression import Expression
+from jax_mma.isa.dtypes import NumberType
 
-INDEX_WORD_DEPTH = 16
+# One 16-bit word of a 2:4 operand's metadata covers this many elements along K.
+METADATA_WORD_K = 16
 
 
 class Unsupported(Exception):
@@ -15,10 +16,10 @@ class Unsupported(Exception):
 
 
 class Layout(Enum):
-    DEPTH_MAJOR = "[extent, depth]"
-    TRANSPOSED = "[depth, extent]"
-    SPARSE = "2:4 values and indices, in blocks along the depth"
-    PACKED = "6-bit values, in blocks along the depth"
+    K_MAJOR = "[m or n, k]"
+    MN_MAJOR = "[k, m or n]"
+    SPARSE = "2:4 values and metadata, in blocks along K"
+    PACKED = "6-bit values, in blocks along K"
 
     @property
     def blocked(self) -> bool:
@@ -48,64 +49,154 @@ class Precision(Enum):
         return self not in (Precision.BF16_X3, Precision.F32, Precision.BF16_X9, Precision.F64)
 
 
-@dataclass(frozen=True)
-class GroupScales:
+ValueType = Literal["float32", "float64", "int32", "bool"]
+
+
+class Step(NamedTuple):
+    """One operation of an epilogue, on the results of earlier steps.
+
+    `operation` is the name of a `jax.lax` primitive, "input" or "constant". `number` is an input's
+    position (the sum, then the terms), a constant's bits, or the exponent of "integer_pow".
+    """
+
+    operation: str
+    type: ValueType
+    arguments: tuple[int, ...] = ()
+    number: int = 0
+
+
+# An elementwise function as data, which can be hashed, rendered as C++ and replayed in JAX. The
+# first step is the sum, and the last is the result.
+Steps = tuple[Step, ...]
+
+
+def identity(type_name: str) -> Steps:
+    return (Step("input", cast(ValueType, type_name)),)
+
+
+class Term(NamedTuple):
+    """A contiguous array that the epilogue reads, broadcast against the output."""
+
     type: NumberType
-    group_depth: int
+    varies_along_m: bool
+    varies_along_n: bool
+    batch_strides: tuple[int, ...]
+
+
+class GroupScales(NamedTuple):
+    """One scale for each row of an operand and each `group_size` elements along K."""
+
+    type: NumberType
+    group_size: int
     layout: Layout
 
 
 @dataclass(frozen=True)
 class Operand:
+    """A stack of matrices in global memory."""
+
     type: NumberType
     layout: Layout
-    extent: int
-    batch_strides: tuple[int, ...]  # in matrices; 0 where the operand is broadcast
+    mn: int  # m for A, and n for B
+    k: int
+    batch_strides: tuple[int, ...] = (0,)  # in matrices; 0 where the operand is broadcast
     scales: GroupScales | None = None
+    parts: int = 1  # Each matrix is stored as the sum of this many bf16 matrices.
 
+    @property
+    def sparse(self) -> bool:
+        return self.layout is Layout.SPARSE
 
-@dataclass(frozen=True)
-class Term:
-    """A contiguous array that the epilogue reads, broadcast against the result."""
+    @property
+    def group_size(self) -> int:
+        """This is 0 without group scales."""
+        return self.scales.group_size if self.scales else 0
 
-    type: NumberType
-    varies_along_a: bool
-    varies_along_b: bool
-    batch_strides: tuple[int, ...]
+    @property
+    def block_k(self) -> int:
+        """How many elements along K one block of a sparse or packed operand stands for."""
+        return block_values(self.type.bits) * (2 if self.sparse else 1)
+
+    def aligned(self) -> "Operand":
+        """Pads the contiguous axis to a multiple of 16 bytes, which GPU kernels load at once."""
+        if self.layout is Layout.K_MAJOR:
+            return replace(self, k=round_up(self.k, 128 // self.type.bits))
+        # A row has 2 bytes in a line of metadata, and 12 bytes in a line of 6-bit blocks.
+        rows = {Layout.SPARSE: 8, Layout.PACKED: 4}.get(self.layout, 128 // self.type.bits)
+        return replace(self, mn=round_up(self.mn, rows))
+
+    @property
+    def pads_only_metadata(self) -> bool:
+        """A sparse operand's blocks of values are aligned anyway, unless they have 6 bits."""
+        return self.sparse and self.type.bits != 6
+
+    def nbytes(self, rows: int, k: int) -> int:
+        """The size of `rows` by `k` elements, with their metadata and without their scales."""
+        bits = self.type.bits / 2 + 1 if self.sparse else self.type.bits
+        return int(self.parts * rows * k * bits) // 8
 
 
 @dataclass(frozen=True)
 class Problem:
+    """A is the matrix instruction's first operand, the only one that can be sparse."""
+
     a: Operand
     b: Operand
-    depth: int
-    batch: tuple[int, ...]  # at least one axis
-    terms: tuple[Term, ...]
-    epilogue: Expression
-    result_type: NumberType
+    sum_type: NumberType
+    epilogue: Steps
+    output_type: NumberType
+    terms: tuple[Term, ...] = ()
+    batch: tuple[int, ...] = (1,)  # at least one axis
     precision: Precision = Precision.DEFAULT
+    output_m_major: bool = False  # whether the output is stored as [batch, n, m]
+    swap_ab: bool = False  # whether A is the caller's right operand
+
+    @property
+    def m(self) -> int:
+        return self.a.mn
+
+    @property
+    def n(self) -> int:
+        return self.b.mn
+
+    @property
+    def k(self) -> int:
+        return self.a.k
 
     @property
     def batch_size(self) -> int:
         return prod(self.batch)
 
-    @property
-    def sum_type(self) -> NumberType:
-        if self.a.type == F64:
-            return F64
-        exact = all(each.type.integer and not each.scales for each in (self.a, self.b))
-        return S32 if exact else F32
+    def matrices(self, operand: Operand) -> int:
+        """How many matrices the operand holds."""
+        axes = zip(self.batch, operand.batch_strides, strict=True)
+        return prod(size for size, stride in axes if stride)
 
-    def matrices(self, batch_strides: tuple[int, ...]) -> int:
-        """How many matrices an operand or term with these strides holds."""
-        return prod(size for size, stride in zip(self.batch, batch_strides, strict=True) if stride)
+    def swapped(self) -> "Problem":
+        """The transposed product, which writes the very same output."""
+        terms = tuple(
+            Term(element, varies_along_n, varies_along_m, strides)
+            for element, varies_along_m, varies_along_n, strides in self.terms
+        )
+        return replace(
+            self,
+            a=self.b,
+            b=self.a,
+            terms=terms,
+            output_m_major=not self.output_m_major,
+            swap_ab=not self.swap_ab,
+        )
+
+    def without_epilogue(self) -> "Problem":
+        steps = identity(self.sum_type.name)
+        return replace(self, terms=(), epilogue=steps, output_type=self.sum_type)
 
 
 def block_values(bits: int) -> int:
     """How many stored values of one row lie together in a sparse or packed operand.
 
     A block is the 16 bytes that wgmma reads from a row at once. Wider types keep the 16-bit count,
-    so that a block still has a whole index word, and 6-bit types keep the 8-bit one.
+    so that a block still has a whole metadata word, and 6-bit types keep the 8-bit one.
     """
     return 32 if bits <= 4 else 16 if bits <= 8 else 8
 

@@ -1,102 +1,216 @@
-"""The compile-time choices of csrc/device/sm90/kernel.cuh, and the resources that they need."""
+"""The family of Hopper's kernel, csrc/device/sm90: its candidates, their cost and their launch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from math import gcd
+from functools import cached_property
+from itertools import product
+from math import gcd, sqrt
+from typing import Self
 
-from jax_mma.isa.dtypes import NumberType
+from jax_mma.isa.dtypes import F32, NumberType
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.nvidia import WGMMA
-from jax_mma.plan.arithmetic import MOST_PROMOTED_DEPTH, Arithmetic
-from jax_mma.plan.problem import INDEX_WORD_DEPTH, Layout, ceil_div, round_up
-from jax_mma.plan.roles import Output
+from jax_mma.isa.target import Target
+from jax_mma.plan.arithmetic import MAX_INTERVAL_K, Arithmetic, choose_arithmetic
+from jax_mma.plan.config import MAX_SIZE, GpuConfig, Members, overlapped
+from jax_mma.plan.launch import Launch, Parameter, Pointer, TensorMap
+from jax_mma.plan.problem import (
+    METADATA_WORD_K,
+    Layout,
+    Operand,
+    Problem,
+    Unsupported,
+    block_values,
+    ceil_div,
+    round_up,
+)
 
-# Weight rows by tokens. Nothing else in a config depends on the sizes, so this list bounds the
-# binaries that all token counts on one weight can need.
+# Each is (tile_m, tile_n). Nothing else that is compiled in depends on the sizes, so this list
+# bounds the binaries that all token counts on one weight can need.
 TILES = (
+    (64, 64),
     (128, 8),
     (128, 16),
     (128, 32),
-    (64, 64),
     (128, 64),
     (128, 128),
-    (256, 128),
     (128, 192),
-    (256, 192),
     (128, 256),
+    (256, 128),
+    (256, 192),
 )
 
-SLICE_ROWS = 64
-SWIZZLE_BYTES = 128
-INDEX_PADDING_ROWS = 16
-
+_WGMMA_M = 64
 _WARPGROUP_THREADS = 128
-_TILE_ALIGNMENT = 1024
-_CORE_REGISTERS = 65536
-_CORE_SHARED_BYTES = 228 * 1024
-_RESERVED_SHARED_BYTES = 1024  # by the system, for each block
+_SM_REGISTERS = 65536
+_SM_SMEM_BYTES = 228 * 1024
+_RESERVED_SMEM_BYTES = 1024  # by the system, for each CTA
+_MAX_CLUSTER_CTAS = 8
+_SWIZZLE_BYTES = 128
+_TILE_ALIGNMENT = 8 * _SWIZZLE_BYTES
+_TMA_ALIGNMENT = 16
+
+_METADATA_PADDING_ROWS = 16  # They put successive lines of metadata into different banks.
 _STAGE_BARRIER_BYTES = 16
-_MOST_STAGES = 12
-_MOST_OUTPUT_BUFFERS = 4
-_MOST_BOX_SIDE = 256
-# For addresses, counters and a conversion's temporaries. The tests check that no config spills.
-_SPARE_REGISTERS = 24
+_MAX_STAGES = 12
+_MAX_OUTPUT_BUFFERS = 4
+_SPARE_REGISTERS = 24  # for addresses, counters and a conversion's temporaries
+
+_SMEM_TILES = {
+    Layout.K_MAJOR: "KMajorTile",
+    Layout.MN_MAJOR: "MnMajorTile",
+    Layout.SPARSE: "BlockedTile",
+    Layout.PACKED: "BlockedTile",
+}
+
+# The cost model has published figures for the H100 SXM, and estimates. None was fitted to this
+# kernel. Rates are in bytes a cycle for each SM, and times in cycles.
+_MEMORY_RATE = 13
+_L2_RATE = 40
+_INTAKE_RATE = 64
+_SMEM_RATE = 128
+_REMOTE_SMEM_RATE = 24
+_MEMORY_LATENCY = 1800  # of a copy while the memory is busy
+_INTERVAL_LATENCY = 130  # from an interval's first wgmma to the end of its wait
+_CLUSTER_BARRIER = 250
+_SHORTEST_WGMMA = 16
+_CONVERSION_CYCLES = 32  # to convert the A of one wgmma
+_OUTPUTS_PER_CYCLE = 12
 
 
-@dataclass(frozen=True)
-class Product:
-    """All of a config that follows from the problem and not from the tile."""
+@dataclass(frozen=True, kw_only=True)
+class Sm90Config(GpuConfig):
+    family = "sm90"
+    kernel = "Sm90Kernel"
 
-    weight_type: NumberType
-    weight_layout: Layout
-    token_layout: Layout
-    arithmetic: Arithmetic
-    scale_type: NumberType
-    group_depth: int  # 0 without group scales
-    output: Output
+    interval_k: int  # of the wgmmas between two waits
+    ctas_per_sm: int
 
-    @property
-    def sparse(self) -> bool:
-        return self.weight_layout is Layout.SPARSE
+    # Candidates
 
-    @property
-    def promotes(self) -> bool:
-        return self.arithmetic.promoted_type is not None
+    @classmethod
+    def candidates(
+        cls, problem: Problem, target: Target, instructions: Sequence[Instruction], *, pinned: bool
+    ) -> Iterator[tuple[float, Self]]:
+        instructions = [each for each in instructions if each.family == "wgmma"]
+        if not instructions:
+            return
+        if max(problem.m, problem.n, problem.k, problem.batch_size) > MAX_SIZE:
+            raise Unsupported(f"the kernel takes no size above {MAX_SIZE}")
+        matching = [each for each in instructions if each.sparse == problem.a.sparse]
+        if not matching:
+            raise Unsupported("a sparse operand needs the sparse form of wgmma")
+        arithmetic, _ = choose_arithmetic(problem, matching)
 
-    @property
-    def token_form(self) -> tuple[NumberType, Layout]:
-        return self.arithmetic.token_type, self.token_layout
+        best = (next(cls._of_tile(problem, target, arithmetic, *tile), None) for tile in TILES)
+        configs = [config for config in best if config]
+        allowed = [config for config in configs if config.instruction in matching]
+        if not allowed:
+            usable = ", ".join(dict.fromkeys(config.instruction.name for config in configs))
+            raise Unsupported(f"that instruction does not fit this product; these do: {usable}")
+        for config in allowed:
+            for clustered in config._in_clusters(pinned):
+                yield clustered.cycles, clustered
 
-    @property
-    def weight_in_registers(self) -> bool:
-        wgmma_cannot_read = self.weight_layout is Layout.TRANSPOSED and self.weight_type.bits != 16
-        return wgmma_cannot_read or self.weight_type != self.arithmetic.weight_type
+    @classmethod
+    def _of_tile(
+        cls, problem: Problem, target: Target, arithmetic: Arithmetic, tile_m: int, tile_n: int
+    ) -> Iterator[Self]:
+        """The configs of one tile that fit an SM, the most desirable first.
 
-    def instruction(self, tokens: int) -> Instruction:
-        return WGMMA[self.arithmetic.weight_type, self.arithmetic.token_type, tokens, self.sparse]
+        Narrow tiles wait for memory, not for the tensor cores. Two of them to an SM hide each
+        other's start and end, and let clusters of any size be resident together. Next come four
+        stages, and then deep stages and long intervals, which spend the least on barriers.
+        """
+        if _b_layout(problem, arithmetic) is Layout.MN_MAJOR and tile_n % 64:
+            return  # Such a B needs whole lines of 128 bytes.
+        instruction = WGMMA[arithmetic.a_type, arithmetic.b_type, tile_n, problem.a.sparse]
+        min_tile_k = 8 * _SWIZZLE_BYTES // arithmetic.b_type.bits
+        occupancies = [(2, 4), (2, 3)] if tile_n <= 64 else []
+        if tile_m > _WGMMA_M:
+            occupancies += [(1, 4), (1, 3), (1, 2)]
+        for (ctas_per_sm, min_stages), tile_k in product(occupancies, (256, 128, 64)):
+            config = cls(
+                problem=problem,
+                target=target,
+                arithmetic=arithmetic,
+                instruction=instruction,
+                tile_m=tile_m,
+                tile_n=tile_n,
+                tile_k=tile_k,
+                interval_k=tile_k,
+                ctas_per_sm=ctas_per_sm,
+            )
+            if tile_k >= min_tile_k and config.stages >= min_stages:
+                yield from config._with_intervals_that_fit()
 
+    def _with_intervals_that_fit(self) -> Iterator[Self]:
+        interval_k = self.tile_k
+        if self.arithmetic.promotes:
+            interval_k = gcd(interval_k, MAX_INTERVAL_K, self.problem.a.group_size)
+        # One wgmma between waits would leave the tensor cores idle, unless a group forces that.
+        min_interval_k = min(interval_k, 2 * self.instruction.k)
+        if self.arithmetic.products > 1:
+            min_interval_k = self.instruction.k
+        while interval_k >= min_interval_k:
+            config = replace(self, interval_k=interval_k)
+            if config._live_registers + _SPARE_REGISTERS <= config.consumer_registers:
+                yield config
+            interval_k //= 2
 
-@dataclass(frozen=True)
-class HopperConfig:
-    product: Product
-    rows: int
-    tokens: int
-    depth: int  # of a stage
-    round_depth: int  # of the products between two waits
-    blocks_per_core: int
+    def _in_clusters(self, pinned: bool) -> Iterator[Self]:
+        problem = self.problem
+        # Each CTA of a multicast pair loads half of a box's lines, in whole swizzle patterns.
+        can_share_b = self.tile_n >= 16
+        can_share_a = not problem.a.layout.blocked or self._a_blocks >= 2
+        along_m = (1, 2) if can_share_b and (pinned or problem.m > self.tile_m) else (1,)
+        along_n = (1, 2) if can_share_a and (pinned or problem.n > self.tile_n) else (1,)
+        for cluster_m, cluster_n in product(along_m, along_n):
+            unsplit = replace(self, cluster_m=cluster_m, cluster_n=cluster_n)
+            if unsplit.cluster_tiles > MAX_SIZE:
+                continue
+            yield unsplit
+            max_split_k = _MAX_CLUSTER_CTAS // unsplit.cluster_ctas if self._can_split else 1
+            if not pinned:
+                leaves_sms_idle = unsplit.cluster_tiles < 2 * unsplit.resident_clusters
+                max_split_k = min(max_split_k, problem.k // self.tile_k) if leaves_sms_idle else 1
+            for split_k in range(2, max_split_k + 1):
+                yield replace(unsplit, split_k=split_k)
+
+    # Operands
 
     @cached_property
-    def instruction(self) -> Instruction:
-        return self.product.instruction(self.tokens)
+    def a(self) -> Operand:
+        return self.problem.a.aligned()
+
+    @cached_property
+    def b(self) -> Operand:
+        arithmetic = self.arithmetic
+        layout = _b_layout(self.problem, arithmetic)
+        b = replace(self.problem.b, type=arithmetic.b_type, layout=layout, parts=arithmetic.b_parts)
+        return b.aligned()
 
     @property
-    def step_depth(self) -> int:
-        return self.depth
+    def a_in_registers(self) -> bool:
+        """Whether A passes through registers, to be converted or transposed on its way."""
+        a = self.problem.a
+        wgmma_cannot_read = a.layout is Layout.MN_MAJOR and a.type.bits != 16
+        return wgmma_cannot_read or a.type != self.arithmetic.a_type
+
+    @property
+    def _stored_tile_k(self) -> int:
+        return self.tile_k // 2 if self.instruction.sparse else self.tile_k
+
+    @property
+    def _a_blocks(self) -> int:
+        """How many blocks of a sparse or packed A one stage holds along K."""
+        return self.tile_k // self.problem.a.block_k
+
+    # Registers
 
     @property
     def consumers(self) -> int:
-        return min(2, self.rows // SLICE_ROWS)
+        return min(2, self.tile_m // _WGMMA_M)
 
     @property
     def threads(self) -> int:
@@ -104,132 +218,309 @@ class HopperConfig:
 
     @property
     def producer_registers(self) -> int:
-        return 40 if self.blocks_per_core == 1 else 32
+        return 40 if self.ctas_per_sm == 1 else 32
 
     @property
     def consumer_registers(self) -> int:
-        at_entry = _CORE_REGISTERS // (self.threads * self.blocks_per_core) // 8 * 8
+        at_entry = _SM_REGISTERS // (self.threads * self.ctas_per_sm) // 8 * 8
         pool = at_entry * (self.consumers + 1) - self.producer_registers
         return min(232, pool // self.consumers // 8 * 8)
 
     @property
-    def registers_needed(self) -> int:
-        product = self.product
-        slices = self.rows // SLICE_ROWS // self.consumers
-        sums = (slices + product.promotes) * self.tokens // 2
-        weight = ceil_div(self.round_depth, 64) if product.sparse else 0
-        if product.weight_in_registers:
-            weight += 4 * product.arithmetic.weight_parts * self.round_depth // self.instruction.k
-        weight += 8 * (product.arithmetic.weight_parts > 1)  # for what remains of a split value
-        if product.weight_in_registers and product.weight_layout is Layout.TRANSPOSED:
-            weight += 8 * (not product.promotes)  # for the words that are being transposed
-        for_each_row = sum(not by_token for _, _, by_token in product.output.terms)
-        if product.group_depth:
-            for_each_row += 2 + 2 * self.depth // self.round_depth  # a pointer, two steps of scales
-        weight_slices = 1 if product.promotes else slices
-        return sums + weight_slices * weight + 2 * slices * for_each_row + _SPARE_REGISTERS
+    def _live_registers(self) -> int:
+        """What a consumer's thread holds at once. Only the compiler knows if the rest fits too."""
+        a, promotes, parts = self.problem.a, self.arithmetic.promotes, self.arithmetic.a_parts
+        subtiles = self.tile_m // _WGMMA_M // self.consumers  # of one wgmma's rows each
+        accumulators = (subtiles + promotes) * self.tile_n // 2
+
+        fragments = ceil_div(self.interval_k, 64) if a.sparse else 0  # the metadata
+        if self.a_in_registers:
+            fragments += 4 * parts * self.interval_k // self.instruction.k
+        if parts > 1:
+            fragments += 8  # for what remains of a value that is being split
+        if self.a_in_registers and a.layout is Layout.MN_MAJOR and not promotes:
+            fragments += 8  # for the words that are being transposed
+        if not promotes:
+            fragments *= subtiles  # Only subtiles that promote take turns.
+
+        for_each_row = sum(not term.varies_along_n for term in self.problem.terms)
+        if a.scales:
+            # A row has a pointer, and the scales of this stage and of the next.
+            for_each_row += 2 + 2 * self.tile_k // self.interval_k
+        return accumulators + fragments + 2 * subtiles * for_each_row
+
+    # Shared memory holds the stages, their barriers, and each consumer's output buffers.
+
+    @cached_property
+    def _tile_bytes(self) -> tuple[int, int, int]:
+        """What one stage holds of A, of A's metadata, and of B."""
+        a_bits = self.tile_m * self._stored_tile_k * self.problem.a.type.bits
+        b_bits = self.arithmetic.b_parts * self.tile_n * self.tile_k * self.arithmetic.b_type.bits
+        words = (self.tile_m + _METADATA_PADDING_ROWS) * self.tile_k // METADATA_WORD_K
+        return a_bits // 8, 2 * words if self.instruction.sparse else 0, b_bits // 8
+
+    @cached_property
+    def _stage_bytes(self) -> int:
+        return sum(round_up(each, _TILE_ALIGNMENT) for each in self._tile_bytes)
 
     @property
-    def stored_weight_depth(self) -> int:
-        return self.depth // 2 if self.product.sparse else self.depth
-
-    @cached_property
-    def weight_bytes(self) -> int:
-        return self.rows * self.stored_weight_depth * self.product.weight_type.bits // 8
-
-    @cached_property
-    def index_bytes(self) -> int:
-        words = (self.rows + INDEX_PADDING_ROWS) * self.depth // INDEX_WORD_DEPTH
-        return 2 * words if self.product.sparse else 0
-
-    @cached_property
-    def token_bytes(self) -> int:
-        arithmetic = self.product.arithmetic
-        return arithmetic.token_parts * self.tokens * self.depth * arithmetic.token_type.bits // 8
-
-    @cached_property
-    def stage_bytes(self) -> int:
-        parts = (self.weight_bytes, self.token_bytes, self.index_bytes)
-        return sum(round_up(part, _TILE_ALIGNMENT) for part in parts)
+    def _chunk_n(self) -> int:
+        """The width of what leaves an output buffer at once."""
+        return min(self.tile_n, 16 if self.problem.output_type.bits == 32 else 32)
 
     @property
-    def chunk_tokens(self) -> int:
-        return min(self.tokens, 16 if self.product.output.type.bits == 32 else 32)
+    def _output_buffer_bytes(self) -> int:
+        chunk = _WGMMA_M * self._chunk_n * self.problem.output_type.bits // 8
+        return self.consumers * round_up(chunk, _TILE_ALIGNMENT)
+
+    @property
+    def _smem_budget(self) -> int:
+        return _SM_SMEM_BYTES // self.ctas_per_sm - _RESERVED_SMEM_BYTES
 
     @cached_property
     def stages(self) -> int:
-        room = self._shared_budget - 2 * self._bytes_per_output_buffer
-        return min(_MOST_STAGES, room // (self.stage_bytes + _STAGE_BARRIER_BYTES))
+        room = self._smem_budget - 2 * self._output_buffer_bytes
+        return min(_MAX_STAGES, room // (self._stage_bytes + _STAGE_BARRIER_BYTES))
 
     @property
-    def output_buffers(self) -> int:
-        room = self._shared_budget - self._ring_bytes
-        return min(_MOST_OUTPUT_BUFFERS, room // self._bytes_per_output_buffer)
+    def _pipeline_bytes(self) -> int:
+        return self.stages * (self._stage_bytes + _STAGE_BARRIER_BYTES)
 
     @property
-    def shared_bytes(self) -> int:
-        return self._ring_bytes + self.output_buffers * self._bytes_per_output_buffer
-
-    @cached_property
-    def can_split(self) -> bool:
-        """Whether the ring has room for a tile of partial sums."""
-        return 4 * self.rows * self.tokens <= self.stages * self.stage_bytes
+    def _output_buffers(self) -> int:
+        room = self._smem_budget - self._pipeline_bytes
+        return min(_MAX_OUTPUT_BUFFERS, room // self._output_buffer_bytes)
 
     @property
-    def _shared_budget(self) -> int:
-        return _CORE_SHARED_BYTES // self.blocks_per_core - _RESERVED_SHARED_BYTES
+    def smem_bytes(self) -> int:
+        return self._pipeline_bytes + self._output_buffers * self._output_buffer_bytes
 
     @property
-    def _ring_bytes(self) -> int:
-        return self.stages * (self.stage_bytes + _STAGE_BARRIER_BYTES)
+    def _can_split(self) -> bool:
+        """Whether the stages have room for a tile of accumulators."""
+        return 4 * self.tile_m * self.tile_n <= self.stages * self._stage_bytes
+
+    # Cost
 
     @property
-    def _bytes_per_output_buffer(self) -> int:
-        chunk = SLICE_ROWS * self.chunk_tokens * self.product.output.type.bits // 8
-        return self.consumers * round_up(chunk, _TILE_ALIGNMENT)
+    def resident_clusters(self) -> int:
+        # A cluster stays within one GPC, and those differ in size from chip to chip.
+        sms = self.target.cores if self.cluster_ctas <= 2 else self.target.cores * 10 // 11
+        return max(1, sms * self.ctas_per_sm // self.cluster_ctas)
+
+    @property
+    def _stage_cycles(self) -> float:
+        """How long one stage occupies an SM: the busiest of tensor cores, smem and ALUs."""
+        arithmetic = self.arithmetic
+        a_bytes, metadata_bytes, _ = self._tile_bytes
+        a_fragments = self.tile_m // _WGMMA_M * self.tile_k // self.instruction.k
+        wgmmas = a_fragments * arithmetic.products
+        tensor = wgmmas * max(self.tile_n / 2, _SHORTEST_WGMMA)
+
+        a_reads = a_bytes * (1 if self.a_in_registers else arithmetic.products) + metadata_bytes
+        b_reads = wgmmas * self.tile_n * (64 if self.instruction.sparse else 32)
+        # Fills are charged to the same port as reads, which is the cautious reading of the chip.
+        smem = (a_reads + b_reads + self._stage_bytes) / _SMEM_RATE
+
+        alu = 0.0
+        if self.a_in_registers:
+            alu += a_fragments * arithmetic.a_parts * _CONVERSION_CYCLES
+        if arithmetic.promotes:
+            alu += self.tile_k // self.interval_k * self.tile_m * self.tile_n / 128
+        return max(tensor, smem, alu, self._stage_bytes / _INTAKE_RATE)
+
+    @property
+    def cycles(self) -> float:
+        problem, sms = self.problem, self.target.cores
+        iterations = ceil_div(self.k_iterations, self.split_k)
+        ctas = self.cluster_tiles * self.cluster_ctas
+        waves = ceil_div(self.cluster_tiles, self.resident_clusters)
+
+        # One CTA alone is held back by latencies, and a full SM by throughput.
+        stage = self._stage_cycles
+        waits = self.tile_k // self.interval_k * _INTERVAL_LATENCY
+        lone_stage = max(stage, _MEMORY_LATENCY / (self.stages - 1), waits)
+        compute = iterations * max(waves * lone_stage, ceil_div(ctas, sms) * stage)
+
+        values_bytes, metadata_bytes, b_bytes = self._tile_bytes
+        a_bytes = values_bytes + metadata_bytes
+        a_tiles, b_tiles = problem.m / self.tile_m, problem.n / self.tile_n
+        cta_bytes = a_bytes * min(1, a_tiles) / self.cluster_n
+        cta_bytes += b_bytes * min(1, b_tiles) / self.cluster_m
+        l2 = ctas * iterations * cta_bytes / (_L2_RATE * sms)
+
+        iteration_bytes = problem.matrices(problem.a) * a_tiles * a_bytes
+        iteration_bytes += problem.matrices(problem.b) * b_tiles * b_bytes
+        memory = self.k_iterations * iteration_bytes / (_MEMORY_RATE * sms)
+
+        outputs = self.tile_m * min(self.tile_n, problem.n)
+        epilogue = outputs / _OUTPUTS_PER_CYCLE / self.split_k
+        if self.split_k > 1:
+            epilogue += _CLUSTER_BARRIER + 4 * outputs * (1 / _SMEM_RATE + 1 / _REMOTE_SMEM_RATE)
+        fixed = 2 * _CLUSTER_BARRIER if self.cluster_ctas > 1 else 0
+        return overlapped(compute, l2, memory, exposed=1 / 8) + waves * epilogue + fixed
+
+    @property
+    def xla_is_faster_because(self) -> str | None:
+        problem = self.problem
+        plain_f32 = all(
+            operand.type == F32 and not operand.layout.blocked and not operand.scales
+            for operand in (problem.a, problem.b)
+        )
+        if plain_f32 and problem.precision.allows_tf32 and self.arithmetic.products > 1:
+            return "one tf32 product takes less tensor-core time than the kernel's three in bf16"
+        return None
+
+    # Source
+
+    @property
+    def includes(self) -> list[str]:
+        return ["sm90/kernel.cuh"]
+
+    @property
+    def instruction_options(self) -> dict[str, bool]:
+        return {
+            "a_in_registers": self.a_in_registers,
+            "a_transposed": self.a.layout is Layout.MN_MAJOR,
+            "b_transposed": self.b.layout is Layout.MN_MAJOR,
+        }
+
+    def members(self) -> Members:
+        a, b = self.a, self.b
+        members: Members = {
+            "kIntervalK": self.interval_k,
+            "kStages": self.stages,
+            "kOutputBuffers": self._output_buffers,
+            "kCanSplit": self._can_split,
+            "kConsumers": self.consumers,
+            "kCtasPerSm": self.ctas_per_sm,
+            "kProducerRegisters": self.producer_registers,
+            "kConsumerRegisters": self.consumer_registers,
+            "kAInRegisters": self.a_in_registers,
+            "kAParts": self.arithmetic.a_parts,
+            "kBParts": self.arithmetic.b_parts,
+            "ATile": f"{_SMEM_TILES[a.layout]}<{a.type.cpp}, kTileM, {self._stored_tile_k}>",
+            "BTile": f"{_SMEM_TILES[b.layout]}<{b.type.cpp}, kTileN, kTileK>",
+        }
+        # The kernel asserts that these are the boxes that it expects.
+        for name, tensor in self._tensor_maps().items():
+            members[f"k{name}BoxBytes"] = tensor.box_columns * tensor.element_bytes
+            members[f"k{name}BoxLines"] = tensor.box_lines
+        return members
+
+    # Launch
+
+    @property
+    def _ctas(self) -> int:
+        # Split accumulators overwrite the stages, so such a cluster cannot go on to another tile.
+        if self.split_k > 1:
+            return self.cluster_tiles * self.cluster_ctas
+        return min(self.cluster_tiles, self.resident_clusters) * self.cluster_ctas
+
+    @property
+    def summary(self) -> dict[str, str]:
+        return {
+            "instruction": self.instruction.name,
+            "tile": f"{self.tile_m} weight rows x {self.tile_n} tokens x {self.tile_k} deep, "
+            f"{self.stages} stages, clusters of {self.cluster_m} x {self.cluster_n} tiles, "
+            f"split-K of {self.split_k}, {self._ctas} CTAs",
+        }
+
+    def launch(self) -> Launch:
+        problem = self.problem
+        a, metadata, b, output = self._tensor_maps().values()
+        line_columns = (output.columns, output.box_columns)
+        aligned = all(each * output.element_bytes % _TMA_ALIGNMENT == 0 for each in line_columns)
+
+        # At this width, a wave of clusters reads as many bytes of B as of A.
+        a_bytes, metadata_bytes, b_bytes = self._tile_bytes
+        ratio = (a_bytes + metadata_bytes) * self.cluster_m / (b_bytes * self.cluster_n)
+        raster_width = max(1, round(sqrt(self.resident_clusters * ratio)))
+
+        a_is_broadcast = problem.matrices(problem.a) < problem.batch_size
+        parameters: dict[str, Parameter] = {
+            "a_map": a._replace(box_lines=a.box_lines // self.cluster_n),
+            "metadata_map": metadata,
+            "b_map": b._replace(box_lines=b.box_lines // self.cluster_m),
+            # Where TMA cannot store the output, the kernel's threads do.
+            "output_map": output if aligned else TensorMap(None),
+            "output": {"data": Pointer("output"), "aligned": int(aligned)},
+            **self.common_parameters(raster_width),
+            "a_is_read_once": int(self.cluster_grid[1] == 1 and not a_is_broadcast),
+        }
+        return Launch(self._ctas, self.threads, self.cluster_ctas, self.smem_bytes, parameters)
+
+    def _tensor_maps(self) -> dict[str, TensorMap]:
+        """These have whole boxes, of which each CTA of a multicast pair loads half."""
+        a, problem = self.a, self.problem
+        output_shape, chunk = (problem.m, problem.n), (_WGMMA_M, self._chunk_n)
+        if not problem.output_m_major:
+            output_shape, chunk = output_shape[::-1], chunk[::-1]
+        return {
+            "A": self._blocked_map() if a.layout.blocked else self._dense_map("a", a, self.tile_m),
+            "Metadata": self._metadata_map() if a.sparse else TensorMap(None),
+            "B": self._dense_map("b", self.b, self.tile_n),
+            "Output": _swizzled_map(
+                "output", problem.output_type, problem.batch_size, output_shape, chunk
+            ),
+        }
+
+    def _dense_map(self, buffer: str, operand: Operand, tile_mn: int) -> TensorMap:
+        shape, tile = (operand.k, operand.mn), (self.tile_k, tile_mn)
+        if operand.layout is Layout.MN_MAJOR:
+            shape, tile = shape[::-1], tile[::-1]
+        matrices = self.problem.matrices(operand) * operand.parts
+        return _swizzled_map(buffer, operand.type, matrices, shape, tile)
+
+    def _blocked_map(self) -> TensorMap:
+        """A line holds one block of every row. It counts 8-byte words, to fit many in a box."""
+        a, word_bytes = self.a, 8
+        block_bytes = block_values(a.type.bits) * a.type.bits // 8
+        box_rows = min(self.tile_m, 64 if block_bytes > 16 else 128)
+        return TensorMap(
+            "a",
+            word_bytes,
+            columns=self.values_m * block_bytes // word_bytes,
+            lines=ceil_div(a.k, a.block_k),
+            matrices=self.problem.matrices(a),
+            box_columns=box_rows * block_bytes // word_bytes,
+            box_lines=self._a_blocks,
+        )
+
+    def _metadata_map(self) -> TensorMap:
+        """It counts pairs of words, to fit a tile's rows into one side of a box."""
+        a = self.a
+        return TensorMap(
+            "metadata",
+            element_bytes=4,
+            columns=a.mn // 2,
+            lines=round_up(a.k, a.block_k) // METADATA_WORD_K,
+            matrices=self.problem.matrices(a),
+            box_columns=(self.tile_m + _METADATA_PADDING_ROWS) // 2,
+            box_lines=self.tile_k // METADATA_WORD_K,
+        )
 
 
-@lru_cache(maxsize=1024)
-def configs_for(product: Product) -> tuple[HopperConfig, ...]:
-    """The best config of each tile that the product fits."""
-    tiles: tuple[tuple[int, int], ...] = TILES
-    if product.token_layout is Layout.TRANSPOSED:
-        tiles = tuple((rows, tokens) for rows, tokens in TILES if tokens % 64 == 0)  # whole panels
-    if product.sparse and product.arithmetic.token_type.bits == 8:
-        tiles = tuple(tile for tile in tiles if tile != (256, 192))  # it would spill one register
-    best = (next(_legal_configs(product, rows, tokens), None) for rows, tokens in tiles)
-    return tuple(config for config in best if config)
+def _b_layout(problem: Problem, arithmetic: Arithmetic) -> Layout:
+    wgmma_can_transpose = arithmetic.b_type.bits == 16
+    stays_mn_major = problem.b.layout is Layout.MN_MAJOR and wgmma_can_transpose
+    return Layout.MN_MAJOR if stays_mn_major else Layout.K_MAJOR
 
 
-def _legal_configs(product: Product, rows: int, tokens: int) -> Iterator[HopperConfig]:
-    """The most desirable first.
-
-    Narrow tiles wait for memory, not for the tensor cores. Two of them to a core hide each other's
-    start and end, and let clusters of any size be resident together. Next come four stages, and
-    then deep stages and long rounds, which spend the least on barriers.
-    """
-    least_depth = 8 * SWIZZLE_BYTES // product.arithmetic.token_type.bits
-    depths = [depth for depth in (256, 128, 64) if least_depth <= depth <= _MOST_BOX_SIDE]
-    preferences = [(2, 4), (2, 3)] if tokens <= 64 else []
-    preferences += [(1, 4), (1, 3), (1, 2)] if rows > SLICE_ROWS else []
-    for blocks_per_core, least_stages in preferences:
-        for depth in depths:
-            config = HopperConfig(product, rows, tokens, depth, depth, blocks_per_core)
-            if config.stages >= least_stages:
-                yield from _with_rounds_that_fit(config)
-
-
-def _with_rounds_that_fit(config: HopperConfig) -> Iterator[HopperConfig]:
-    product = config.product
-    round_depth = config.depth
-    if product.promotes:
-        round_depth = gcd(round_depth, MOST_PROMOTED_DEPTH, product.group_depth)
-    # One instruction between waits would leave the tensor cores idle, unless a group forces that.
-    least_round_depth = min(round_depth, 2 * config.instruction.k)
-    if product.arithmetic.products > 1:
-        least_round_depth = config.instruction.k
-    while round_depth >= least_round_depth:
-        candidate = replace(config, round_depth=round_depth)
-        if candidate.registers_needed <= candidate.consumer_registers:
-            yield candidate
-        round_depth //= 2
+def _swizzled_map(
+    buffer: str, element: NumberType, matrices: int, shape: tuple[int, int], tile: tuple[int, int]
+) -> TensorMap:
+    """The map behind SwizzledPanels. `shape` and `tile` each give columns, and then lines."""
+    (columns, lines), (tile_columns, tile_lines) = shape, tile
+    element_bytes = ceil_div(element.bits, 8)
+    line_bytes = min(tile_columns * element.bits // 8, _SWIZZLE_BYTES)
+    return TensorMap(
+        buffer,
+        element_bytes,
+        columns * element.bits // 8 // element_bytes,
+        lines,
+        matrices,
+        box_columns=line_bytes // element_bytes,
+        box_lines=tile_lines,
+        swizzle_bytes=line_bytes if line_bytes > _TMA_ALIGNMENT else 0,
+    )

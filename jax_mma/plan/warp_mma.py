@@ -1,250 +1,590 @@
-"""The compile-time choices of csrc/device/warp_mma/kernel.cuh, and their shared memory."""
+"""The family of csrc/device/warp_mma, which takes any warp-level instruction of either vendor."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import product
 from math import gcd, prod
+from typing import Any, NamedTuple, Self
 
-from jax_mma.isa.dtypes import NumberType
+from jax_mma.isa.dtypes import F16, NumberType
 from jax_mma.isa.instruction import Instruction
-from jax_mma.isa.target import TARGETS, Target
+from jax_mma.isa.target import Target
 from jax_mma.isa.tile import can_repeat, warp_tile
-from jax_mma.plan.arithmetic import MOST_PROMOTED_DEPTH, Arithmetic
-from jax_mma.plan.problem import INDEX_WORD_DEPTH, Layout, block_values, ceil_div, round_up
-from jax_mma.plan.roles import Output
+from jax_mma.plan.arithmetic import MAX_INTERVAL_K, Arithmetic, choose_arithmetic
+from jax_mma.plan.config import MAX_SIZE, GpuConfig, Members, overlapped
+from jax_mma.plan.launch import Launch, Parameter, Pointer
+from jax_mma.plan.problem import (
+    METADATA_WORD_K,
+    Layout,
+    Operand,
+    Precision,
+    Problem,
+    Unsupported,
+    ceil_div,
+    round_up,
+)
+
+# Each (tile_m, tile_n) has the grids of warps that could share it, the preferred one first.
+TILES = {
+    (64, 64): ((2, 2), (1, 1), (2, 4)),
+    (128, 8): ((4, 1),),
+    (128, 16): ((4, 1), (8, 1)),
+    (128, 32): ((4, 1), (8, 1)),
+    (128, 64): ((2, 2), (4, 2), (2, 1)),
+    (128, 128): ((2, 2), (4, 2)),
+    (128, 256): ((2, 2), (2, 4)),
+    (256, 64): ((4, 1),),
+    (256, 128): ((2, 2), (4, 2)),
+    (256, 256): ((2, 2), (4, 2)),
+}
+
+_CONFIGS_PER_TILE = 3  # The first is wanted, and the others stand by in case it spills.
+_SPLITS = (2, 3, 4, 6, 8, 12, 16)
+_RASTER_WIDTH = 8
+_MAX_LINE_BYTES = 2**23  # Offsets within two stages have 32 bits, and those have up to 512 lines.
+_MAX_CTAS = 2**23  # HIP counts a grid's threads in 32 bits.
+_SPARE_REGISTERS = 40  # for addresses, counters and a conversion's temporaries
+
+# The cost model is coarse, and none of it is fitted. Rates are in bytes a cycle for each SM, and
+# times in cycles.
+_MEMORY_RATE = 10
+_L2_RATE = 32
+_SMEM_RATE = 128
+_MEMORY_LATENCY = 1200
+_SECOND_KERNEL = 6000  # to launch the one that adds up the splits
+_MATRIX_UNITS = 4  # of an SM
+_VECTOR_LANES = 64
+_PRODUCTS_PER_CYCLE = 256  # of 16-bit values in one unit, where the catalog has no cycle count
 
 
-@dataclass(frozen=True)
-class Source:
-    """An operand in global memory, and what it becomes in shared memory."""
+class _Staging(NamedTuple):
+    """An operand on its way from global memory to smem, where it has `parts` of type `element`."""
 
-    stored: NumberType
-    layout: Layout
+    stored: Operand
     element: NumberType
     parts: int
 
     @property
-    def piece(self) -> tuple[int, int]:
-        """The positions and the depth of the smallest part that can be read on its own."""
-        if self.layout.blocked:
-            return 1, block_values(self.stored.bits) * (2 if self.layout is Layout.SPARSE else 1)
-        if self.layout is Layout.TRANSPOSED:
-            # Loads of 4 bytes, or of 4 narrower values, and stores of 8 bytes.
-            return min(ceil_div(32, self.stored.bits), 4), max(64 // self.element.bits, 2)
-        return 1, 128 // self.stored.bits
-
-    @property
     def converts(self) -> bool:
-        return self.stored != self.element.stored
+        return self.stored.type != self.element.stored
 
     @property
-    def stored_parts(self) -> int:
-        return 1 if self.converts else self.parts
-
-    @property
-    def is_ready(self) -> bool:
-        """Whether a plain copy serves. Fragments of wide types can be read transposed."""
-        readable = self.layout is not Layout.TRANSPOSED or self.stored.bits >= 16
+    def is_plain_copy(self) -> bool:
+        """Fragments of types of 16 bits or more can be read from smem transposed."""
+        readable = self.stored.layout is not Layout.MN_MAJOR or self.stored.type.bits >= 16
         return readable and not self.converts and self.parts == 1
 
-    def stored_bytes(self, extent: int, depth: int) -> int:
-        bits = self.stored.bits / 2 + 1 if self.layout is Layout.SPARSE else self.stored.bits
-        return int(self.stored_parts * extent * depth * bits) // 8
-
-
-@dataclass(frozen=True)
-class Product:
-    """All of a config that follows from the problem and not from the tile."""
-
-    target_name: str
-    instruction: Instruction
-    weight: Source
-    tokens: Source
-    arithmetic: Arithmetic
-    scale_type: NumberType
-    group_depth: int
-    output: Output
-
     @property
-    def target(self) -> Target:
-        return TARGETS[self.target_name]
-
-    @property
-    def token_form(self) -> tuple[NumberType, Layout]:
-        return self.tokens.stored, self.tokens.layout
-
-    @property
-    def expands(self) -> bool:
-        return self.weight.layout is Layout.SPARSE and not self.instruction.sparse
-
-    @cached_property
-    def copies_asynchronously(self) -> bool:
-        sources = (self.weight, self.tokens)
-        wmma_transposes = self.instruction.family == "wmma" and any(
-            each.layout is Layout.TRANSPOSED for each in sources
-        )
-        plain = all(each.is_ready for each in sources) and not (self.expands or self.group_depth)
-        return self.target.is_nvidia_from(80) and plain and not wmma_transposes
-
-    @cached_property
-    def fragment_shape(self) -> tuple[int, int]:
-        if self.instruction.family == "wmma":
-            return self.instruction.m, self.instruction.n
-        tile = warp_tile(self.instruction)
-        return tile.m, tile.n
-
-    @property
-    def sum_type(self) -> NumberType:
-        return self.arithmetic.promoted_type or self.instruction.c_type
+    def smallest_thread_tile(self) -> tuple[int, int]:
+        """The rows, and the elements along K, of the least that can be read on its own."""
+        stored = self.stored
+        if stored.layout.blocked:
+            return 1, stored.block_k
+        if stored.layout is Layout.K_MAJOR:
+            return 1, 128 // stored.type.bits
+        # This makes loads of 4 bytes, or of 4 narrower values, and stores of 8 bytes.
+        return min(ceil_div(32, stored.type.bits), 4), max(64 // self.element.bits, 2)
 
 
-@dataclass(frozen=True)
-class SharedTile:
-    """The arguments of its namesake in csrc/device/warp_mma/stage.cuh."""
+@dataclass(frozen=True, kw_only=True)
+class WarpMmaConfig(GpuConfig):
+    family = "warp_mma"
+    kernel = "WarpMmaKernel"
 
-    element: NumberType
-    extent: int
-    depth: int
-    transposed: bool
-    padding: int
-
-    @property
-    def bytes(self) -> int:
-        lines, columns = (self.depth, self.extent) if self.transposed else (self.extent, self.depth)
-        return lines * (columns * self.element.bits // 8 + self.padding)
-
-
-@dataclass(frozen=True)
-class TiledConfig:
-    product: Product
-    rows: int
-    tokens: int
-    depth: int
-    row_warps: int
-    token_warps: int
+    warps_m: int
+    warps_n: int
     stages: int
 
+    # Candidates
+
+    @classmethod
+    def candidates(
+        cls, problem: Problem, target: Target, instructions: Sequence[Instruction], *, pinned: bool
+    ) -> Iterator[tuple[float, Self]]:
+        instructions = [each for each in instructions if each.family != "wgmma"]
+        if not instructions:
+            return
+        arithmetic, instruction = _best_instruction(problem, instructions)
+        untiled = cls(
+            problem=problem,
+            target=target,
+            arithmetic=arithmetic,
+            instruction=instruction,
+            **dict.fromkeys(("tile_m", "tile_n", "tile_k", "warps_m", "warps_n", "stages"), 0),
+        )
+        sizes = (problem.m, problem.n, problem.k, problem.batch_size)
+        line_bytes = max(_line_bytes(untiled.a), _line_bytes(untiled.b))
+        if max(sizes) > MAX_SIZE or line_bytes >= _MAX_LINE_BYTES:
+            raise Unsupported(
+                f"the kernel takes no contiguous axis of {_MAX_LINE_BYTES} bytes, and no size "
+                f"above {MAX_SIZE}"
+            )
+        for tile in TILES:
+            configs = untiled._of_tile(*tile)
+            for split_k in (1, *_SPLITS):
+                # A config that stands by never ranks above the one for which it stands by.
+                cost = 0.0
+                for config in configs:
+                    if config._can_split(split_k, pinned):
+                        split = replace(config, split_k=split_k)
+                        cost = max(cost, split.cycles)
+                        yield cost, split
+
+    def _of_tile(self, tile_m: int, tile_n: int) -> list[Self]:
+        """The most desirable first: few warps with large shares, and then deep stages."""
+        b_bits = self.staged_b.element.bits
+        (a_rows, a_k), (_, b_k) = (each.smallest_thread_tile for each in self._stagings)
+        # Lines under 64 bytes would waste half of each cache line, and spend too much on barriers.
+        min_tile_k = max(self.instruction.k, 512 // b_bits, a_k, b_k)
+        # A narrow tile waits for memory, so it keeps more in flight and leaves room for a second.
+        narrow = tile_n <= 32
+        longest_line_k = 8 * (256 if narrow else 128) // b_bits
+        whole_smem = self.target.shared_bytes
+        budgets = (whole_smem // 2, whole_smem) if narrow else (whole_smem,)
+        stage_counts = (4, 3) if self._copies_asynchronously else (2,)
+        fragment_m, fragment_n = self._fragment_shape
+
+        found: dict[tuple[int, int, int], Self] = {}
+        for warps_m, warps_n in TILES[tile_m, tile_n]:
+            if tile_m % (warps_m * fragment_m) or tile_n % (warps_n * fragment_n):
+                continue
+            # Where thread tiles are large, it takes a deeper stage to give every thread one.
+            busy_k = warps_m * warps_n * self.target.warp_threads * a_rows * a_k // tile_m
+            max_tile_k = max(min_tile_k, longest_line_k, busy_k)
+            tile_ks = [k for k in (256, 128, 64, 32, 16, 8) if min_tile_k <= k <= max_tile_k]
+            for budget, tile_k, stages in product(budgets, tile_ks, stage_counts):
+                if (warps_m, warps_n, tile_k) in found:
+                    continue
+                shape = {"tile_m": tile_m, "tile_n": tile_n, "tile_k": tile_k}
+                config = replace(self, **shape, warps_m=warps_m, warps_n=warps_n, stages=stages)  # type: ignore[arg-type]
+                # One thread stages each row's scale.
+                has_threads = not self.a.scales or tile_m <= config.threads
+                if has_threads and config.smem_bytes <= budget and config._may_fit_registers:
+                    found[warps_m, warps_n, tile_k] = config
+        return list(found.values())[:_CONFIGS_PER_TILE]
+
+    def _can_split(self, split_k: int, pinned: bool) -> bool:
+        worthwhile = split_k == 1 or pinned or self.cluster_tiles < 2 * self.target.cores
+        legal = split_k <= self.k_iterations and self.cluster_tiles * split_k < _MAX_CTAS
+        return worthwhile and legal
+
     @property
-    def instruction(self) -> Instruction:
-        return self.product.instruction
+    def choices(self) -> dict[str, Any]:
+        return super().choices | {"warps_m": self.warps_m, "warps_n": self.warps_n}
+
+    # Operands and output
+
+    @cached_property
+    def staged_a(self) -> _Staging:
+        return _staging(self.problem.a, self.arithmetic.a_type, self.arithmetic.a_parts)
+
+    @cached_property
+    def staged_b(self) -> _Staging:
+        arithmetic = self.arithmetic
+        return _staging(self.problem.b, arithmetic.b_type, arithmetic.b_parts, by_xla=True)
+
+    @property
+    def a(self) -> Operand:
+        return self.staged_a.stored
+
+    @property
+    def b(self) -> Operand:
+        return self.staged_b.stored
+
+    @property
+    def _stagings(self) -> tuple[_Staging, _Staging]:
+        return self.staged_a, self.staged_b
+
+    @property
+    def _expands(self) -> bool:
+        """Whether a sparse A gets its zeros back on its way to smem."""
+        return self.a.sparse and not self.instruction.sparse
+
+    @cached_property
+    def _copies_asynchronously(self) -> bool:
+        has_mn_major = Layout.MN_MAJOR in (self.a.layout, self.b.layout)
+        return (
+            self.target.is_nvidia_from(80)
+            and all(each.is_plain_copy for each in self._stagings)
+            and not (self._expands or self.a.scales)
+            and not (self.instruction.family == "wmma" and has_mn_major)
+        )
+
+    @property
+    def partial_outputs(self) -> int:
+        return self.split_k
+
+    @property
+    def kernel_problem(self) -> Problem:
+        return self.problem.without_epilogue() if self.split_k > 1 else self.problem
+
+    # The main loop
 
     @property
     def warps(self) -> int:
-        return self.row_warps * self.token_warps
+        return self.warps_m * self.warps_n
 
     @property
     def threads(self) -> int:
-        return self.warps * self.product.target.warp_threads
+        return self.warps * self.target.warp_threads
 
     @property
-    def thread_values(self) -> int:
-        """Of the tile's sums."""
-        return self.rows * self.tokens // self.threads
+    def _fragment_shape(self) -> tuple[int, int]:
+        shaped = self.instruction if self._is_opaque else warp_tile(self.instruction)
+        return shaped.m, shaped.n
 
     @property
-    def round_depth(self) -> int:
-        if self.product.arithmetic.promoted_type is None:
-            return self.depth
-        # Groups divide the depth, so a round may span more stages and still never be ragged.
-        return gcd(MOST_PROMOTED_DEPTH, self.product.group_depth or self._least_step_depth)
+    def _is_opaque(self) -> bool:
+        """wmma does not say which lane holds which element."""
+        return self.instruction.family == "wmma"
 
     @property
-    def step_depth(self) -> int:
-        """Of one iteration of the main loop."""
-        return max(self._least_step_depth, self.round_depth)
+    def interval_k(self) -> int:
+        if not self.arithmetic.promotes:
+            return self.tile_k
+        # Groups divide K, so an interval may span several stages and still never be ragged.
+        return gcd(MAX_INTERVAL_K, self.a.group_size or self._min_iteration_k)
 
     @property
-    def _least_step_depth(self) -> int:
-        """With both stages in a step, addresses are constants. NVIDIA's compiler would spill."""
-        return self.depth * (2 if self.product.target.vendor == "amd" else 1)
+    def iteration_k(self) -> int:
+        return max(self._min_iteration_k, self.interval_k)
 
-    @cached_property
-    def repeats(self) -> int:
+    @property
+    def _min_iteration_k(self) -> int:
+        """With both stages in one iteration, addresses are constants. NVRTC would spill."""
+        return self.tile_k * (2 if self.target.vendor == "amd" else 1)
+
+    @property
+    def _repeats(self) -> int:
         """How many instructions one load of a fragment feeds, so that loads are 16 bytes wide."""
-        row = self.instruction
-        uses_ldmatrix = row.family == "mma" and row.blocks == 1 and row.a_type.bits <= 32
-        if (
-            row.family == "wmma"
-            or uses_ldmatrix
-            or self.weight_tile.transposed
-            or self.token_tile.transposed
-            or not can_repeat(row)
-        ):
+        instruction = self.instruction
+        bits = instruction.a_type.bits
+        uses_ldmatrix = instruction.family == "mma" and instruction.blocks == 1 and bits <= 32
+        mn_major = any(map(self._is_mn_major_in_smem, self._stagings))
+        if self._is_opaque or uses_ldmatrix or mn_major or not can_repeat(instruction):
             return 1
-        wide = ceil_div(128, warp_tile(row).a.values * row.a_type.bits)
-        return min(
-            wide, min(self.depth, self.round_depth) // row.k, row.index_sets if row.sparse else wide
-        )
+        repeats = ceil_div(128, warp_tile(instruction).a.values * bits)
+        if instruction.sparse:
+            repeats = min(repeats, instruction.index_sets)
+        return min(repeats, min(self.tile_k, self.interval_k) // instruction.k)
+
+    def _thread_tile(self, staging: _Staging, tile_mn: int) -> tuple[int, int]:
+        """The rows, and the elements along K, that a thread stages at once.
+
+        Loads of an MN-major operand have up to 16 bytes, as far as that leaves every thread some.
+        """
+        rows, k = staging.smallest_thread_tile
+        if staging.stored.layout is Layout.MN_MAJOR:
+            for_each_thread = tile_mn * self.tile_k // (k * self.threads)
+            rows = max(rows, min(for_each_thread, 128 // staging.stored.type.bits, tile_mn))
+        return rows, k
+
+    def _thread_tiles(self, staging: _Staging, tile_mn: int) -> int:
+        """How many of them the busiest thread has in a stage."""
+        in_stage = tile_mn * self.tile_k // prod(self._thread_tile(staging, tile_mn))
+        return ceil_div(in_stage, self.threads)
+
+    # Shared memory
+
+    @property
+    def _stored_tile_k(self) -> int:
+        return self.tile_k // 2 if self.instruction.sparse else self.tile_k
+
+    def _is_mn_major_in_smem(self, staging: _Staging) -> bool:
+        return staging.stored.layout is Layout.MN_MAJOR and self._copies_asynchronously
+
+    def _line_padding(self, staging: _Staging) -> int:
+        bits = staging.element.bits
+        if self.instruction.family == "mfma" and bits != 6:
+            # CDNA serves lanes in scattered groups, which a swizzle separates more cheaply.
+            return 0
+        # Lines an odd multiple of 16 bytes apart spread eight lanes' reads over 32 banks. Scalar
+        # reads down an MN-major tile, and wmma's alignment, each want twice that.
+        return 32 if self._is_opaque or (self._is_mn_major_in_smem(staging) and bits > 16) else 16
+
+    def _smem_tile_bytes(self, staging: _Staging, tile_mn: int, tile_k: int) -> int:
+        mn_major = self._is_mn_major_in_smem(staging)
+        lines, columns = (tile_k, tile_mn) if mn_major else (tile_mn, tile_k)
+        line_bytes = columns * staging.element.bits // 8 + self._line_padding(staging)
+        return staging.parts * lines * line_bytes
 
     @cached_property
-    def weight_tile(self) -> SharedTile:
-        depth = self.depth // 2 if self.instruction.sparse else self.depth
-        return self._tile(self.product.weight, self.rows, depth)
-
-    @cached_property
-    def token_tile(self) -> SharedTile:
-        return self._tile(self.product.tokens, self.tokens, self.depth)
-
-    @cached_property
-    def stage_bytes(self) -> int:
-        product = self.product
-        total = (
-            product.weight.parts * self.weight_tile.bytes
-            + product.tokens.parts * self.token_tile.bytes
-        )
+    def _stage_bytes(self) -> int:
+        total = self._smem_tile_bytes(self.staged_a, self.tile_m, self._stored_tile_k)
+        total += self._smem_tile_bytes(self.staged_b, self.tile_n, self.tile_k)
         if self.instruction.sparse:
-            total += self.depth // INDEX_WORD_DEPTH * (2 * self.rows + 32)
-        if product.group_depth:
-            total += ceil_div(self.depth, self.round_depth) * self.threads * 4
+            total += self.tile_k // METADATA_WORD_K * (2 * self.tile_m + 32)
+        if self.a.scales:
+            total += ceil_div(self.tile_k, self.interval_k) * self.threads * 4
         return total
 
-    @cached_property
-    def loaded_bytes(self) -> int:
-        """From global memory, for one stage."""
-        weight = self.product.weight.stored_bytes(self.rows, self.depth)
-        return weight + self.product.tokens.stored_bytes(self.tokens, self.depth)
+    @property
+    def smem_bytes(self) -> int:
+        """After the main loop, each warp's output passes through the same memory in strips."""
+        fragment_m, fragment_n = self._fragment_shape
+        lines, columns = fragment_m, self.tile_n // self.warps_n
+        if self.problem.output_m_major:
+            lines, columns = fragment_n, self.tile_m // self.warps_m
+        line_bytes = columns * self.accumulator_type.bits // 8
+        line_bytes = round_up(line_bytes, 32) + 32 if self._is_opaque else line_bytes + 16
+        return max(self.stages * self._stage_bytes, self.warps * lines * line_bytes)
 
-    @cached_property
-    def shared_bytes(self) -> int:
-        m, n = self.product.fragment_shape
-        rows, tokens = self.rows // self.row_warps, self.tokens // self.token_warps
-        lines, columns = (n, rows) if self.product.output.rows_contiguous else (m, tokens)
-        line_bytes = columns * self.product.sum_type.bits // 8
-        line_bytes = (
-            round_up(line_bytes, 32) + 32 if self.instruction.family == "wmma" else line_bytes + 16
-        )
-        return max(self.stages * self.stage_bytes, self.warps * lines * line_bytes)
+    # Registers
 
-    @cached_property
-    def fragment_bytes(self) -> int:
-        """What one warp reads of a stage for one product of parts."""
-        row = self.instruction
-        a_bits = self.rows // self.row_warps * self.weight_tile.depth * row.a_type.bits
-        b_bits = self.tokens // self.token_warps * self.depth * row.b_type.bits
+    @property
+    def _thread_outputs(self) -> int:
+        return self.tile_m * self.tile_n // self.threads
+
+    @property
+    def _fragment_bytes(self) -> int:
+        """What one warp reads of a stage, for one product of parts."""
+        a_bits = self.tile_m // self.warps_m * self._stored_tile_k * self.instruction.a_type.bits
+        b_bits = self.tile_n // self.warps_n * self.tile_k * self.instruction.b_type.bits
         return (a_bits + b_bits) // 8
 
-    def unit(self, source: Source, extent: int) -> tuple[int, int]:
-        """The positions and the depth that a thread stages at once.
+    @property
+    def _may_fit_registers(self) -> bool:
+        """Counts what a thread holds at once. Only the compiler knows if the rest fits too."""
+        instruction, arithmetic = self.instruction, self.arithmetic
+        # Pairs of f16 accumulators are unpacked at the end.
+        accumulators = self._thread_outputs * max(instruction.c_type.bits, 32) // 32
+        if arithmetic.max_order > 0:
+            accumulators *= 2  # The correction terms have their own.
 
-        A transposed unit has loads of up to 16 bytes, as far as that leaves every thread one.
-        """
-        positions, depth = source.piece
-        if source.layout is Layout.TRANSPOSED:
-            for_each_thread = extent * self.depth // (depth * self.threads)
-            positions = max(positions, min(for_each_thread, 128 // source.stored.bits, extent))
-        return positions, depth
+        loaded_bytes = self._fragment_bytes * self._repeats * instruction.k // self.tile_k
+        loaded_bytes *= max(arithmetic.a_parts, arithmetic.b_parts)
+        others = _SPARE_REGISTERS + loaded_bytes // (4 * self.target.warp_threads)
+        if arithmetic.promotes:
+            others += self._thread_outputs
+        if not self._copies_asynchronously:
+            others += self._staging_registers(self.staged_a, self.tile_m)
+            others += self._staging_registers(self.staged_b, self.tile_n)
 
-    def units(self, source: Source, extent: int) -> int:
-        """How many of them the busiest thread has."""
-        return ceil_div(extent * self.depth // prod(self.unit(source, extent)), self.threads)
+        two_files = self.target.name == "gfx908"  # one for accumulators, and one for the rest
+        if instruction.family != "mfma" or self.warps > 4:
+            if two_files:
+                return accumulators < 128 and others <= 128
+            return accumulators + others < 240
+        # With one wave on each SIMD, CDNA has 256 more registers, on which only matrix instructions
+        # compute. Only the sparse ones work in place, and promotion has to copy each one out.
+        max_accumulators = 64 if arithmetic.promotes else 256 if instruction.sparse else 192
+        max_others = 256 if two_files else max(256, 448 - accumulators)
+        return accumulators <= max_accumulators and others <= max_others
 
-    def _tile(self, source: Source, extent: int, depth: int) -> SharedTile:
-        product = self.product
-        transposed = source.layout is Layout.TRANSPOSED and product.copies_asynchronously
-        if self.instruction.family == "mfma" and source.element.bits != 6:
-            # CDNA serves lanes in scattered groups, which only 32 bytes of padding would separate.
-            return SharedTile(source.element, extent, depth, transposed, padding=0)
-        # Lines an odd multiple of 16 bytes apart spread eight lanes' reads over 32 banks. Scalar
-        # reads down a transposed tile, and wmma's alignment, each want twice that.
-        wide = self.instruction.family == "wmma" or (transposed and source.element.bits > 16)
-        padding = 32 if wide else 16
-        return SharedTile(source.element, extent, depth, transposed, padding)
+    def _staging_registers(self, staging: _Staging, tile_mn: int) -> int:
+        """For the thread tiles on their way to smem, their addresses, and one converted row."""
+        rows, k = self._thread_tile(staging, tile_mn)
+        held = self._thread_tiles(staging, tile_mn) * (staging.stored.nbytes(rows, k) // 4 + 2)
+        expands = staging.stored.sparse and self._expands
+        converted = staging.parts * k * staging.element.bits // 32
+        return held + (2 * converted if expands else converted if staging.converts else 0)
+
+    # Cost
+
+    @property
+    def cycles(self) -> float:
+        problem, sms = self.problem, self.target.cores
+        ctas = self.cluster_tiles * self.split_k
+        stages = ceil_div(self.k_iterations, self.split_k) * self.iteration_k // self.tile_k
+        resident = sms * min(4, self.target.shared_bytes // self.smem_bytes)
+
+        # One CTA alone is held back by latencies, and a full SM by throughput.
+        stage = self._stage_cycles
+        lone_stage = max(stage, _MEMORY_LATENCY / (self.stages - 1))
+        compute = stages * max(ceil_div(ctas, resident) * lone_stage, ceil_div(ctas, sms) * stage)
+
+        loaded = self.a.nbytes(self.tile_m, self.tile_k) + self.b.nbytes(self.tile_n, self.tile_k)
+        l2 = ctas * stages * loaded / (_L2_RATE * sms)
+        operand_bytes = self.a.nbytes(problem.matrices(self.a) * problem.m, problem.k)
+        operand_bytes += self.b.nbytes(problem.matrices(self.b) * problem.n, problem.k)
+        memory = operand_bytes / (_MEMORY_RATE * sms)
+
+        reduction = 0.0
+        if self.split_k > 1:
+            partial_bytes = 4 * self.split_k * problem.batch_size * problem.m * problem.n
+            reduction = _SECOND_KERNEL + 2 * partial_bytes / (_MEMORY_RATE * sms)
+        return overlapped(compute, l2, memory, exposed=1 / 8) + reduction
+
+    @property
+    def _stage_cycles(self) -> float:
+        """How long one stage occupies an SM's matrix units, smem and vector units."""
+        instruction, products = self.instruction, self.arithmetic.products
+        work = products * self.tile_m * self.tile_n * self.tile_k
+        stored_bits = instruction.a_type.bits * instruction.stored_k / instruction.k
+        rate = instruction.rate or _PRODUCTS_PER_CYCLE * 16 / stored_bits
+        matrix = work / rate / min(self.warps, _MATRIX_UNITS)
+        smem = (self._stage_bytes + products * self.warps * self._fragment_bytes) / _SMEM_RATE
+
+        # This is roughly how many instructions a thread spends on conversion and promotion.
+        a = self.staged_a
+        values = self._thread_tiles(a, self.tile_m) * prod(self._thread_tile(a, self.tile_m))
+        values //= 2 if self.a.sparse else 1
+        vector = values * ((3.0 * a.parts if a.converts else 0) + (4 if self._expands else 0))
+        if self.arithmetic.promotes:
+            vector += 1.5 * self._thread_outputs * self.tile_k / self.interval_k
+        return overlapped(matrix, smem, vector * self.threads / _VECTOR_LANES, exposed=1 / 4)
+
+    # Source
+
+    @property
+    def _pipeline(self) -> str:
+        return "async" if self._copies_asynchronously else "register"
+
+    @property
+    def includes(self) -> list[str]:
+        return ["warp_mma/kernel.cuh", f"warp_mma/{self._pipeline}_pipeline.cuh"]
+
+    def members(self) -> Members:
+        return {
+            "kIntervalK": self.interval_k,
+            "kIterationK": self.iteration_k,
+            "kStages": self.stages,
+            "kWarpsM": self.warps_m,
+            "kWarpsN": self.warps_n,
+            "kCtasPerSm": 1,
+            "kProducts": self.arithmetic.products,
+            "kChiplets": self.target.chiplets,
+            "A": self._operand_members(self.staged_a, self.tile_m, self._stored_tile_k),
+            "B": self._operand_members(self.staged_b, self.tile_n, self.tile_k),
+            "Fragments": self._fragment_members(),
+            "Pipeline": f"{self._pipeline.title()}Pipeline<Config>",
+        }
+
+    def _operand_members(self, staging: _Staging, tile_mn: int, tile_k: int) -> Members:
+        thread_tile_mn, thread_tile_k = self._thread_tile(staging, tile_mn)
+        mn_major = str(self._is_mn_major_in_smem(staging)).lower()
+        padding = self._line_padding(staging)
+        return {
+            "kThreadTileMn": thread_tile_mn,
+            "kThreadTileK": thread_tile_k,
+            "Stored": staging.stored.type.cpp,
+            "Element": staging.element.cpp,
+            "Tile": f"SmemTile<Element, {tile_mn}, {tile_k}, {mn_major}, {padding}>",
+            "kLayout": staging.stored.layout,
+            "kTileMn": tile_mn,
+            "kParts": staging.parts,
+            "kExpands": staging.stored.sparse and self._expands,
+        }
+
+    def _fragment_members(self) -> Members:
+        instruction = self.instruction
+        fragment_m, fragment_n = self._fragment_shape
+        members: Members = {
+            "kM": fragment_m,
+            "kN": fragment_n,
+            "kK": instruction.k * self._repeats,
+            "kRepeats": self._repeats,
+            "kPasses": instruction.blocks if instruction.family == "mfma" else 1,
+        }
+        if self._is_opaque:
+            return members
+        tile = warp_tile(instruction, self._repeats)
+        layouts = {"A": tile.a, "B": tile.b, "C": tile.c, "Index": tile.index}
+        return members | {name: layout for name, layout in layouts.items() if layout}
+
+    # Launch
+
+    @property
+    def summary(self) -> dict[str, str]:
+        pipeline = "cp.async" if self._copies_asynchronously else "register"
+        expansion = ", the sparse operand expanded tile by tile" if self._expands else ""
+        return {
+            "instruction": self.instruction.name,
+            "tile": f"{self.tile_m} weight rows x {self.tile_n} tokens x {self.tile_k} deep, "
+            f"{self.warps} warps, {self.stages} {pipeline} stages, split-K of {self.split_k}, "
+            f"{self.cluster_tiles * self.split_k} CTAs{expansion}",
+        }
+
+    def launch(self) -> Launch:
+        parameters: dict[str, Parameter] = {
+            "a": _operand_arrays("a", self.a, self.values_m),
+            "b": _operand_arrays("b", self.b, self.b.mn),
+            "output": Pointer("output"),
+            **self.common_parameters(_RASTER_WIDTH),
+            "batch_size": self.problem.batch_size,
+        }
+        ctas = self.cluster_tiles * self.split_k
+        return Launch(ctas, self.threads, 1, self.smem_bytes, parameters)
+
+
+def preference(instruction: Instruction) -> tuple[float, ...]:
+    """Sorts the best first: the fastest, then with a known layout, one block, 16 rows, and deep."""
+    return (
+        -instruction.rate,
+        instruction.family == "wmma",
+        instruction.blocks,
+        abs(instruction.m - 16),
+        -instruction.k,
+        -instruction.c_type.bits,
+    )
+
+
+def _best_instruction(
+    problem: Problem, instructions: Sequence[Instruction]
+) -> tuple[Arithmetic, Instruction]:
+    # Two narrow operands never get f16 accumulators, since their integer sums must be exact.
+    has_wide_operand = max(problem.a.type.bits, problem.b.type.bits) > 8
+    wants_f16_sums = problem.precision is Precision.F16_SUMS and has_wide_operand
+
+    def is_legal(each: Instruction) -> bool:
+        can_expand = not each.sparse and min(each.a_type.bits, each.b_type.bits) >= 8
+        return each.sparse == problem.a.sparse or can_expand
+
+    def is_advisable(each: Instruction) -> bool:
+        widths = {each.a_type.bits, each.b_type.bits}
+        # Sources disagree on how mixed widths and 6-bit values lie, and 4-bit ones cannot be
+        # transposed.
+        has_mn_major = Layout.MN_MAJOR in (problem.a.layout, problem.b.layout)
+        if min(widths) < 8 and (widths != {4} or has_mn_major):
+            return False
+        return each.c_type.bits >= 32 or (each.c_type == F16 and wants_f16_sums)
+
+    usable = list(filter(is_legal, instructions))
+    if not usable:
+        raise Unsupported("dense instructions for 6 and 4 bits take no sparse operand")
+    # Where a pin has left nothing advisable, the caller knows best.
+    usable = list(filter(is_advisable, usable)) or usable
+    dense = [each for each in usable if not each.sparse]
+    try:
+        arithmetic, fitting = choose_arithmetic(problem, [each for each in usable if each.sparse])
+    except Unsupported:
+        if not dense:
+            raise
+        arithmetic, fitting = choose_arithmetic(problem, dense)
+
+    best = min(fitting, key=lambda each: (wants_f16_sums and each.c_type != F16, preference(each)))
+    if best.family == "wmma" and arithmetic.promotes:
+        raise Unsupported(
+            "wmma does not say which row a value belongs to, so it cannot apply group scales"
+        )
+    return arithmetic, best
+
+
+@lru_cache(maxsize=64)
+def _staging(
+    operand: Operand, element: NumberType, parts: int, *, by_xla: bool = False
+) -> _Staging:
+    """With `by_xla`, a pass converts the operand once, where each tile along M would do so again.
+
+    XLA can often fuse that pass with whatever computes the operand.
+    """
+    if by_xla and operand.type != element.stored:
+        operand = replace(operand, type=element.stored, layout=Layout.K_MAJOR, parts=parts)
+    elif element.bits < 8 and operand.layout is Layout.MN_MAJOR:
+        operand = replace(operand, layout=Layout.K_MAJOR)
+    return _Staging(operand.aligned(), element, parts)
+
+
+def _line_bytes(operand: Operand) -> int:
+    columns = operand.k if operand.layout is Layout.K_MAJOR else operand.mn
+    return columns * operand.type.bits // 8
+
+
+def _operand_arrays(buffer: str, operand: Operand, value_rows: int) -> Parameter:
+    k = round_up(operand.k, operand.block_k) if operand.layout.blocked else operand.k
+    metadata = Pointer("metadata" if operand.sparse else None)
+    return {
+        "values": {"data": Pointer(buffer), "mn": value_rows, "k": k},
+        "metadata": {"data": metadata, "mn": operand.mn, "k": k},
+    }

@@ -1,13 +1,12 @@
 """The extension that holds the CPU kernel, and the instruction sets that it can use here."""
 
-import warnings
 from functools import cache
 from typing import Any
 
 import jax
+import numpy as np
 
-from jax_mma.plan.cpu import INSTRUCTION_SETS, InstructionSet
-from jax_mma.plan.problem import Unsupported
+from jax_mma.plan.cpu import CpuConfig
 
 CPU_CALL = "jax_mma_multiply_on_cpu"
 _INTERFACE_VERSION = 2  # kInterfaceVersion of csrc/cpu/module.cc
@@ -19,19 +18,32 @@ def supported_instruction_sets() -> list[str]:
     return extension.instruction_sets() if extension else []
 
 
-def instruction_set(forced: str | None) -> InstructionSet:
-    """Raises Unsupported if the extension is unusable."""
+def instruction_set(forced: str | None) -> str | None:
+    """This is None if the extension is unusable."""
     supported = supported_instruction_sets()
     if not supported:
-        reason = "the CPU kernel's extension is missing or out of date, so install jax_mma again"
-        warnings.warn(f"Sparse products are slow: {reason}.", RuntimeWarning, stacklevel=1)
-        raise Unsupported(reason)
+        return None
     if forced is not None and forced not in supported:
         raise ValueError(
             f"JAX_MMA_CPU_VECTORS or jax_mma.settings.cpu_vectors asks for {forced!r}, but this "
             f"processor runs only {', '.join(supported)}. Name one of those, or none."
         )
-    return INSTRUCTION_SETS[forced or supported[0]]
+    return forced or supported[0]
+
+
+def call_cpu_kernel(
+    config: CpuConfig, buffers: dict[str, jax.Array], output: jax.ShapeDtypeStruct
+) -> jax.Array:
+    register_cpu_call()
+    problem = config.problem
+    return jax.ffi.ffi_call(CPU_CALL, output)(
+        *(buffers[name] for name in ("a", "metadata", "b", "scales") if name in buffers),
+        instruction_set=config.instruction_set.name,
+        batch=np.array(problem.batch, np.int64),
+        weight_strides=np.array(problem.a.batch_strides, np.int64),
+        token_strides=np.array(problem.b.batch_strides, np.int64),
+        most_threads=np.int64(config.max_threads),
+    )
 
 
 @cache

@@ -1,7 +1,7 @@
 """Where a product runs: a target, and the way to compile and launch kernels for it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cache
@@ -9,9 +9,13 @@ from typing import Any
 
 import jax
 
-from jax_mma.compiler.binary import binary_for
+from jax_mma.compiler.binary import Binary, binary_for
+from jax_mma.compiler.render import render
 from jax_mma.compiler.source import KernelSource
 from jax_mma.isa.target import TARGETS, Target
+from jax_mma.plan.config import Config, GpuConfig
+from jax_mma.plan.launch import Launch
+from jax_mma.runtime import record
 from jax_mma.runtime.cpu import CPU_CALL, register_cpu_call
 
 _CALL = "jax_mma_launch"
@@ -40,8 +44,37 @@ class Device:
     compiler: Callable[[KernelSource], bytes] | None = None  # in place of the vendor's
     prover: Any = None  # the local jax.Device on which a kernel proves itself before its first use
 
-    def compile(self, source: KernelSource) -> bytes:
-        return self.compiler(source) if self.compiler else binary_for(source, self.target)
+    def compile(self, source: KernelSource) -> Binary:
+        if self.compiler:
+            return Binary(self.compiler(source), spilled_bytes=0)
+        return binary_for(source, self.target)
+
+    def compile_best(self, ranking: Sequence[Config]) -> tuple[GpuConfig, bytes]:
+        """The first config that the compiler builds without a spill, or else with the least.
+
+        What the compiler reports is cached with the binary, so the choice does not depend on what
+        a host has compiled before.
+        """
+        built = []
+        for config in ranking:
+            assert isinstance(config, GpuConfig)
+            built.append((config, self.compile(render(config))))
+            if not built[-1][1].spilled_bytes:
+                break
+        best, binary = min(built, key=lambda each: each[1].spilled_bytes)
+        return best, binary.code
+
+    def call(
+        self,
+        launch: Launch,
+        binary: bytes,
+        buffers: dict[str, jax.Array],
+        output: jax.ShapeDtypeStruct,
+    ) -> jax.Array:
+        """Emits the custom call of a kernel that writes the buffer named "output"."""
+        launch_record = record.encode(launch, binary, [*buffers, "output"])
+        call = jax.ffi.ffi_call(self.call_name, output, vmap_method="sequential")
+        return call(*buffers.values(), record=launch_record, binary=binary)
 
 
 def unknown_target(name: str) -> Target:

@@ -4,56 +4,27 @@ import hashlib
 import struct
 from collections.abc import Sequence
 
-from jax_mma.plan.launch import Argument, Launch, Pointer, TensorMap
+from jax_mma.plan.launch import Launch, Pointer, TensorMap
 
 _VERSION = 1
-_TENSOR_MAP_BYTES = 128
 
 
 def encode(launch: Launch, binary: bytes, buffers: Sequence[str]) -> bytes:
     """`buffers` names the custom call's operands and then its results."""
-    parameter = bytearray()
-    pointers: list[bytes] = []
-    tensor_maps: list[bytes] = []
+    fields, size = launch.layout()
+    parameters = bytearray(size)
+    pointers, tensor_maps = [], []
+    for _, offset, value in fields:
+        if isinstance(value, int):
+            parameters[offset : offset + 4] = _words(value)
+        elif isinstance(value, Pointer) and value.buffer:
+            pointers.append(_words(offset, buffers.index(value.buffer)))
+        elif isinstance(value, TensorMap) and value.buffer:
+            tensor_maps.append(_tensor_map(value, offset, buffers.index(value.buffer)))
 
-    def place(argument: Argument) -> None:
-        """Appends it as a C compiler lays out a struct."""
-        alignment = _alignment(argument)
-        parameter.extend(bytes(-len(parameter) % alignment))
-        match argument:
-            case Pointer(buffer):
-                if buffer:
-                    pointers.append(_words(len(parameter), buffers.index(buffer)))
-                parameter.extend(bytes(8))
-            case TensorMap(buffer=buffer):
-                if buffer:
-                    tensor_maps.append(_tensor_map(argument, len(parameter), buffers.index(buffer)))
-                parameter.extend(bytes(_TENSOR_MAP_BYTES))
-            case int():
-                parameter.extend(_words(argument))
-            case list():
-                for member in argument:
-                    place(member)
-                parameter.extend(bytes(-len(parameter) % alignment))
-
-    place(launch.arguments)
-    header = _words(
-        _VERSION,
-        launch.blocks,
-        launch.threads,
-        launch.cluster_blocks,
-        launch.shared_bytes,
-        len(pointers),
-        len(tensor_maps),
-        len(parameter),
-    )
-    return b"".join([header, hashlib.sha256(binary).digest(), *pointers, *tensor_maps, parameter])
-
-
-def _alignment(argument: Argument) -> int:
-    if isinstance(argument, list):
-        return max(map(_alignment, argument))
-    return 64 if isinstance(argument, TensorMap) else 8 if isinstance(argument, Pointer) else 4
+    grid = launch.ctas, launch.threads, launch.cluster_ctas, launch.smem_bytes
+    header = _words(_VERSION, *grid, len(pointers), len(tensor_maps), size)
+    return b"".join([header, hashlib.sha256(binary).digest(), *pointers, *tensor_maps, parameters])
 
 
 def _tensor_map(tensor: TensorMap, offset: int, buffer: int) -> bytes:

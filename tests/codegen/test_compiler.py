@@ -5,6 +5,7 @@ import os
 import shlex
 import stat
 import struct
+from dataclasses import replace
 
 import jax
 import pytest
@@ -17,6 +18,7 @@ from jax_mma.compiler.render import render
 from jax_mma.compiler.source import Compiled, KernelSource
 from jax_mma.isa.target import TARGETS
 from jax_mma.runtime import record
+from jax_mma.runtime.device import Device
 
 SOURCE = KernelSource("main", (("a.cuh", "header"),))
 
@@ -43,7 +45,7 @@ def compilations(monkeypatch):
 
 def in_a_new_process(source=SOURCE, target="sm_90"):
     binary.binary_for.cache_clear()
-    return binary.binary_for(source, TARGETS[target])
+    return binary.binary_for(source, TARGETS[target]).code
 
 
 def explained(target):
@@ -116,7 +118,7 @@ def test_a_user_without_a_home_gets_no_folder_in_the_working_directory(monkeypat
 
 
 def test_the_least_recently_used_entries_go_first(folder, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_BYTES", 3500)
+    monkeypatch.setattr(cache, "MAX_BYTES", 3500)
     for key in range(3):
         cache.write(bytes(1000), key)
     for entry in folder.iterdir():
@@ -183,10 +185,10 @@ def test_clang_can_be_named_by_a_relative_path(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950", "gfx1201"])
 def test_an_amd_code_object_is_what_hip_loads_and_the_launcher_passes(target):
-    plan = explained(target).plan
-    text = clang.assembly(render(plan.config, plan.target), plan.target)
+    config = explained(target).config
+    text = clang.assembly(render(config), config.target)
     metadata = " ".join(text.partition(".amdgpu_metadata")[2].split())
-    encoded = record.encode(plan.launch, b"", ["weight", "tokens", "result"])
+    encoded = record.encode(config.launch(), b"", ["a", "b", "output"])
     size = struct.unpack_from("=8I", encoded)[-1]
     # HIP copies one entry of the launch's parameters for each argument that is listed here.
     assert f".args: - .offset: 0 .size: {size} .value_kind: by_value .group_segment" in metadata
@@ -199,3 +201,40 @@ def test_an_amd_code_object_is_what_hip_loads_and_the_launcher_passes(target):
 def test_a_compile_error_shows_the_log(target):
     with pytest.raises(RuntimeError, match="a planted fault"):
         binary.binary_for(KernelSource("#error a planted fault\n", SOURCE.headers), TARGETS[target])
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_a_spill_is_reported_and_remembered(target):
+    source = render(explained(target).config)
+    escaping = "volatile int spilled[64]; spilled[parameters.schedule.m] = 0; Kernel::run("
+    spilling = replace(source, main=source.main.replace("Kernel::run(", escaping))
+    for _ in range(2):
+        binary.binary_for.cache_clear()
+        assert binary.binary_for(source, TARGETS[target]).spilled_bytes == 0
+        assert binary.binary_for(spilling, TARGETS[target]).spilled_bytes >= 256
+
+
+@pytest.mark.parametrize(("spills", "taken"), [([0, 0, 0], 0), ([8, 4, 0], 2), ([8, 4, 16], 1)])
+def test_the_first_config_without_a_spill_is_taken(monkeypatch, spills, taken):
+    ranking = list({render(each): each for each in explained("sm_80").ranking}.values())[:3]
+    reported = dict(zip(map(render, ranking), spills, strict=True))
+
+    def compile(source, target):
+        return Compiled(source.digest.encode(), f"{reported[source]} bytes stack frame")
+
+    monkeypatch.setattr(nvrtc, "compile", compile)
+    for _ in range(2):  # The second time is that of a host which has them in its cache.
+        binary.binary_for.cache_clear()
+        config, code = Device(TARGETS["sm_80"]).compile_best(ranking)
+        assert (config, code) == (ranking[taken], render(ranking[taken]).digest.encode())
+        monkeypatch.setattr(nvrtc, "compile", None)
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_a_kernel_refuses_parameters_in_another_order(monkeypatch, target):
+    config = explained(target).config
+    launch = config.launch()
+    launch.parameters["a_batch"] = launch.parameters.pop("a_batch")
+    monkeypatch.setattr(type(config), "launch", lambda _: launch)
+    with pytest.raises(RuntimeError, match="static assertion failed"):
+        binary.binary_for(render.__wrapped__(config), config.target)

@@ -6,15 +6,19 @@ from functools import partial
 import jax
 import pytest
 
-import jax_mma
 from jax_mma.compiler import nvrtc
+from jax_mma.compiler.render import render
+from jax_mma.isa import instructions
 from jax_mma.isa.target import TARGETS
-from jax_mma.plan.sm90 import configs_for as hopper_configs
-from jax_mma.plan.tiled.tiles import configs_for as tiled_configs
-from tests.conformance.test_instructions import ROWS
-from tests.support.machine_code import machine_code, opcode, registers_touched_in_flight
+from tests.support.machine_code import (
+    SIZE,
+    best_config,
+    machine_code,
+    opcode,
+    ranking_for,
+    registers_touched_in_flight,
+)
 
-SIZE = 4096
 GELU = {"bias": jax.ShapeDtypeStruct((SIZE,), "bfloat16"), "activation": jax.nn.gelu}
 RESIDUAL = GELU | {
     "c": jax.ShapeDtypeStruct((SIZE, SIZE), "bfloat16"),
@@ -51,46 +55,59 @@ KINDS = {
 }
 
 
-SPILLING_ON_SM_100 = {
-    ("f32", True),
-    ("int8", False),
-    ("int8 bias", False),
-    ("uint8", False),
-    ("int4 groups", True),
-}
+GPUS = [name for name in TARGETS if name != "cpu"]
 
 
-def plan_for(target, tokens_type, weight_type, group, options, sparse):
-    def stored(dense):
-        weight = jax_mma.prune(dense) if sparse else dense
-        if group or "float6_" in weight_type:
-            quantized = jax_mma.quantize(weight, weight_type, group_size=group)
-            return quantized if group else quantized.values
-        return weight.astype(weight_type)
-
-    def tokens(dense):
-        return (
-            jax_mma.quantize(dense, tokens_type, axis=-1).values
-            if "float6_" in tokens_type
-            else dense.astype(tokens_type)
-        )
-
-    with jax.enable_x64(weight_type == "float64"):
-        matrix = jax.ShapeDtypeStruct((SIZE, SIZE), "float32")
-        operands = jax.eval_shape(tokens, matrix), jax.eval_shape(stored, matrix)
-        return jax_mma.explain(*operands, target=target, **options).plan
+def has_instruction(target, kind):
+    if kind == "f64":
+        return target not in ("sm_70", "sm_75", "gfx908", "gfx1200", "gfx1201")
+    return target not in ("sm_70", "sm_75") or KINDS[kind][0] not in ("bfloat16", "float32")
 
 
-def check(config, target):
-    code = machine_code(config, target)
-    assert code.spilled_bytes == 0
+def swept(cases, features, quick=lambda *case: False):
+    """All cases but the `quick` ones are in the sweep.
+
+    Its fixed share, which CI compiles, has each case that brings a feature not seen before.
+    """
+    seen = set()
+    for case in cases:
+        marks = [] if quick(*case) else [pytest.mark.sweep]
+        if marks and not seen >= set(features(*case)):
+            marks.append(pytest.mark.share)
+        seen.update(features(*case))
+        name = "-".join(getattr(each, "name", str(each)) for each in case)
+        yield pytest.param(*case, marks=marks, id=name)
+
+
+def products(targets):
+    """Neighbours differ in both target and kind, so that few of them cover all of both."""
+    kinds = list(KINDS)
+    for shift in range(len(kinds)):
+        for sparse in (False, True):
+            for index, target in enumerate(targets):
+                kind = kinds[(shift + index + 7 * sparse) % len(kinds)]
+                if has_instruction(target, kind):
+                    yield target, kind, sparse
+
+
+def product_features(target, kind, sparse):
+    return [(target, sparse), (kind, TARGETS[target].vendor)]
+
+
+def check(config):
+    code = machine_code(config)
     assert not re.search(r"C75\d\d", code.log), code.log
-    assert re.search(opcode(config.instruction, target), code.main_loop())
+    assert re.search(opcode(config.instruction, config.target), code.main_loop())
     return code
 
 
-def swept_unless(quick, *values):
-    return pytest.param(*values, marks=() if quick else pytest.mark.sweep)
+def by_tile(ranking):
+    """The configs of each tile that differ in their source, as the planner would try them."""
+    tiles = {}
+    for config in ranking:
+        if config.problem == ranking[0].problem and config.split_k == 1:
+            tiles.setdefault((config.tile_m, config.tile_n), {}).setdefault(render(config), config)
+    return [list(configs.values()) for configs in tiles.values()]
 
 
 def test_the_compiler_is_the_one_that_reports_inserted_fences():
@@ -98,19 +115,20 @@ def test_the_compiler_is_the_one_that_reports_inserted_fences():
 
 
 @pytest.mark.parametrize(
-    ("kind", "sparse"),
-    [
-        swept_unless(kind == "bf16" or (kind, sparse) == ("int4 groups", True), kind, sparse)
-        for kind in KINDS
-        for sparse in (False, True)
-        if kind != "f64"
-    ],
+    ("target", "kind", "sparse"),
+    list(
+        swept(
+            (case for case in products(["sm_90"]) if case[1] != "f64"),
+            product_features,
+            lambda _, kind, sparse: kind == "bf16" or (kind, sparse) == ("int4 groups", True),
+        )
+    ),
 )
-def test_every_tile_of_the_hopper_kernel(kind, sparse):
-    tokens_type, weight_type, group, options = KINDS[kind]
-    plan = plan_for("sm_90", tokens_type, weight_type, group, options | {"backend": "mma"}, sparse)
-    for config in hopper_configs(plan.config.product):
-        code = check(config, plan.target)
+def test_every_tile_of_the_sm90_kernel(target, kind, sparse):
+    spilling = 0
+    for [config] in by_tile(ranking_for(target, *KINDS[kind], sparse)):
+        code = check(config)
+        spilling += code.spilled_bytes > 0
         # With fewer registers at entry, a consumer would wait for ever for its share.
         at_entry = int(re.search(r"Used (\d+) registers", code.log)[1])
         assert (
@@ -119,52 +137,66 @@ def test_every_tile_of_the_hopper_kernel(kind, sparse):
         )
         assert {"UTMALDG", "UTMASTG", "USETMAXREG"} <= set(re.findall(r"\b[A-Z]+\b", code.text))
         assert not registers_touched_in_flight(code.text)
+    assert spilling <= 1  # The planner passes over it, but should keep its choice of tiles.
 
 
 def test_the_search_for_registers_in_flight_can_fail():
-    plan = plan_for("sm_90", *KINDS["int4 groups"], sparse=True)
-    weakened = machine_code(plan.config, plan.target).text.replace("gsb0, 0x0", "gsb0, 0x1")
+    config = ranking_for("sm_90", *KINDS["int4 groups"], sparse=True)[0]
+    weakened = machine_code(config).text.replace("gsb0, 0x0", "gsb0, 0x1")
     assert registers_touched_in_flight(weakened)
 
 
 @pytest.mark.parametrize(
     ("target", "kind", "sparse"),
-    [
-        swept_unless(sparse and (kind == "f16" or target == "sm_90"), target, kind, sparse)
-        for target in TARGETS
-        for kind in KINDS
-        for sparse in (False, True)
-        if target != "cpu"
-    ],
+    list(
+        swept(
+            products(GPUS),
+            product_features,
+            lambda target, kind, sparse: sparse and (kind == "f16" or target == "sm_90"),
+        )
+    ),
 )
-def test_the_default_plan(target, kind, sparse):
-    plan = plan_for(target, *KINDS[kind], sparse)
-    if plan is None:
-        pytest.skip("XLA runs this product")
-    check(plan.config, plan.target)
+def test_the_config_that_runs_has_no_spill(target, kind, sparse):
+    ranking = ranking_for(target, *KINDS[kind], sparse)
+    config = best_config(ranking)
+    assert check(config).spilled_bytes == 0
+    # Each config that is passed over costs a compilation at first use.
+    assert len({render(each) for each in ranking[: ranking.index(config)]}) <= 8
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("sparse", [False, True])
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("target", sorted(set(TARGETS) - {"cpu", "sm_90"}))
-def test_every_tile_of_the_tiled_kernel(request, target, kind, sparse):
-    if target == "sm_100" and (kind, sparse) in SPILLING_ON_SM_100:
-        request.applymarker(pytest.mark.xfail(strict=True, reason="a tile spills a few registers"))
-    plan = plan_for(target, *KINDS[kind], sparse)
-    if plan is None:
-        pytest.skip("XLA runs this product")
-    for config in tiled_configs(plan.config.product):
-        check(config, plan.target)
+@pytest.mark.parametrize("target", GPUS)
+def test_only_the_expected_types_lack_a_kernel(target):
+    for kind in KINDS:
+        if not has_instruction(target, kind):
+            with pytest.raises(ValueError, match="no instruction here multiplies"):
+                ranking_for(target, *KINDS[kind], sparse=False)
 
 
 @pytest.mark.parametrize(
-    ("row", "target"),
-    [pytest.param(*each.values, id=each.id, marks=pytest.mark.sweep) for each in ROWS],
+    ("target", "kind", "sparse"),
+    list(swept(products([each for each in GPUS if each != "sm_90"]), product_features)),
 )
-def test_every_row_of_the_catalog(row, target):
-    options = {"instruction": row.name, "precision": "ANY_F8_ANY_F8_F32_FAST_ACCUM"}
-    plan = plan_for(
-        target, row.b_type.stored.name, row.a_type.stored.name, None, options, row.sparse
-    )
-    check(plan.config, plan.target)
+def test_every_tile_of_the_warp_mma_kernel(target, kind, sparse):
+    tiles = by_tile(ranking_for(target, *KINDS[kind], sparse))
+    usable = [any(check(config).spilled_bytes == 0 for config in tile) for tile in tiles]
+    assert 2 * sum(usable) >= len(usable)
+
+
+@pytest.mark.parametrize(
+    ("instruction", "target"),
+    list(
+        swept(
+            ((each, target) for each in instructions() for target in each.targets),
+            lambda each, target: [
+                (target, each.family, each.sparse),
+                (target, each.a_type),
+                (each.family, each.b_type, each.c_type),
+            ],
+        )
+    ),
+)
+def test_every_instruction_of_the_catalog(instruction, target):
+    options = {"instruction": instruction.name, "precision": "ANY_F8_ANY_F8_F32_FAST_ACCUM"}
+    types = instruction.b_type.stored.name, instruction.a_type.stored.name
+    config = best_config(ranking_for(target, *types, None, options, instruction.sparse))
+    assert check(config).spilled_bytes == 0

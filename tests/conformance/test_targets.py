@@ -1,4 +1,4 @@
-"""The tiled kernel on every target: its types, layouts, tiles, splits and epilogue."""
+"""The warp_mma kernel on every target: its types, layouts, tiles, splits and epilogue."""
 
 from functools import partial
 
@@ -8,11 +8,9 @@ import numpy as np
 import pytest
 
 import jax_mma
-from jax_mma.ops.arguments import pinned_tiling
-from jax_mma.plan.tiled.tiles import TILES
-from jax_mma.plan.tiling import Tiling
+from jax_mma.plan.warp_mma import TILES
 from tests.conformance.test_scales import quantized
-from tests.support.backends import running_on
+from tests.support.backends import pinned_tile, running_on
 from tests.support.oracle import (
     assert_exact,
     dtype_named,
@@ -22,6 +20,7 @@ from tests.support.oracle import (
     normal,
     small_integers,
 )
+from tests.support.refusals import lacks_tile
 
 F32 = {"preferred_element_type": jnp.float32}
 # Between them: both pipelines, both wave sizes, with and without sparse units, ldmatrix and bf16.
@@ -95,12 +94,10 @@ def test_tiles_and_splits(matmul, random, target, tile, sparse):
         w = masked(random, small_integers(random, (depth, rows + 8), "float16"))
         given = jax_mma.compress(w) if sparse else w
         options = {"bias": 0.5, "activation": jax.nn.relu}
-        with pinned_tiling(Tiling(False, rows, tokens, splits=splits)):
-            if (
-                splits == 1
-                and "no legal tiling" in jax_mma.explain(x, given, **options).reason.lower()
-            ):
-                pytest.skip("the instruction or the target's resources rule this tile out")
+        with pinned_tile(rows, tokens, split_k=splits):
+            if lacks_tile(target, tile, sparse=sparse, groups=False):
+                assert "No legal tiling" in jax_mma.explain(x, given, **options).reason
+                continue
             assert_exact(matmul(x, given, **options), (f64(x) @ f64(w) + 0.5).clip(0))
 
 
@@ -185,9 +182,10 @@ def test_group_scales(matmul, random, target, token_type, dtype, group, scale_dt
 def test_group_scales_on_every_tile(matmul, random, target, tile, sparse_axis):
     x = small_integers(random, (tile[1] - 3, 384), "float16")
     w, exact = quantized(random, (384, 72), "int4", (3, 72), sparse_axis=sparse_axis)
-    with pinned_tiling(Tiling(False, *tile)):
-        if jax_mma.explain(x, w).plan is None:
-            pytest.skip("the instruction or the target's resources rule this tile out")
+    with pinned_tile(*tile):
+        if lacks_tile(target, tile, sparse=bool(sparse_axis), groups=True):
+            assert "No legal tiling" in jax_mma.explain(x, w).reason
+            return
         assert_exact(matmul(x, w, **F32), f64(x) @ exact)
 
 

@@ -5,21 +5,32 @@ import jax.numpy as jnp
 import pytest
 
 import jax_mma
-from jax_mma.ops.arguments import pinned_tiling
 from jax_mma.plan.sm90 import TILES
-from jax_mma.plan.tiling import Tiling
+from tests.support.backends import pinned_tile
 from tests.support.oracle import assert_exact, f64, masked, small_integers
 
 
-def check(backend, random, tiling, *, sparse, rows, tokens, depth, dtype="bfloat16", batch=()):
+def check(
+    backend,
+    random,
+    tiling,
+    *,
+    sparse,
+    rows,
+    tokens,
+    depth,
+    swap_ab=True,
+    dtype="bfloat16",
+    batch=(),
+):
     w = small_integers(random, (*batch, depth, rows), dtype)
     w = masked(random, w) if sparse else w
     x = small_integers(random, (*batch, tokens, depth), "bfloat16" if dtype == "int4" else dtype)
     bias = small_integers(random, rows, "float32")
     weight = jax_mma.compress(w) if sparse else w
     options = {"activation": jax.nn.relu, "preferred_element_type": jnp.float16}
-    with pinned_tiling(tiling):
-        if tiling.weight_is_a:
+    with pinned_tile(*tiling, swap_ab=swap_ab):
+        if not swap_ab:
             transposes = {"transpose_a": True, "transpose_b": True}
             result = backend.matmul(weight, x, bias=bias[:, None], **transposes, **options).mT
         else:
@@ -30,7 +41,7 @@ def check(backend, random, tiling, *, sparse, rows, tokens, depth, dtype="bfloat
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize(("rows", "tokens"), TILES)
 def test_tiles(kernel_backend, random, rows, tokens, sparse):
-    tiling = Tiling(False, rows, tokens)
+    tiling = rows, tokens
     cases = [
         (rows - 1, tokens + 1, 64),  # fewer steps than stages, and no TMA store
         (rows + 8, tokens - 1, 1600),  # the ring wraps
@@ -49,15 +60,15 @@ def test_tiles(kernel_backend, random, rows, tokens, sparse):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-@pytest.mark.parametrize("weight_is_a", [False, True])
+@pytest.mark.parametrize("swap_ab", [False, True])
 @pytest.mark.parametrize(
     "cluster", [(2, 1, 1), (1, 2, 1), (2, 2, 1), (1, 1, 3), (1, 1, 8), (2, 1, 3), (2, 2, 2)]
 )
 @pytest.mark.parametrize("tile", [(128, 16), (256, 128)])
-def test_clusters(kernel_backend, random, tile, cluster, weight_is_a, sparse):
+def test_clusters(kernel_backend, random, tile, cluster, swap_ab, sparse):
     # The last cluster has a block with no tile at all, and some splits have no step.
     sizes = {"rows": 2 * tile[0] + 8, "tokens": 2 * tile[1] + 8, "depth": 456, "batch": (2,)}
-    check(kernel_backend, random, Tiling(weight_is_a, *tile, *cluster), sparse=sparse, **sizes)
+    check(kernel_backend, random, (*tile, *cluster), swap_ab=swap_ab, sparse=sparse, **sizes)
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -65,4 +76,4 @@ def test_clusters(kernel_backend, random, tile, cluster, weight_is_a, sparse):
 @pytest.mark.parametrize("shape", [(64, 64, 2, 2, 2), (128, 128, 2, 2, 1), (128, 32, 1, 1, 2)])
 def test_other_types(kernel_backend, random, shape, dtype, sparse):
     sizes = {"rows": 2 * shape[0] + 32, "tokens": 2 * shape[1] + 8, "depth": 576}
-    check(kernel_backend, random, Tiling(False, *shape), sparse=sparse, dtype=dtype, **sizes)
+    check(kernel_backend, random, shape, sparse=sparse, dtype=dtype, **sizes)

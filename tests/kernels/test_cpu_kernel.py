@@ -247,8 +247,7 @@ def test_explain_describes_the_kernel(vectors):
     assert f"{vectors}\n" in str(explanation) and "f32 multiply-adds" in str(explanation)
     assert explanation.passes == (
         "a is copied: the padding of its last block is cleared",
-        "b is transposed",
-        "b is converted to float32",
+        "b is copied: converted to float32, transposed",
         "the sums are transposed",
         "the epilogue is applied to the kernel's sums",
     )

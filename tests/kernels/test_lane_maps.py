@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import jax_mma
-from jax_mma.ops.arguments import pinned_tiling
-from jax_mma.plan.tiling import Tiling
+from tests.support.backends import pinned_tile
 from tests.support.oracle import INDEX_PAIRS, dtype_named, f64
 
 ROWS, DEPTH = 128, 256
@@ -18,7 +17,7 @@ PATHS = [("bfloat16", "bfloat16"), ("int8", "int8"), ("int8", "bfloat16"), ("int
 def read_back(backend, weight, token_type, **options):
     """The weight as the kernel sees it, as [depth, row]."""
     identity = np.eye(DEPTH, dtype=np.float32).astype(dtype_named(token_type))
-    with pinned_tiling(Tiling(False, ROWS, 64)):
+    with pinned_tile(ROWS, 64):
         return f64(backend.matmul(identity, weight, preferred_element_type=jnp.float32, **options))
 
 

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 import jax_mma
-from jax_mma.ops.arguments import pinned_tiling
-from jax_mma.plan.tiling import Tiling
 from tests.emulator import Fault, emulate, launch_count
+from tests.support.backends import pinned_tile
 from tests.support.oracle import assert_exact, f64, masked, small_integers
 
 SWAPPED_LANES = {
@@ -73,7 +72,7 @@ def multiply(random, target, sparse=True, **emulation):
     x, w = small_integers(random, (40, 2048)), masked(random, small_integers(random, (2048, 128)))
     with (
         emulate(target, **emulation),
-        pinned_tiling(Tiling(False, 128, 64, splits=2 if target == "sm_90" else 1)),
+        pinned_tile(128, 64, splits=2 if target == "sm_90" else 1),
     ):
         result = jax_mma.matmul(
             x, jax_mma.compress(w) if sparse else w, backend="mma", activation=jax.nn.gelu

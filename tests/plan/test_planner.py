@@ -1,5 +1,8 @@
 """Properties of every plan, and what `explain` says about one."""
 
+import sys
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -10,14 +13,23 @@ import jax_mma
 from jax_mma.compiler.render import render
 from jax_mma.isa import dtypes
 from jax_mma.isa.target import TARGETS
-from jax_mma.ops.proof import plan_for_proof
-from jax_mma.plan.expression import identity
+from jax_mma.ops import call, flatten
+from jax_mma.ops.proof import shrunk
 from jax_mma.plan.launch import TensorMap
-from jax_mma.plan.problem import GroupScales, Layout, Operand, Precision, Problem, Unsupported
-from jax_mma.plan.select import select
+from jax_mma.plan.problem import (
+    GroupScales,
+    Layout,
+    Operand,
+    Precision,
+    Problem,
+    Unsupported,
+    identity,
+)
+from jax_mma.plan.select import rank
 from jax_mma.runtime import record
 
-DENSE = [Layout.DEPTH_MAJOR, Layout.TRANSPOSED]
+DENSE = [Layout.K_MAJOR, Layout.MN_MAJOR]
+GPUS = [target for target in TARGETS.values() if target.vendor != "cpu"]
 
 
 def array(*shape, dtype="bfloat16"):
@@ -32,79 +44,119 @@ def problems(draw):
         draw(st.sampled_from([1, 1, 7, 2**20])),
     )
     types = st.sampled_from([each for each in dtypes.OPERAND_TYPES if each != dtypes.F64])
+    k = group * draw(sizes)
 
     def operand(may_be_weight):
         element = draw(types)
         layouts = [Layout.PACKED] if element.bits == 6 else DENSE
         layout = draw(st.sampled_from(layouts + [Layout.SPARSE] * may_be_weight))
-        scales = (
-            GroupScales(dtypes.F32, group, DENSE[1])
-            if may_be_weight and draw(st.booleans())
-            else None
-        )
-        return Operand(element, layout, draw(sizes), (int(batch > 1),), scales)
+        grouped = may_be_weight and draw(st.booleans())
+        scales = GroupScales(dtypes.F32, group, DENSE[1]) if grouped else None
+        return Operand(element, layout, draw(sizes), k, (int(batch > 1),), scales)
 
     a, b = draw(st.permutations([operand(False), operand(True)]))
     precision = draw(st.sampled_from([each for each in Precision if each is not Precision.F64]))
-    return Problem(
-        a, b, group * draw(sizes), (batch,), (), identity("float32"), dtypes.F32, precision
-    )
+    exact = all(each.type.integer and not each.scales for each in (a, b))
+    sums = dtypes.S32 if exact else dtypes.F32
+    return Problem(a, b, sums, identity(sums.name), sums, batch=(batch,), precision=precision)
+
+
+def may_be_refused(problem, target):
+    """By the limits that docs/hardware.md and docs/operands.md state."""
+    types = {problem.a.type, problem.b.type}
+    groups = problem.a.group_size or problem.b.group_size
+    too_large = max(problem.m, problem.n, problem.k) >= 2**21
+    too_many_tiles = problem.batch_size * -(-problem.m // 64) * -(-problem.n // 64) >= 2**23
+    needs_bf16 = types & {dtypes.BF16, dtypes.F32, dtypes.E5M2, dtypes.E5M2_FNUZ}
+    lacks_types = needs_bf16 and target.name in ("sm_70", "sm_75")
+    return too_large or too_many_tiles or groups % 16 or lacks_types
 
 
 @settings(max_examples=600)
-@given(problems(), st.sampled_from(list(TARGETS.values())))
-def test_any_problem_gets_a_legal_plan_or_a_reason(problem, target):
+@given(problems(), st.sampled_from(GPUS))
+def test_any_problem_within_the_limits_gets_legal_configs(problem, target):
     try:
-        plan = select(problem, target)
+        ranking = rank(problem, target)
     except Unsupported as reason:
-        assert len(str(reason).split()) > 4
+        assert may_be_refused(problem, target), reason
         return
-    launch = plan.launch
-    assert target.name in plan.config.instruction.targets
-    assert launch.shared_bytes <= target.shared_bytes
-    assert 0 < launch.blocks < 2**31 and launch.blocks % launch.cluster_blocks == 0
-    assert launch.threads <= 1024 and launch.cluster_blocks <= 8
-    for tensor in launch.arguments:
-        if isinstance(tensor, TensorMap) and tensor.buffer:
-            assert max(tensor.box_columns, tensor.box_lines) <= 256
-            assert tensor.columns * tensor.element_bytes % 16 == 0
-            assert tensor.box_columns * tensor.element_bytes % 16 == 0
-    assert record.encode(launch, b"", ["weight", "indices", "scales", "tokens", "result"])
-    assert "struct Config" in render(plan.config, target).main
-    assert plan_for_proof(plan).config == plan.config
+    for config in (ranking[0], ranking[-1]):
+        launch = config.launch()
+        assert target.name in config.instruction.targets
+        assert launch.smem_bytes <= target.shared_bytes
+        assert 0 < launch.ctas < 2**31 and launch.ctas % launch.cluster_ctas == 0
+        assert launch.threads <= 1024 and launch.cluster_ctas <= 8
+        for tensor in launch.parameters.values():
+            if isinstance(tensor, TensorMap) and tensor.buffer:
+                assert max(tensor.box_columns, tensor.box_lines) <= 256
+                assert tensor.columns * tensor.element_bytes % 16 == 0
+                assert tensor.box_columns * tensor.element_bytes % 16 == 0
+        assert record.encode(launch, b"", ["a", "metadata", "scales", "b", "output"])
+        assert render(shrunk(config)) == render(config)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "gfx942", "gfx950"])
-def test_the_proof_has_a_step_for_every_split(target):
+def test_the_proof_has_an_iteration_for_every_split(target):
     x, w = array(8, 16384, dtype="int8"), array(256, 16384, dtype="int8")
-    plan = jax_mma.explain(x, w, transpose_b=True, target=target).plan
-    assert plan_for_proof(plan).tiling.splits == plan.tiling.splits == 16
+    config = jax_mma.explain(x, w, transpose_b=True, target=target, backend="mma").config
+    assert shrunk(config).k_iterations >= config.split_k == 16
 
 
-@pytest.mark.parametrize("weight_is_a", [False, True])
-@pytest.mark.parametrize("layout", [Layout.SPARSE, Layout.TRANSPOSED])
-@pytest.mark.parametrize(("rows", "depth"), [(4096, 4096), (28672, 4096), (768, 3072)])
-def test_all_token_counts_share_twelve_binaries(rows, depth, layout, weight_is_a):
-    def config(count):
-        transposed = weight_is_a and count > 1
-        tokens = Operand(dtypes.BF16, DENSE[transposed], count, (0,))
-        weight = Operand(dtypes.BF16, layout, rows, (0,))
-        a, b = (weight, tokens) if weight_is_a else (tokens, weight)
-        problem = Problem(a, b, depth, (1,), (), identity("float32"), dtypes.BF16)
-        return select(problem, TARGETS["sm_90"]).config
+@pytest.mark.parametrize("weight_is_left", [False, True])
+@pytest.mark.parametrize("layout", [Layout.SPARSE, Layout.MN_MAJOR])
+@pytest.mark.parametrize(("m", "k"), [(4096, 4096), (28672, 4096), (768, 3072)])
+def test_all_token_counts_share_ten_binaries(m, k, layout, weight_is_left):
+    def source(count):
+        tokens = Operand(dtypes.BF16, DENSE[weight_is_left and count > 1], count, k)
+        weight = Operand(dtypes.BF16, layout, m, k)
+        a, b = (weight, tokens) if weight_is_left else (tokens, weight)
+        problem = Problem(a, b, dtypes.F32, identity("float32"), dtypes.BF16)
+        return render(rank(problem, TARGETS["sm_90"])[0])
 
-    # A plan changes little between the multiples of a tile's width.
+    # A config changes little between the multiples of a tile's width.
     counts = {*range(1, 20), *range(24, 256, 8), *range(256, 4097, 64), *range(257, 4097, 64)}
-    assert 4 <= len({config(count) for count in counts}) <= 12
+    assert 4 <= len({source(count) for count in counts}) <= 10
 
 
 def test_decoding_fills_the_machine_and_a_large_product_multicasts():
     w = jax.eval_shape(jax_mma.prune, array(4096, 4096))
     decoding, large = (
-        jax_mma.explain(array(count, 4096), w, target="sm_90").plan for count in (1, 8192)
+        jax_mma.explain(array(count, 4096), w, target="sm_90").config for count in (1, 8192)
     )
-    assert decoding.config.tokens == 8 and decoding.launch.blocks >= 120
-    assert large.tiling.splits == 1 < large.tiling.cluster_blocks and large.launch.blocks <= 132
+    assert decoding.tile_n == 8 and decoding.launch().ctas >= 120
+    assert large.split_k == 1 < large.cluster_ctas and large.launch().ctas <= 132
+
+
+def test_planning_one_product_enters_few_files_and_classes():
+    x, w = array(16, 2048), jax.eval_shape(jax_mma.prune, array(2048, 1024))
+    package = str(Path(jax_mma.__file__).parent)
+    files, classes = set(), set()
+
+    def note(frame, event, _):
+        if frame.f_code.co_filename.startswith(package):
+            files.add(frame.f_code.co_filename)
+        owner = type(frame.f_locals.get("self"))
+        if event == "call" and owner.__module__.startswith("jax_mma."):
+            classes.add(owner)
+
+    sys.setprofile(note)
+    try:
+        jax_mma.explain(x, w, bias=array(1024), activation=jax.nn.gelu, target="sm_90")
+    finally:
+        sys.setprofile(None)
+    assert 10 < len(files) <= 24 and 10 < len(classes) <= 20
+
+
+def test_explain_lists_a_pass_that_nobody_described(monkeypatch):
+    def with_a_copy(config, inputs):
+        return {name: -buffer for name, buffer in flatten.kernel_buffers(config, inputs).items()}
+
+    monkeypatch.setattr(call, "kernel_buffers", with_a_copy)
+    passes = jax_mma.explain(array(16, 4096), array(4096, 4096), target="sm_90").passes
+    assert passes == (
+        "XLA computes bfloat16[1,4096,4096] by neg",
+        "XLA computes bfloat16[1,16,4096] by neg",
+    )
 
 
 def test_explain_shows_the_plan_the_evidence_and_each_extra_pass():

@@ -15,6 +15,7 @@ BELOW = {
     "compiler": {"plan", "isa", "settings"},
     "runtime": {"compiler", "plan", "isa", "settings"},
     "ops": {"compat", "runtime", "compiler", "arrays", "plan", "isa", "settings"},
+    "explanation": {"compat", "ops", "runtime", "plan"},
     "api": {"explanation", "ops", "runtime", "arrays", "isa"},
 }
 
@@ -36,6 +37,7 @@ def test_python_layers():
                 assert rest[0] in BELOW[part] | {part}, path
             if part in ("isa", "plan"):
                 assert library not in ("jax", "numpy", "os", "pathlib", "subprocess"), path
+            assert part == "compat" or "_src" not in rest, path
         assert part == "settings" or "os.environ" not in path.read_text(encoding="utf-8"), path
 
 

@@ -23,9 +23,9 @@ HEADER_BYTES = 64
 
 def launch(edit=lambda record: record, binary=None, operands=(X, X), target="sm_90"):
     with emulate(target):
-        device, plan = current_device(), jax_mma.explain(X, X, transpose_b=True).plan
-    binary = binary or device.compile(render(plan.config, plan.target))
-    encoded = edit(record.encode(plan.launch, binary, ["weight", "tokens", "result"]))
+        device, config = current_device(), jax_mma.explain(X, X, transpose_b=True).config
+    binary = binary or device.compile(render(config)).code
+    encoded = edit(record.encode(config.launch(), binary, ["a", "b", "output"]))
     call = jax.ffi.ffi_call(device.call_name, jax.ShapeDtypeStruct((8, 8), X.dtype))
     return np.asarray(call(*operands, record=encoded, binary=binary))
 
@@ -230,8 +230,8 @@ def test_mutated_records_under_sanitizers(tmp_path):
         "-o",
         tmp_path / "fuzz",
     )
-    plan = jax_mma.explain(X, X, transpose_b=True, target="sm_90").plan
-    sound = record.encode(plan.launch, b"", ["weight", "tokens", "result"])
+    config = jax_mma.explain(X, X, transpose_b=True, target="sm_90").config
+    sound = record.encode(config.launch(), b"", ["a", "b", "output"])
     counts = subprocess.run(
         [tmp_path / "fuzz"], input=sound, capture_output=True, check=True
     ).stdout

@@ -186,6 +186,6 @@ def test_a_writer_that_is_killed_damages_nothing(tmp_path, monkeypatch):
     assert writer.returncode == -signal.SIGXFSZ
     assert cache.read("key") == b"old"
     # What it left counts towards the limit.
-    monkeypatch.setattr(cache, "MOST_BYTES", 1000)
+    monkeypatch.setattr(cache, "MAX_BYTES", 1000)
     cache.write(b"new", "other")
     assert sum(each.stat().st_size for each in tmp_path.iterdir()) <= 1000

@@ -11,8 +11,20 @@ import jax_mma
 from jax_mma.plan.cpu import INSTRUCTION_SETS, WEIGHT_TYPES
 from jax_mma.runtime.cpu import supported_instruction_sets
 from jax_mma.runtime.device import current_device, local_gpus
-from jax_mma.settings import cpu_vectors
+from jax_mma.settings import cpu_vectors, pinned
 from tests.emulator import emulate
+
+
+def pinned_tile(tile_m, tile_n, cluster_m=1, cluster_n=1, split_k=1, swap_ab=True):
+    """By default the right operand is A, as the weight is in `x @ w`."""
+    return pinned(
+        tile_m=tile_m,
+        tile_n=tile_n,
+        cluster_m=cluster_m,
+        cluster_n=cluster_n,
+        split_k=split_k,
+        swap_ab=swap_ab,
+    )
 
 
 @dataclass(frozen=True)

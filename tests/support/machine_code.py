@@ -1,14 +1,19 @@
-"""Compiles a plan with the vendor's compiler, and reads what came out."""
+"""Compiles a config with the vendor's compiler, and reads what came out."""
 
 import re
 import subprocess
 import tempfile
 from dataclasses import dataclass
 
+import jax
 from cuda.pathfinder import find_nvidia_binary_utility
 
+import jax_mma
 from jax_mma.compiler import clang, nvrtc
 from jax_mma.compiler.render import render
+from jax_mma.runtime.device import Device
+
+SIZE = 4096
 
 
 @dataclass(frozen=True)
@@ -29,8 +34,35 @@ class MachineCode:
         return min(loops, key=lambda loop: (-len(re.findall(r"MMA|mfma|wmma", loop)), len(loop)))
 
 
-def machine_code(config, target):
-    source = render(config, target)
+def ranking_for(target, tokens_type, weight_type, group, options, sparse):
+    """The configs for a product of SIZE cubed."""
+
+    def stored(dense):
+        weight = jax_mma.prune(dense) if sparse else dense
+        if group or "float6_" in weight_type:
+            quantized = jax_mma.quantize(weight, weight_type, group_size=group)
+            return quantized if group else quantized.values
+        return weight.astype(weight_type)
+
+    def tokens(dense):
+        return (
+            jax_mma.quantize(dense, tokens_type, axis=-1).values
+            if "float6_" in tokens_type
+            else dense.astype(tokens_type)
+        )
+
+    with jax.enable_x64(weight_type == "float64"):
+        matrix = jax.ShapeDtypeStruct((SIZE, SIZE), "float32")
+        operands = jax.eval_shape(tokens, matrix), jax.eval_shape(stored, matrix)
+        return jax_mma.explain(*operands, target=target, backend="mma", **options).ranking
+
+
+def best_config(ranking):
+    return Device(ranking[0].target).compile_best(ranking)[0]
+
+
+def machine_code(config):
+    source, target = render(config), config.target
     if target.vendor == "amd":
         text = clang.assembly(source, target)
         return MachineCode(
@@ -112,24 +144,28 @@ def registers_touched_in_flight(listing):
     return offenders
 
 
-def opcode(row, target):
-    """A pattern for the machine instruction of a catalog row."""
-    a, b, c = row.a_type, row.b_type, row.c_type
-    if row.builtin:
+def opcode(instruction, target):
+    """A pattern for the machine instruction of a catalog instruction."""
+    a, b, c = instruction.a_type, instruction.b_type, instruction.c_type
+    if instruction.builtin:
         # Mnemonics gained underscores and block counts with CDNA3, and unit scales drop the
         # "scale".
-        stem, _, types = re.match(r"(\w+_\d+x\d+x\d+)(_?)(\w+)", row.builtin).groups()
+        stem, _, types = re.match(r"(\w+_\d+x\d+x\d+)(_?)(\w+)", instruction.builtin).groups()
         types = re.sub("_1k|_w32.*", "", types)
         return rf"v_{stem.replace('_scale', '')}(_\d+b)?_?{types}"
     unit = "I" if a.integer else {8: "Q", 64: "D"}.get(a.bits, "H")
-    sparse = r"\.SP" * row.sparse
+    sparse = r"\.SP" * instruction.sparse
     both = rf"\.{a.short_name}\.{b.short_name}".upper() if a.bits == 8 else ""
     sums = "" if a.integer or a.bits == 64 else rf"\.{c.short_name.upper()}"
     types = both or {"bf16": r"\.BF16", "tf32": r"\.TF32"}.get(a.short_name, r"(?!\.BF16|\.TF32)")
-    if row.family == "wgmma":
-        return rf"{unit}GMMA{sparse}\.64x{row.n}x{row.k}{sums}{types}"
+    if instruction.family == "wgmma":
+        return rf"{unit}GMMA{sparse}\.64x{instruction.n}x{instruction.k}{sums}{types}"
     # wmma, and f64 on some targets, become several smaller instructions.
-    shape = r"[\dx]+" if row.family == "wmma" or a.bits == 64 else f"{row.m}{row.n}{row.k}"
+    shape = (
+        r"[\dx]+"
+        if instruction.family == "wmma" or a.bits == 64
+        else f"{instruction.m}{instruction.n}{instruction.k}"
+    )
     if shape == "8816" and target.is_nvidia_from(100):
         shape = "16816"  # Blackwell pads it to the next larger shape
     return rf"{unit}MMA{sparse}\.{shape}{sums}{types}"

@@ -7,6 +7,8 @@
 
 #define JAX_MMA_DEVICE inline
 
+#define JAX_MMA_OFFSET_OF(Struct, member) __builtin_offsetof(Struct, member)
+
 // The parameter is passed by reference, which is what __grid_constant__ amounts to.
 #define JAX_MMA_KERNEL(name, Parameters, threads, ctas_per_sm)                                \
   static void name##_body(const Parameters& parameters);                                      \

@@ -7,6 +7,8 @@
 
 #define JAX_MMA_DEVICE inline __attribute__((always_inline))
 
+#define JAX_MMA_OFFSET_OF(Struct, member) __builtin_offsetof(Struct, member)
+
 // Opens the definition of a kernel that takes one struct, `parameters`. The compiler fits the
 // registers to the waves that each of a compute unit's four SIMDs then holds.
 #define JAX_MMA_KERNEL(name, Parameters, threads, ctas_per_sm)                               \

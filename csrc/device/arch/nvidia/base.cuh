@@ -6,6 +6,9 @@
 
 #define JAX_MMA_DEVICE __device__ __forceinline__
 
+// NVRTC has no offsetof, but its front end can take an address as a constant.
+#define JAX_MMA_OFFSET_OF(Struct, member) __INTADDR__(&static_cast<Struct*>(nullptr)->member)
+
 // Opens the definition of a kernel that takes one struct, `parameters`. The launch bounds also fix
 // the register count at entry, without which the assembler drops `setmaxnreg`.
 #define JAX_MMA_KERNEL(name, Parameters, threads, ctas_per_sm) \
