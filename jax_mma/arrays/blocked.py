@@ -39,7 +39,7 @@ class BlockedMatrix(StructuredMatrix):
     # If `values` holds the bytes of a 6-bit type, this names the type.
     packed_type: str | None = field(default=None, metadata=_STATIC)
 
-    depth_per_value: ClassVar[int] = 1
+    k_per_value: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         if self.packed_type:
@@ -48,7 +48,7 @@ class BlockedMatrix(StructuredMatrix):
     @property
     def shape(self) -> tuple[int, ...]:
         *batch, blocks, rows, _ = self.values.shape
-        k = blocks * self._block_values * self.depth_per_value - self.padding
+        k = blocks * self._block_values * self.k_per_value - self.padding
         return (*batch, k, rows) if self.axis == -2 else (*batch, rows, k)
 
     @property
@@ -78,7 +78,7 @@ class BlockedMatrix(StructuredMatrix):
         position = jnp.arange(blocks * length).reshape(blocks, 1, length)
         if length == _FOUR_BIT_BLOCK:
             position = _in_four_bit_order(position)
-        is_value = position < self.shape[self.axis] // self.depth_per_value
+        is_value = position < self.shape[self.axis] // self.k_per_value
         is_value = jnp.expand_dims(is_value, range(self.ndim - 2))
         return replace(self, values=jnp.where(is_value, self.values, jnp.zeros((), self.dtype)))
 
@@ -98,10 +98,10 @@ class BlockedMatrix(StructuredMatrix):
         if self._block_values == _FOUR_BIT_BLOCK:
             blocks = _permute(blocks, (4, 2, 4), source=-1, destination=-3)
         stored = reshape_axes(blocks.mT, -3, -1, blocks.shape[-3] * blocks.shape[-1])
-        return stored[..., : self.shape[self.axis] // self.depth_per_value, :]
+        return stored[..., : self.shape[self.axis] // self.k_per_value, :]
 
 
-def blocked_fields(stored: jax.Array, dtype: DTypeLike, depth_per_value: int) -> dict[str, Any]:
+def blocked_fields(stored: jax.Array, dtype: DTypeLike, k_per_value: int) -> dict[str, Any]:
     """The fields, other than `axis`, for values given as [..., stored k, row]."""
     dtype = np.dtype(dtype)
     packed = bits_of(dtype) == 6
@@ -113,7 +113,7 @@ def blocked_fields(stored: jax.Array, dtype: DTypeLike, depth_per_value: int) ->
         blocks = _in_four_bit_order(blocks)
     return {
         "values": fp6.pack(blocks, dtype) if packed else blocks.astype(dtype),
-        "padding": padding * depth_per_value,
+        "padding": padding * k_per_value,
         "packed_type": dtype.name if packed else None,
     }
 

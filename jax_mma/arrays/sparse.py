@@ -49,7 +49,7 @@ class SparseMatrix(BlockedMatrix):
     # These are uint16 words, as [..., k / 16, row].
     indices: jax.Array
 
-    depth_per_value: ClassVar[int] = 2
+    k_per_value: ClassVar[int] = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -273,7 +273,7 @@ def _keep(groups: jax.Array, positions: Positions, dtype: DTypeLike, axis: int) 
 
 def assemble(kept: jax.Array, positions: Positions, dtype: DTypeLike, axis: int) -> SparseMatrix:
     """The matrix with these `stored_values` and `kept_positions`, which are not checked."""
-    fields = blocked_fields(kept, dtype, SparseMatrix.depth_per_value)
+    fields = blocked_fields(kept, dtype, SparseMatrix.k_per_value)
     nibbles = pad_k((positions[0] | positions[1] << 2) ^ INDEX_FLIP, fields["padding"] // 4)
     nibbles = reshape_axes(nibbles, -2, -1, nibbles.shape[-2] // _GROUPS_PER_WORD, _GROUPS_PER_WORD)
     # This is no reduction, which XLA would not fuse with the rest.

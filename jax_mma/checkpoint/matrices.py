@@ -110,7 +110,7 @@ def quantized(values: Any, block_shape: Shape | None = None, **parts: Any) -> Qu
 
 def rows_of(matrix: BlockedMatrix, values: NDArray[Any]) -> NDArray[Any]:
     """The matrix's `values` leaf as the file holds it: packed, with the blocked axis last."""
-    count = matrix.shape[matrix.axis] // matrix.depth_per_value
+    count = matrix.shape[matrix.axis] // matrix.k_per_value
     *batch, blocks, n, length = values.shape
     if length == len(_FOUR_BIT_ORDER):
         values = values.take(_FOUR_BIT_ORDER.argsort(), axis=-1)
@@ -158,13 +158,13 @@ def _illegal_bitmask(bitmask: StoredTensor, k: int) -> ValueError:
 
 
 def _sparse(kept: NDArray[Any], indices: NDArray[Any], dtype: DType, k: int) -> SparseMatrix:
-    fields = _blocked_fields(kept, dtype, k // 2, SparseMatrix.depth_per_value)
+    fields = _blocked_fields(kept, dtype, k // 2, SparseMatrix.k_per_value)
     words = _padded(indices, (k + fields["padding"]) // 8).view(np.uint16)
     return SparseMatrix(indices=transposed(words), **fields)  # type: ignore[arg-type]
 
 
 def _blocked_fields(
-    rows: NDArray[Any], dtype: DType, count: int, depth_per_value: int
+    rows: NDArray[Any], dtype: DType, count: int, k_per_value: int
 ) -> dict[str, Any]:
     """The fields of a blocked matrix, from packed rows of `count` values."""
     bits = bits_of(dtype)
@@ -178,7 +178,7 @@ def _blocked_fields(
     return {
         "values": data,
         "axis": -1,
-        "padding": (blocks * length - count) * depth_per_value,
+        "padding": (blocks * length - count) * k_per_value,
         "packed_type": dtype.name if bits == 6 else None,
     }
 

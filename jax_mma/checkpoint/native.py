@@ -114,7 +114,7 @@ def _encode_parts(name: str, tensor: Any) -> tuple[Description, Parts]:
 
     *rows, k = _stored_shape(tensor.shape, tensor.axis)
     description = _describe(tensor) | {"axis": tensor.axis}
-    layout = packing.packed_layout(tensor.dtype, (*rows, k // tensor.depth_per_value))
+    layout = packing.packed_layout(tensor.dtype, (*rows, k // tensor.k_per_value))
     values = UnwrittenTensor(*layout, lambda: matrices.rows_of(tensor, _fetch(tensor.values)))
     if not isinstance(tensor, SparseMatrix):
         return description, {"values": values}
