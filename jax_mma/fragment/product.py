@@ -25,6 +25,7 @@ from jax_mma.runtime.device import (
 )
 
 _MAX_SPARSE_CBSZ = 3
+_MAX_TF32 = np.float32(float.fromhex("0x1.FFCp127"))
 
 
 def mma(
@@ -126,6 +127,13 @@ def _multiply(device: Device, modifiers: Modifiers, *operands: Any) -> jax.Array
     return lax.platform_dependent(*operands, default=by_catalog, **{platform: on_device})
 
 
+def _round_to_tf32(values: jax.Array) -> jax.Array:
+    """To the nearest tf32. As in the kernels, a finite value never becomes infinite."""
+    is_too_large = jnp.isfinite(values) & (jnp.abs(values) > _MAX_TF32)
+    limited = jnp.where(is_too_large, jnp.copysign(_MAX_TF32, values), values)
+    return lax.reduce_precision(limited, exponent_bits=8, mantissa_bits=TF32.significant_bits - 1)
+
+
 def _by_catalog(
     modifiers: Modifiers, a: Fragment, b: Fragment, c: Fragment, index: SparseIndex | None
 ) -> jax.Array:
@@ -134,9 +142,7 @@ def _by_catalog(
 
     def blocks_of(fragment: Fragment) -> jax.Array:
         blocks = fragment.operand.from_lanes(fragment.values.astype(accumulator_type.name))
-        if fragment.operand.type == TF32:
-            return lax.reduce_precision(blocks, 8, TF32.significant_bits - 1)
-        return blocks
+        return _round_to_tf32(blocks) if fragment.operand.type == TF32 else blocks
 
     left, right = blocks_of(a), blocks_of(b)
     if index is None:

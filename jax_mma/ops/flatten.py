@@ -308,9 +308,11 @@ def _operand_buffers(
 
 def _bf16_parts(array: jax.Array, count: int) -> jax.Array:
     """As [matrix, part, ...]. It mirrors take_part of csrc/device/common/conversion.cuh."""
-    largest = float(jnp.finfo(jnp.bfloat16).max)
+    max_bf16 = float(jnp.finfo(jnp.bfloat16).max)
     rest, parts = array.astype(jnp.float32), []
-    for _ in range(count):
+    for number in range(count):
+        # Two parts must not add up to 2^128. Where there is a third, it takes the excess back.
+        largest = max_bf16 / 256 if (number, count) == (1, 2) else max_bf16
         limited = jnp.where(jnp.isfinite(rest), jnp.clip(rest, -largest, largest), rest)
         # XLA may drop a conversion to bf16 and back as excess precision, but not this.
         part = lax.reduce_precision(limited, exponent_bits=8, mantissa_bits=7)

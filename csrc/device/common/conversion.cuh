@@ -127,11 +127,20 @@ JAX_MMA_DEVICE uint32_t widen_quad(Pair<From> first, Pair<From> second) {
   }
 }
 
-// Returns the leading bf16 part of two floats and leaves the exact remainders in `rest`.
-JAX_MMA_DEVICE uint32_t take_part(Pair<float>& rest, bool is_first) {
+// Returns bf16 part `number` of two floats, out of `parts`, and leaves the exact remainders in
+// `rest`.
+JAX_MMA_DEVICE uint32_t take_part(Pair<float>& rest, uint32_t number, uint32_t parts) {
+  constexpr float kMaxBf16 = 0x1.FEp127f;
+  // A second part of 2^120 would bring kMaxBf16 up to 2^128, unless a third part took some back.
+  constexpr float kMaxSecondOfTwo = 0x1.FEp119f;
+  const bool is_first = number == 0;
   const auto prepared = [&](float value) {
-    // Rounding must not turn the largest finite values into infinities.
-    float finite = is_first ? arch::limit_magnitude(value, arch::to_float(bf16{0x7F7F})) : value;
+    // Rounding must not turn a finite value into an infinite part, or into an infinite sum of
+    // parts.
+    float finite = value;
+    if (is_first || parts == 2) {
+      finite = arch::limit_magnitude(value, is_first ? kMaxBf16 : kMaxSecondOfTwo);
+    }
     if constexpr (!target::kRoundsToBf16) {
       // Adding half an ulp makes the truncation below round to nearest.
       finite = arch::bit_cast<float>(arch::bit_cast<uint32_t>(finite) + 0x8000);
@@ -166,7 +175,7 @@ JAX_MMA_DEVICE Array<Pair<To>, kParts> convert_pair(Pair<From> pair) {
     Pair<float> rest = as_floats(pair);
     Array<Pair<To>, kParts> parts;
 #pragma unroll
-    for (uint32_t part = 0; part < kParts; ++part) parts[part] = {take_part(rest, part == 0)};
+    for (uint32_t part = 0; part < kParts; ++part) parts[part] = {take_part(rest, part, kParts)};
     return parts;
   }
 }

@@ -27,9 +27,14 @@ JAX_MMA_DEVICE uint32_t pack(float low, float high) {
 
 JAX_MMA_DEVICE float logistic(float value) { return 1.0f / (1.0f + expf(-value)); }
 
-// Ties round away from zero.
+// The device adds half a tf32 ulp, and rounds that sum towards zero.
 JAX_MMA_DEVICE uint32_t round_to_tf32(uint32_t value) {
-  return __builtin_isnan(bit_cast<float>(value)) ? 0x7FFFE000 : (value + 0x1000) & ~0x1FFFu;
+  const double exact =
+      double{bit_cast<float>(value & 0xFF800000)} * 0x1p-11 + bit_cast<float>(value);
+  if (__builtin_isnan(exact)) return 0x7FFFFFFF;
+  const float nearest = static_cast<float>(exact);
+  const bool rounded_away = __builtin_fabs(nearest) > __builtin_fabs(exact);
+  return bit_cast<uint32_t>(nearest) - rounded_away;
 }
 
 JAX_MMA_DEVICE float limit_magnitude(float value, float most) {

@@ -78,9 +78,11 @@ def test_ldmatrix_loads_several_matrices(count, transpose):
 @pytest.mark.parametrize(
     ("target", "expression", "expected"),
     [
-        ("sm_80", "round_to_tf32(0x3F800FFF)", 0x3F800000),
+        ("sm_80", "round_to_tf32(0x3F800FFF)", 0x3F801FFF),
         ("sm_80", "round_to_tf32(0xBF801000)", 0xBF802000),
-        ("sm_80", "round_to_tf32(0x7FFFFFFF)", 0x7FFFE000),
+        ("sm_80", "round_to_tf32(0x7F7FFFFF)", 0x7F7FFFFF),
+        ("sm_80", "round_to_tf32(0xFF800000)", 0xFF800000),
+        ("sm_80", "round_to_tf32(0x7F800001)", 0x7FFFFFFF),
         ("sm_80", "multiply_add_pairs<bf16>(0x3F80, 0x3F80, 0x3BC0)", 0x3F81),
         ("gfx942", "multiply_add_pairs<bf16>(0x40003F80, 0x40003F80, 0x3BC0)", 0x40803F80),
     ],

@@ -55,11 +55,12 @@ JAX_MMA_DEVICE float logistic(float value) {
   return result;
 }
 
-// The tensor cores would cut the last 13 bits off instead.
+// Tensor cores ignore the last 13 bits of a tf32 operand. Adding half an ulp first makes that a
+// rounding to nearest, with ties away from zero. The addition itself rounds towards zero, so unlike
+// cvt.rna.tf32 it never turns a finite value into an infinity. Subnormals are only truncated.
 JAX_MMA_DEVICE uint32_t round_to_tf32(uint32_t value) {
-  uint32_t rounded;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(bit_cast<float>(value)));
-  return rounded;
+  const float signed_power_of_two = bit_cast<float>(value & 0xFF800000);
+  return bit_cast<uint32_t>(__fmaf_rz(signed_power_of_two, 0x1p-11f, bit_cast<float>(value)));
 }
 
 // The nearest value from -limit to limit. For NaN it may be anything.
