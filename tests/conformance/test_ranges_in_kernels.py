@@ -1,5 +1,6 @@
 """Values at the ends of float32's range come through every kernel's conversions and padding."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -57,3 +58,42 @@ def test_a_fragment_rounds_to_the_largest_tf32(place, target, name):
         ]
         result = fragment.store(fragment.mma(*operands))
     assert result[:4, 0].tolist() == [TF32_MAX, -TF32_MAX, np.inf, 1 + 2**-10]
+
+
+def with_an_infinite_last_scale(group, sparse):
+    """Ones in three groups. Only the first column has the infinite scale."""
+    ones = np.ones((3 * group, 16), np.float32)
+    values = (jax_mma.prune(ones) if sparse else ones).astype(jnp.int8)
+    scale = np.ones((3, 16), np.float32)
+    scale[-1, 0] = np.inf
+    expected = np.full((8, 16), 3 * group / (2 if sparse else 1))
+    expected[:, 0] = np.inf
+    return jax_mma.Quantized(values, scale), expected
+
+
+@on_each_place
+@pytest.mark.parametrize(
+    ("target", "dtype", "group", "sparse"),
+    [
+        ("sm_90", "bfloat16", 32, False),
+        ("sm_90", "bfloat16", 32, True),
+        ("sm_90", "float32", 128, True),  # The product of ones has no terms above order 0.
+        ("sm_80", "bfloat16", 16, False),
+        ("sm_80", "float32", 32, True),
+        ("gfx942", "bfloat16", 32, True),
+        ("gfx950", "int8", 32, False),
+        ("gfx1201", "float16", 16, False),
+    ],
+)
+def test_an_infinite_scale_in_the_last_group(place, target, dtype, group, sparse):
+    w, expected = with_an_infinite_last_scale(group, sparse)
+    with running_on(place, target) as backend:
+        result = backend.matmul(jnp.ones((8, 3 * group), dtype), w)
+    np.testing.assert_array_equal(np.float64(result), expected)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_an_infinite_scale_in_the_cpu_kernel(dtype):
+    w, expected = with_an_infinite_last_scale(32, sparse=True)
+    result = jax_mma.matmul(jnp.ones((8, 96), dtype), w, backend="mma")
+    np.testing.assert_array_equal(np.float64(result), expected)

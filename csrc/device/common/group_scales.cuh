@@ -28,6 +28,14 @@ class RowScales {
     return arch::load_global(first_ + uint64_t{group} * array.group_stride);
   }
 
+  // Past the last group the operands are zero fill, and an infinite scale would make NaN of their
+  // product. This replaces what `at` gave for such a `k` with a finite scale. It is a separate
+  // function because it has to wait for the load.
+  static JAX_MMA_DEVICE Element unless_past_end(Element scale, const ScaleArray& array,
+                                                uint32_t k) {
+    return k / kGroupSize < array.groups ? scale : Element{};
+  }
+
  private:
   const Element* first_;
 };

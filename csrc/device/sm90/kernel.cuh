@@ -188,10 +188,15 @@ class Sm90Kernel {
       if constexpr (Config::kGroupSize != 0) {
 #pragma unroll
         for (uint32_t interval = 0; interval < Stage::kIntervals; ++interval) {
+          const uint32_t next_k = next_iteration * Config::kTileK + interval * Config::kIntervalK;
           for_each_row([&](uint32_t subtile, uint32_t half) {
-            scales[interval][subtile][half] = next_scales[interval][subtile][half];
-            next_scales[interval][subtile][half] = rows[subtile][half].scales.at(
-                parameters.scales, next_iteration * Config::kTileK + interval * Config::kIntervalK);
+            const auto& row_scales = rows[subtile][half].scales;
+            auto& scale = scales[interval][subtile][half];
+            scale = next_scales[interval][subtile][half];
+            // An iteration's first interval always begins inside K.
+            if (interval > 0)
+              scale = row_scales.unless_past_end(scale, parameters.scales, next_k - Config::kTileK);
+            next_scales[interval][subtile][half] = row_scales.at(parameters.scales, next_k);
           });
         }
       }

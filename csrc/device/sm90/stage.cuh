@@ -141,8 +141,9 @@ class Sm90Stage {
       const auto add_partial = [&](bool only_if_finite) {
 #pragma unroll
         for (uint32_t i = 0; i < kSubtileValues; ++i) {
-          const float scale =
-              Config::kGroupSize ? widen<float>(scales[subtile][accumulator_half(i)]) : 1;
+          float scale = Config::kGroupSize ? widen<float>(scales[subtile][accumulator_half(i)]) : 1;
+          // Like an infinite operand, an infinite scale must act on order 0 alone.
+          if (Config::kGroupSize && only_if_finite && !is_finite(scale)) scale = 0;
           promote(accumulators[subtile][i], partial[i], scale, only_if_finite);
         }
       };

@@ -41,7 +41,9 @@ class RegisterPipeline {
     RegisterPipeline held(parameters, tile), last = held;
     last.template fetch</*kRagged=*/true>(from_end(1));
     held.template fetch</*kRagged=*/true>(from_end(2));
+    last.clear_scales_past_end(from_end(1));
     last.template store_and_prefetch<AllOps, 0, /*kFetches=*/false>(smem, {});
+    held.clear_scales_past_end(from_end(2));
     // If the range has no other stages, the loop would prefetch these ragged ones again without
     // bounds checks. Clamping keeps those unused loads inside the arrays.
     const bool all_fetched = end == first + kStagesPerBase;
@@ -87,10 +89,23 @@ class RegisterPipeline {
     if constexpr (Config::kGroupSize != 0) {
 #pragma unroll
       for (uint32_t interval = 0; interval < Stage::kIntervals; ++interval) {
-        const uint32_t k = (stage.base + stage.further) * Config::kTileK;
-        scales_[interval] = row_scales_.at(scale_array_, k + interval * Config::kIntervalK);
+        scales_[interval] = row_scales_.at(scale_array_, k_of(stage, interval));
       }
     }
+  }
+
+  JAX_MMA_DEVICE void clear_scales_past_end(StageNumber stage) {
+    if constexpr (Config::kGroupSize != 0) {
+#pragma unroll
+      for (uint32_t interval = 0; interval < Stage::kIntervals; ++interval) {
+        scales_[interval] =
+            row_scales_.unless_past_end(scales_[interval], scale_array_, k_of(stage, interval));
+      }
+    }
+  }
+
+  static JAX_MMA_DEVICE uint32_t k_of(StageNumber stage, uint32_t interval) {
+    return (stage.base + stage.further) * Config::kTileK + interval * Config::kIntervalK;
   }
 
   // Does one range of the staging ops for stage kStage of an iteration: it stores what is held, and
