@@ -18,6 +18,7 @@ from tests.support.machine_code import (
     ranking_for,
     registers_touched_in_flight,
 )
+from tests.support.wait_states import results_used_too_early
 
 GELU = {"bias": jax.ShapeDtypeStruct((SIZE,), "bfloat16"), "activation": jax.nn.gelu}
 RESIDUAL = GELU | {
@@ -98,6 +99,7 @@ def check(config):
     code = machine_code(config)
     assert not re.search(r"C75\d\d", code.log), code.log
     assert re.search(opcode(config.instruction, config.target), code.main_loop())
+    assert not results_used_too_early(code.text, config.instruction, config.target)
     return code
 
 
