@@ -72,7 +72,7 @@ def multiply(random, target, sparse=True, **emulation):
     x, w = small_integers(random, (40, 2048)), masked(random, small_integers(random, (2048, 128)))
     with (
         emulate(target, **emulation),
-        pinned_tile(128, 64, splits=2 if target == "sm_90" else 1),
+        pinned_tile(128, 64, split_k=2 if target == "sm_90" else 1),
     ):
         result = jax_mma.matmul(
             x, jax_mma.compress(w) if sparse else w, backend="mma", activation=jax.nn.gelu
