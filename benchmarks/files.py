@@ -149,15 +149,16 @@ def measure(folder: Path) -> str:
     seconds = []
     for _ in range(_ROUNDS):
         tensors.clear()
-        start = time.perf_counter()
+        start = np.array([time.perf_counter(), time.process_time()])
         tensors = jax_mma.load(folder)
-        seconds.append(time.perf_counter() - start)
-    speed = (folder / "model.safetensors").stat().st_size / np.median(seconds)
-    return " | ".join(f"{max(figure, 0) / 1e6:,.0f}" for figure in (speed, loading, saving))
+        seconds.append(np.array([time.perf_counter(), time.process_time()]) - start)
+    speeds = (folder / "model.safetensors").stat().st_size / np.median(seconds, axis=0)
+    return " | ".join(f"{max(figure, 0) / 1e6:,.0f}" for figure in (*speeds, loading, saving))
 
 
 def main(wanted: list[str]) -> None:
-    print("| format | `load`, MB/s | extra MB to load | extra MB to save |\n|---|--:|--:|--:|")
+    print("| format | MB/s | MB per second of CPU time | extra MB to load | extra MB to save |")
+    print("|---|--:|--:|--:|--:|")
     for name in FORMATS:
         if not wanted or any(each in name for each in wanted):
             with (

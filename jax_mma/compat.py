@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
+from jax.experimental.buffer_callback import buffer_callback
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import get_opaque_trace_state
 from jax.interpreters import mlir
@@ -134,3 +136,22 @@ def _named(sharding: Any, ndim: int, mesh: Any) -> NamedSharding:
             tuple(sorted(moving, key=lambda name: -np.argmax(coordinates[name] > 0))) or None
         )
     return NamedSharding(mesh, PartitionSpec(*entries))
+
+
+def bytes_as_nibbles(data: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+    """The two 4-bit values of each byte, low one first, along the last axis."""
+    shape = (*data.shape[:-1], 2 * data.shape[-1])
+
+    def bitcast(data: jax.Array) -> jax.Array:
+        return lax.bitcast_convert_type(data, dtype).reshape(shape)
+
+    def copy_bytes(_: Any, nibbles: Any, data: Any) -> None:
+        # NumPy takes the result for one value to a byte, but XLA keeps it packed.
+        source = np.asarray(data).reshape(-1)
+        np.asarray(nibbles).reshape(-1).view(np.uint8)[: source.size] = source
+
+    if jax.__version_info__ >= (0, 11):
+        return bitcast(data)
+    # On a CPU, the bitcast of JAX 0.10 writes one value at a time, at under 100 MB/s.
+    copy = buffer_callback(copy_bytes, jax.ShapeDtypeStruct(shape, dtype))
+    return lax.platform_dependent(data, cpu=copy, default=bitcast)

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jax_mma.arrays.base import bits_of
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.sparse import SparseMatrix
 from jax_mma.checkpoint import matrices, packing
 from jax_mma.checkpoint.config import UNSUPPORTED
 from jax_mma.checkpoint.container import DType, Shape, StoredTensor
-from jax_mma.checkpoint.packing import BYTE, ceil_div
+from jax_mma.checkpoint.packing import BYTE, Nibbles, ceil_div
 
 WORD = np.dtype(np.int32)
 FP4 = np.dtype("float4_e2m1fn")
@@ -96,9 +95,9 @@ class Layer:
         self.matrix("compressed" if "compressed" in self else "weight", *dtypes)
         return self.values()
 
-    def fp4_codes(self, part: str, dtype: DType = BYTE) -> NDArray[Any]:
+    def fp4_codes(self, part: str, dtype: DType = BYTE) -> NDArray[Any] | Nibbles:
         pairs = self.matrix(part, dtype)
-        return packing.unpack(pairs.read(), FP4, 2 * pairs.shape[-1])
+        return packing.unpack(pairs.read(), FP4, (pairs.shape[0], 2 * pairs.shape[1]))
 
     def sizes(self, part: str) -> tuple[int, int]:
         sizes = self[part].read().ravel()
@@ -162,35 +161,36 @@ def tensor_or_channel_block(scale: StoredTensor, shape: Shape) -> Shape:
     return (n, k) if set(scale.shape) <= {1} else (1, k)
 
 
-def scaled(values: Any, scale: NDArray[Any], block: Shape, **others: Any) -> Quantized:
+def scaled(
+    codes: Any, scale: NDArray[Any], block: Shape, order: NDArray[Any] | None = None, **others: Any
+) -> Quantized:
+    """`order` is what `Layer.column_order` gave."""
+    if order is not None:
+        codes, others["permutation"] = packing.take_columns(codes, order), order[None]
     if scale.size == 1 and others.get("zero_point") is None:
-        return matrices.quantized(values, scale=scale.reshape(()), **others)
-    return matrices.quantized(values, block, scale=scale, **others)
+        return matrices.quantized(codes, scale=scale.reshape(()), **others)
+    return matrices.quantized(codes, block, scale=scale, **others)
 
 
 def affine(
     data: NDArray[Any],
-    dtype: DType,
+    bits: int,
     k: int,
     scale: NDArray[Any],
     block: Shape,
     zero_point: NDArray[np.uint8] | None,
     order: NDArray[np.int32] | None = None,
 ) -> Quantized:
-    """From rows of packed unsigned codes, which it overwrites.
+    """From rows of `k` packed unsigned codes, which it overwrites.
 
     Without a zero point they are centred. They then become signed, which multiplies fastest.
     """
     if zero_point is None:
-        data.view(BYTE)[...] ^= 0x88 if bits_of(dtype) == 4 else 0x80
-        dtype = np.dtype(dtype.name.removeprefix("u"))
-    return scaled(
-        packing.unpack(data, dtype, k, order),
-        scale,
-        block,
-        zero_point=None if zero_point is None else zero_point.view(dtype),
-        permutation=None if order is None else order[None],
-    )
+        data.view(BYTE)[...] ^= 0x88 if bits == 4 else 0x80
+        codes = packing.unpack(data, np.dtype(f"int{bits}"), (len(data), k))
+        return scaled(codes, scale, block, order)
+    codes = packing.unpack(data, np.dtype(f"uint{bits}"), (len(data), k))
+    return scaled(codes, scale, block, order, zero_point=zero_point.view(codes.dtype))
 
 
 def unless_centred(

@@ -1,7 +1,7 @@
 """Between a file's rows and matrices with NumPy leaves in their device layout.
 
 arrays/blocked.py defines that layout for JAX. NumPy makes it here, because a weight may be too
-large for one device, and because XLA moves 4-bit values on a CPU ten times more slowly.
+large for one device.
 """
 
 from functools import partial
@@ -18,7 +18,7 @@ from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.sparse import INDEX_FLIP, SparseMatrix
 from jax_mma.checkpoint import packing
 from jax_mma.checkpoint.container import DType, Shape, StoredTensor
-from jax_mma.checkpoint.packing import BYTE, ceil_div, map_rows, transposed
+from jax_mma.checkpoint.packing import BYTE, Nibbles, ceil_div, map_rows, transposed
 from jax_mma.plan.problem import block_values
 
 _NIBBLE = np.dtype("uint4")
@@ -53,11 +53,11 @@ _FILLED_BITMASK = _byte_table(
 )
 
 
-def read_array(values: StoredTensor, dtype: DType, shape: Shape) -> NDArray[Any]:
+def read_array(values: StoredTensor, dtype: DType, shape: Shape) -> NDArray[Any] | Nibbles:
     _expect(values, dtype, shape, f"it holds {dtype} of shape {shape}")
     if not packing.is_packed(dtype):
         return values.read()
-    return packing.unpack(values.read(), dtype, shape[-1] if shape else 1).reshape(shape)
+    return packing.unpack(values.read(), dtype, shape)
 
 
 def read_six_bit_matrix(values: StoredTensor, dtype: DType, shape: Shape) -> PackedMatrix:
@@ -104,20 +104,25 @@ def read_masked(weight: StoredTensor, mask: StoredTensor) -> SparseMatrix | NDAr
 
 def quantized(values: Any, block_shape: Shape | None = None, **parts: Any) -> Quantized:
     """Checks the parts as the constructor does, but leaves them on the host."""
-    abstract = jax.eval_shape(partial(Quantized, block_shape=block_shape), values, **parts)
+    shapes = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), {"values": values, **parts}
+    )
+    abstract = jax.eval_shape(partial(Quantized, block_shape=block_shape), **shapes)
     return abstract.replace(values=values, **parts)
 
 
-def rows_of(matrix: BlockedMatrix, values: NDArray[Any]) -> NDArray[Any]:
-    """The matrix's `values` leaf as the file holds it: packed, with the blocked axis last."""
-    count = matrix.shape[matrix.axis] // matrix.k_per_value
-    *batch, blocks, n, length = values.shape
-    if length == len(_FOUR_BIT_ORDER):
-        values = values.take(_FOUR_BIT_ORDER.argsort(), axis=-1)
-    rows = values.swapaxes(-3, -2).reshape(*batch, n, blocks * length)
-    if matrix.packed_type:
-        return rows[..., : ceil_div(count * bits_of(matrix.dtype), 8)]
-    return packing.pack(rows[..., :count])
+def rows_of(matrix: BlockedMatrix, packed: NDArray[Any]) -> NDArray[np.uint8]:
+    """The bytes that the file holds, with the blocked axis last, from the packed `values` leaf."""
+    if matrix.values.shape[-1] == len(_FOUR_BIT_ORDER):
+        values = packing.unpack(packed, matrix.dtype, matrix.values.shape)
+        packed = packing.pack(packing.take_columns(values, _FOUR_BIT_ORDER.argsort()))
+    data = np.ascontiguousarray(packed).view(BYTE)
+    rows = transposed(data.view(f"V{data.shape[-1]}")[..., 0]).view(BYTE)
+    bits = matrix.shape[matrix.axis] // matrix.k_per_value * bits_of(matrix.dtype)
+    rows = rows[..., : ceil_div(bits, 8)]
+    if bits % 8:
+        rows[..., -1] &= 2 ** (bits % 8) - 1
+    return rows
 
 
 def bitmask_of(indices: NDArray[Any], k: int) -> NDArray[np.uint8] | None:
@@ -148,7 +153,7 @@ def _indices(bitmask: NDArray[Any], k: int) -> NDArray[np.uint8]:
 
 
 def _illegal_bitmask(bitmask: StoredTensor, k: int) -> ValueError:
-    groups = packing.unpack(bitmask.read(), _NIBBLE, 2 * bitmask.shape[-1]).view(BYTE)
+    groups = packing.fields_of(bitmask.read(), 4, 2 * bitmask.shape[-1])
     counts, legal = np.bitwise_count(groups), np.where(np.arange(groups.shape[-1]) < k // 4, 2, 0)
     *row, group = map(int, np.unravel_index((counts != legal).argmax(), groups.shape))
     return bitmask.error(
@@ -172,11 +177,11 @@ def _blocked_fields(
     block_bytes, blocks = length * bits // 8, ceil_div(count, length)
     data = _padded(rows.view(BYTE), blocks * block_bytes)
     data = transposed(data.view(f"V{block_bytes}"))[..., None].view(BYTE)
-    if bits != 6:
-        order = _FOUR_BIT_ORDER if length == len(_FOUR_BIT_ORDER) else None
-        data = packing.unpack(data, dtype, length, order)
+    values = data if bits == 6 else packing.unpack(data, dtype, (*data.shape[:-1], length))
+    if length == len(_FOUR_BIT_ORDER):
+        values = packing.take_columns(values, _FOUR_BIT_ORDER)
     return {
-        "values": data,
+        "values": values,
         "axis": -1,
         "padding": (blocks * length - count) * k_per_value,
         "packed_type": dtype.name if bits == 6 else None,

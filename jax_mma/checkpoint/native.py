@@ -21,6 +21,7 @@ from jax_mma.checkpoint.container import (
     UnwrittenTensor,
     tensor_error,
 )
+from jax_mma.checkpoint.placement import fetch_packed
 
 _METADATA_KEY = "jax_mma"
 # The arrays of a Quantized, besides its values.
@@ -115,12 +116,12 @@ def _encode_parts(name: str, tensor: Any) -> tuple[Description, Parts]:
     *rows, k = _stored_shape(tensor.shape, tensor.axis)
     description = _describe(tensor) | {"axis": tensor.axis}
     layout = packing.packed_layout(tensor.dtype, (*rows, k // tensor.k_per_value))
-    values = UnwrittenTensor(*layout, lambda: matrices.rows_of(tensor, _fetch(tensor.values)))
+    values = UnwrittenTensor(*layout, lambda: matrices.rows_of(tensor, fetch_packed(tensor.values)))
     if not isinstance(tensor, SparseMatrix):
         return description, {"values": values}
 
     def fetch_bitmask() -> NDArray[Any]:
-        bitmask = matrices.bitmask_of(_fetch(tensor.indices), k)
+        bitmask = matrices.bitmask_of(fetch_packed(tensor.indices), k)
         if bitmask is None:
             raise ValueError(
                 f"The indices of {name!r} are no 2:4 pattern, as after arithmetic on every leaf of "
@@ -138,16 +139,7 @@ def _describe(tensor: Any) -> Description:
 
 def _encode_array(array: Any) -> UnwrittenTensor:
     layout = packing.packed_layout(array.dtype, array.shape)
-    return UnwrittenTensor(*layout, lambda: packing.pack(_fetch(array)))
-
-
-def _fetch(array: Any) -> NDArray[Any]:
-    """A JAX array keeps its host copy for life, so this fetches a short-lived copy of it."""
-    if isinstance(array, jax.Array):
-        is_on_one_cpu = [device.platform for device in array.devices()] == ["cpu"]
-        if not is_on_one_cpu or bits_of(array.dtype) < 8:  # otherwise NumPy only gets a view
-            array = jax.device_put(array, may_alias=False)
-    return np.asarray(jax.device_get(array))
+    return UnwrittenTensor(*layout, lambda: fetch_packed(array))
 
 
 def _stored_shape(shape: tuple[int, ...], axis: int | None) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """Arrays of any number type as arrays of the types that safetensors has."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import lcm, prod
 from typing import Any
 
@@ -22,7 +23,23 @@ TYPES_BY_NAME: dict[str, DType] = {
 }
 
 # A slab's temporary arrays stay in a core's cache, which is several times as fast as memory.
-_SLAB_BYTES = 2**19
+_SLAB_BYTES = 2**18
+
+
+@dataclass(frozen=True)
+class Nibbles:
+    """A 4-bit array on the host, two values to a byte. NumPy's own arrays take twice as much."""
+
+    data: NDArray[np.uint8]  # as `pack` gives it
+    dtype: DType
+    shape: Shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def to_numpy(self) -> NDArray[Any]:
+        return _unpacked(self.data, self.dtype, self.shape)
 
 
 def is_packed(dtype: DType) -> bool:
@@ -41,8 +58,10 @@ def packed_layout(dtype: DType, shape: Shape) -> tuple[DType, Shape]:
     return BYTE, (*rows, ceil_div(length * bits_of(dtype), 8))
 
 
-def pack(array: NDArray[Any]) -> NDArray[Any]:
+def pack(array: NDArray[Any] | Nibbles) -> NDArray[Any]:
     """Each row of a packed type becomes a string of bits, lowest first, filled to whole bytes."""
+    if isinstance(array, Nibbles):
+        return array.data
     array = np.asarray(array, TYPES_BY_NAME[array.dtype.name])  # in the host's byte order
     if not is_packed(array.dtype):
         return array
@@ -50,22 +69,35 @@ def pack(array: NDArray[Any]) -> NDArray[Any]:
     if bits >= 8:
         return data
     length = ceil_div(data.shape[-1] * bits, 8)
-    return map_rows(lambda rows: _regroup(rows, bits, 8, length), length, BYTE, data)
+    return map_rows(lambda rows: bytes_of(rows, bits), length, BYTE, data)
 
 
-def unpack(
-    data: NDArray[Any], dtype: DType, length: int, columns: NDArray[Any] | None = None
-) -> NDArray[Any]:
-    """The first `length` values of each row of bits, or those at the indices `columns`."""
-    bits = bits_of(dtype)
-    if bits >= 8 and columns is None:
-        return data.view(dtype)[..., :length]
+def unpack(data: NDArray[Any], dtype: DType, shape: Shape) -> NDArray[Any] | Nibbles:
+    """Undoes `pack`. The rows may be longer than they need to be, and of any type."""
+    bits, length = bits_of(dtype), prod(shape[-1:])
+    data = data.view(BYTE)[..., : ceil_div(length * bits, 8)]
+    if bits >= 8:
+        return data.view(dtype).reshape(shape)
+    return Nibbles(data, dtype, shape) if bits == 4 else _unpacked(data, dtype, shape)
 
-    def unpack_rows(rows: NDArray[Any]) -> NDArray[Any]:
-        fields = fields_of(rows, bits, length)
-        return fields if columns is None else fields.take(columns, axis=-1, mode="wrap")
 
-    return map_rows(unpack_rows, length, BYTE, data.view(BYTE)).view(dtype)
+def _unpacked(data: NDArray[Any], dtype: DType, shape: Shape) -> NDArray[Any]:
+    length = prod(shape[-1:])
+    fields = map_rows(lambda rows: fields_of(rows, bits_of(dtype), length), length, BYTE, data)
+    return fields.view(dtype).reshape(shape)
+
+
+def take_columns(array: NDArray[Any] | Nibbles, order: NDArray[Any]) -> NDArray[Any] | Nibbles:
+    """`array[..., order]` for a permutation. Mode "wrap" spares NumPy a check of each index."""
+    if not isinstance(array, Nibbles):
+        return map_rows(
+            lambda rows: rows.take(order, -1, mode="wrap"), len(order), array.dtype, array
+        )
+
+    def take(rows: NDArray[Any]) -> NDArray[Any]:
+        return bytes_of(fields_of(rows, 4, len(order)).take(order, -1, mode="wrap"), 4)
+
+    return Nibbles(map_rows(take, array.data.shape[-1], BYTE, array.data), array.dtype, array.shape)
 
 
 def fields_of(data: NDArray[np.uint8], bits: int, count: int) -> NDArray[np.uint8]:
@@ -79,6 +111,15 @@ def fields_of(data: NDArray[np.uint8], bits: int, count: int) -> NDArray[np.uint
     pairs |= pairs << 4
     pairs &= 0x0F0F
     return pairs.view(BYTE)[..., :count]
+
+
+def bytes_of(fields: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+    """Undoes `fields_of`. It ignores the higher bits of each field."""
+    if bits != 4 or fields.shape[-1] % 2:
+        return _regroup(fields, bits, 8, ceil_div(fields.shape[-1] * bits, 8))
+    pairs = fields.view(np.uint16) & 0x0F0F
+    pairs |= pairs >> 4
+    return pairs.astype(BYTE)
 
 
 def map_rows(
@@ -100,7 +141,7 @@ def transposed(array: NDArray[Any]) -> NDArray[Any]:
     """A contiguous copy of `array.mT`."""
     result = aligned_empty(array.mT.shape, array.dtype)
     # A plain copy of large rows evicts each cache line before it has used the rest of it.
-    band = 64
+    band = 16
     for start in range(0, array.shape[-2] if array.size else 0, band):
         result[..., start : start + band] = array[..., start : start + band, :].mT
     return result

@@ -11,11 +11,17 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_mma
+from jax_mma.checkpoint import placement
 from jax_mma.checkpoint.container import StoredTensor
 from tests.support import checkpoints
 from tests.support.checkpoints import WRITERS, write_tensors
-from tests.support.oracle import W, assert_exact
+from tests.support.oracle import W, assert_exact, dtype_named, f64, normal
 from tests.support.paths import ROOT, VERSION_1, VERSION_2
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    monkeypatch.setattr(placement, "_MIN_VALUES_TO_BITCAST", 100)
 
 
 @pytest.fixture
@@ -42,6 +48,7 @@ def test_only_the_wanted_layers_are_read_and_each_is_whole(tmp_path, random, mon
     "writer",
     ["gptq act-order", "awq symmetric", "ct fp8 by block", "modelopt nvfp4", "gpt-oss"],
 )
+@pytest.mark.usefixtures("as_if_large")
 def test_a_layer_goes_straight_to_its_shards(tmp_path, random, mesh, monkeypatch, writer):
     sample = WRITERS[writer](random)
     sharding = NamedSharding(mesh, P(*[None] * (sample.weight.ndim - 2), "n", "k"))
@@ -67,6 +74,31 @@ def test_sparse_and_plain_tensors_are_sharded_or_go_to_the_default_device(tmp_pa
     assert loaded["sparse"].values.sharding.spec == P("k", "n", None)
     for array in (loaded["default"], loaded["plain"], loaded["sparse"].todense()):
         assert_exact(array, dense)
+
+
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize("dtype", ["int4", "uint4", "float4_e2m1fn"])
+@pytest.mark.parametrize("length", [36, 34, 33])
+def test_4_bit_values_keep_their_places_when_they_cross_as_bytes(tmp_path, random, dtype, length):
+    """Shards of 34 end inside a byte, and rows of 33 do. The caller has set a mesh of its own."""
+    values = random.integers(0, 16, (2, 3, length), np.uint8).view(dtype_named(dtype))
+    jax_mma.save(tmp_path / "host", {"w": values})
+    mesh, own_mesh = jax.make_mesh((2,), ("x",)), jax.make_mesh((4,), ("y",))
+    sharding = NamedSharding(mesh, P("x") if length % 2 else P(None, None, "x"))
+    for each in (None, sharding):
+        with jax.set_mesh(own_mesh if length == 36 else None), jax.transfer_guard("disallow"):
+            loaded = jax_mma.load(tmp_path / "host", shardings=lambda *_, each=each: each)
+            jax_mma.save(tmp_path / "device", loaded)
+        assert each is None or loaded["w"].sharding == each
+        assert_exact(loaded["w"], f64(values), dtype)
+        assert (tmp_path / "device").read_bytes() == (tmp_path / "host").read_bytes()
+
+
+@pytest.mark.usefixtures("as_if_large")
+def test_a_large_sparse_4_bit_matrix_round_trips(tmp_path, random):
+    w = jax_mma.quantize(jax_mma.prune(normal(random, (76, 5), "float32")), "int4")
+    jax_mma.save(tmp_path / "w.safetensors", {"w": w})
+    assert_exact(jax_mma.load(tmp_path)["w"].todense(), w.todense())
 
 
 def test_faulty_arguments_are_named(tmp_path, mesh):
@@ -124,7 +156,7 @@ def growth(function):
     print(resident("VmHWM") - before)
     return result
 
-jax.devices()
+jax.jit(lambda x: x + 1)(1).block_until_ready()  # starts the compiler
 tensors = growth(lambda: jax_mma.load(sys.argv[1]))
 growth(lambda: jax_mma.save(sys.argv[2], tensors))
 """

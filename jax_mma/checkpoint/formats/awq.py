@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.checkpoint.config import Config
-from jax_mma.checkpoint.layer import FLOAT_TYPES, WORD, Layer, scaled, unless_centred
-from jax_mma.checkpoint.packing import BYTE, ceil_div, map_rows, transposed
+from jax_mma.checkpoint.layer import FLOAT_TYPES, WORD, Layer, affine, unless_centred
+from jax_mma.checkpoint.packing import BYTE, bytes_of, ceil_div, fields_of, map_rows, transposed
 
 # The field of a word that holds each of its eight outputs.
 _FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)
@@ -42,22 +42,23 @@ def read(layer: Layer, config: Config) -> Quantized:
     layer["qzeros"].expect(WORD, (groups, words), because)
 
     is_symmetric = config.get(bool, "zero_point") is False
-    zeros = unless_centred(layer["qzeros"], _rows(layer["qzeros"].read()), 8, is_symmetric)
-    data, scale, block = qweight.read(), transposed(scales.read()), (1, group_size)
-    if zeros is None:
-        data.view(BYTE)[...] ^= 0x88  # subtracts 8 from each code
-        return scaled(_rows(data).view("int4"), scale, block)
-    return scaled(_rows(data).view("uint4"), scale, block, zero_point=zeros.view("uint4"))
+    zeros = fields_of(_rows(layer["qzeros"].read()), 4, groups)
+    zero_point = unless_centred(layer["qzeros"], zeros, 8, is_symmetric)
+    data, scale = _rows(qweight.read()), transposed(scales.read())
+    return affine(data, 4, k, scale, (1, group_size), zero_point)
 
 
 def _rows(words: NDArray[Any]) -> NDArray[np.uint8]:
-    """From [length, N / 8] words to [N, length] codes."""
+    """From [length, N / 8] words to N packed rows of that length."""
     length, count = words.shape
+    row_bytes = ceil_div(length, 2)
 
     def eight_rows(columns: NDArray[Any]) -> NDArray[Any]:
-        rows = np.empty((len(columns), 8, length), BYTE)
+        fields = np.empty((len(columns), 8, length), BYTE)
         for row, field in enumerate(_FIELDS):
-            rows[:, row] = columns >> 4 * field
-        return rows.reshape(-1, 8 * length) & 0x0F
+            fields[:, row] = columns >> 4 * field
+        return bytes_of(fields, 4).reshape(-1, 8 * row_bytes)
 
-    return map_rows(eight_rows, 8 * length, BYTE, transposed(words)).reshape(8 * count, length)
+    return map_rows(eight_rows, 8 * row_bytes, BYTE, transposed(words)).reshape(
+        8 * count, row_bytes
+    )

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.sparse import SparseMatrix
-from jax_mma.checkpoint import packing
 from jax_mma.checkpoint.config import UNSUPPORTED, Config
 from jax_mma.checkpoint.container import DType, Shape
 from jax_mma.checkpoint.layer import (
@@ -145,7 +144,7 @@ def _read_packed_integers(layer: Layer, scheme: Config) -> Quantized:
     scale = layer.scale("weight_scale", shape, block, *FLOAT_TYPES)
     zero_point = _zero_point(layer, scheme, shape, block, bits)
     data, order = layer["weight_packed"].read(), _column_order(layer, scheme, k, block)
-    return affine(data, np.dtype(f"uint{bits}"), k, scale, block, zero_point, order)
+    return affine(data, bits, k, scale, block, zero_point, order)
 
 
 def _read_integers(layer: Layer, scheme: Config) -> Quantized:
@@ -256,9 +255,6 @@ def _reordered(
     layer: Layer, scheme: Config, codes: Any, scale: NDArray[Any], block: Shape, **others: Any
 ) -> Quantized:
     order = _column_order(layer, scheme, codes.shape[1], block)
-    if order is None:
-        return scaled(codes, scale, block, **others)
-    if isinstance(codes, SparseMatrix):
+    if order is not None and isinstance(codes, SparseMatrix):
         raise layer["weight_g_idx"].error(f"reorders the columns. With 2:4 that {UNSUPPORTED}")
-    codes = packing.unpack(codes, BYTE, len(order), order).view(codes.dtype)
-    return scaled(codes, scale, block, permutation=order[None], **others)
+    return scaled(codes, scale, block, order, **others)

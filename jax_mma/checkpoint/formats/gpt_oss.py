@@ -49,5 +49,5 @@ def read_experts(layer: Layer) -> Quantized:
     blocks.expect(BYTE, (*scales.shape, _BLOCK_BYTES), f"its scales have shape {scales.shape}")
     *rows, groups = scales.shape
     data = blocks.read().reshape(*rows, groups * _BLOCK_BYTES)
-    codes = packing.unpack(data, FP4, 2 * data.shape[-1])
+    codes = packing.unpack(data, FP4, (*rows, 2 * data.shape[-1]))
     return matrices.quantized(codes, scale=scales.read().view(E8M0))

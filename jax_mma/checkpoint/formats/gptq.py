@@ -56,7 +56,7 @@ def read(layer: Layer, config: Config) -> Quantized:
     zeros = _zero_points(layer["qzeros"], bits, n, config)
     zero_point = unless_centred(layer["qzeros"], zeros, 2 ** (bits - 1), config.get(bool, "sym"))
     data, scale = transposed(qweight.read()), transposed(scales.read())
-    return affine(data, np.dtype(f"uint{bits}"), k, scale, (1, group_size), zero_point, order)
+    return affine(data, bits, k, scale, (1, group_size), zero_point, order)
 
 
 def _rule_for(config: Config, layer: str) -> str:

@@ -34,10 +34,10 @@ def read(layer: Layer, config: Config) -> Quantized:
         return scaled(codes, layer.scale("weight_scale", codes.shape, block, *FLOAT_TYPES), block)
 
     layer.allow("ModelOpt's NVFP4", "weight", "weight_scale", "weight_scale_2")
-    codes = layer.fp4_codes("weight")
-    block = (1, config.group_size(codes.shape[1], default=16))
-    scale = layer.scale("weight_scale", codes.shape, block, E4M3)
-    return scaled(codes, scale, block, global_scale=layer.global_scale("weight_scale_2"))
+    fp4 = layer.fp4_codes("weight")
+    block = (1, config.group_size(fp4.shape[1], default=16))
+    scale = layer.scale("weight_scale", fp4.shape, block, E4M3)
+    return scaled(fp4, scale, block, global_scale=layer.global_scale("weight_scale_2"))
 
 
 def _settings_of(layer: str, config: Config) -> Config:
