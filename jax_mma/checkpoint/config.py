@@ -130,10 +130,7 @@ class Config:
 
     def lists(self, layer: str, *keys: str) -> bool:
         """Whether `keys` list the layer or a module around it, by name or with wildcards."""
-        return any(
-            fnmatchcase(layer, pattern) or fnmatchcase(layer, f"{pattern}.*")
-            for pattern in self.strings(*keys)
-        )
+        return any(fnmatchcase(f"{layer}.", f"{pattern}.*") for pattern in self.strings(*keys))
 
     def unsupported(self, format_name: str) -> ConfigError:
         return self.error(f"the format {format_name!r} {UNSUPPORTED}")

@@ -95,7 +95,7 @@ def _entry_point(folder: Path) -> Path:
 
 def _visible(folder: Path, pattern: str) -> list[Path]:
     # Archives from macOS add a hidden "._" twin of every file.
-    return sorted(p for p in folder.iterdir() if p.match(pattern) and not p.name.startswith("."))
+    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
 
 
 def _index_listing(file: Path) -> Path | None:

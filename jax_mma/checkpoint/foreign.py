@@ -15,7 +15,6 @@ from jax_mma.checkpoint.container import Entry, StoredTensor
 from jax_mma.checkpoint.formats import awq, compressed_tensors, fp8, gpt_oss, gptq, modelopt
 from jax_mma.checkpoint.layer import (
     FETCH_THE_REST,
-    FP8_TYPES,
     MAIN_PARTS,
     VALUE_PARTS,
     Layer,
@@ -126,7 +125,10 @@ class Checkpoint:
         telltales = set(filter(_TELLTALE_PART.fullmatch, parts))
         if "weight" not in parts or len(parts) == 1:
             return bool(telltales)
-        if holds_codes(self.find(f"{prefix}weight").dtype):
+        weight = self.find(f"{prefix}weight")
+        if holds_codes(weight.dtype):
+            return True
+        if self.format is fp8 and "scale" in parts and len(weight.shape) == 2:
             return True
         # Without a config, real weights and a `weight_scale` are two parameters of some model.
         return bool(telltales if self.format else telltales - {"weight_scale"})
@@ -169,8 +171,9 @@ class Checkpoint:
         if scale := self.companions.get(tensor.name):
             raise tensor.error(f"has its scales in {scale!r}. That layout {UNSUPPORTED}")
         prefix, part = _split(tensor.name)
-        # Other integers are tables, such as masks and positions.
-        is_weight = part in ("weight", "compressed") or tensor.dtype in (*FP8_TYPES, "int8")
+        # Models also have tables of integers: wide ones of positions, and masks of four axes.
+        is_narrow = tensor.dtype.itemsize == 1 and len(tensor.shape) < 4
+        is_weight = is_narrow or "weight" in part or part.endswith("packed")
         is_expected = self.is_quantized and not self._is_ignored(prefix.removesuffix("."))
         if is_weight and (is_expected or self.is_partial):
             raise tensor.error(

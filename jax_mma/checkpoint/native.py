@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from functools import partial
+from math import prod
 from typing import Any
 
 import jax
@@ -96,6 +97,11 @@ def _check_savable(name: str, tensor: Any) -> None:
             raise ValueError(
                 f"The parts of {name!r} do not fit together, so `load` would refuse it. {error}"
             ) from error
+        if tensor.permutation is not None and not _is_permutation(fetch_packed(tensor.permutation)):
+            raise ValueError(
+                f"The permutation of {name!r} is none, as after arithmetic on every leaf of a "
+                "tree. Change only its scales."
+            )
 
 
 def _arrays_of(matrix: Quantized) -> dict[str, Any]:
@@ -215,11 +221,15 @@ def _read(description: Description, stored: Mapping[str, StoredTensor]) -> Any:
         matrix = _quantized(values, description, arrays)
     except (ValueError, TypeError) as error:
         raise stored["scale"].error(f"and the other parts do not fit together. {error}") from error
-    if axis := matrix.permuted_axis:
-        order = np.sort(np.moveaxis(arrays["permutation"], axis, -1))
-        if order.size and (order != np.arange(order.shape[-1])).any():
-            raise stored["permutation"].error("is no permutation. The file is damaged.")
+    if "permutation" in arrays and not _is_permutation(arrays["permutation"]):
+        raise stored["permutation"].error("is no permutation. The file is damaged.")
     return matrix
+
+
+def _is_permutation(array: NDArray[Any]) -> bool:
+    """Along whichever matrix axis is longer than 1."""
+    orders = array.reshape(*array.shape[:-2], prod(array.shape[-2:]))
+    return not orders.size or bool((np.sort(orders) == np.arange(orders.shape[-1])).all())
 
 
 def _quantized(values: Any, description: Description, arrays: Mapping[str, Any]) -> Quantized:
@@ -228,6 +238,8 @@ def _quantized(values: Any, description: Description, arrays: Mapping[str, Any])
             raise TypeError(f"Its {part} is {arrays[part].dtype}, but must be {dtype}.")
     if "zero_point" in arrays and arrays["zero_point"].shape != arrays["scale"].shape:
         raise ValueError("Its zero_point must have the shape of its scale.")
+    if "permutation" in arrays and arrays["permutation"].ndim != values.ndim:
+        raise ValueError("Its permutation must have the rank of its values.")
 
     # A scalar that was stacked has only the batch axes, and the constructor refuses that.
     def at_full_rank(array: Any) -> jax.ShapeDtypeStruct:

@@ -64,8 +64,11 @@ def _place(name: str, entry: Entry, tensor: Any, sharding: NamedSharding | None)
     if sharding is None:
         return jax.tree.map(_put, tensor)
     try:
-        return jax.tree.map(_put, tensor, sharding if is_array else shardings(tensor, sharding))
-    except (ValueError, IndexError) as error:
+        if is_array:
+            sharding.check_compatible_aval(tensor.shape)
+            return _put(tensor, sharding)
+        return jax.tree.map(_put, tensor, shardings(tensor, sharding))
+    except ValueError as error:
         raise ValueError(
             f"Cannot shard {name!r}, of shape {tensor.shape}, by {sharding.spec}. {error}"
         ) from error

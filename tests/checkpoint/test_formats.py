@@ -208,12 +208,10 @@ def test_a_layer_without_one_of_its_tensors_or_its_config_is_never_misread(
             assert_loads(sample.with_tensors(g_idx=None), tmp_path)
             continue
         sample._replace(tensors=sample.tensors | {name: None}).write(tmp_path)
-        try:
-            loaded = jax_mma.load(tmp_path)
-        except ValueError as error:
-            assert "missing" in str(error)
-        else:  # a scale that is all that is left may pass for a parameter
-            assert all("scale" in each for each in loaded) and len(loaded) == 1
+        if name == "p.weight" and "p.scale" in sample.tensors:
+            continue  # a lone `scale` is an ordinary parameter
+        with pytest.raises(ValueError, match="missing"):
+            jax_mma.load(tmp_path)
 
     if writer.startswith("gpt-oss") or "bitmask" in writer:  # their tensors say all
         assert_loads(sample._replace(config=None), tmp_path)
@@ -277,6 +275,9 @@ ONE = np.float32([1])
         ("ct packed", tensors(weight=ONE), "weight' has no place in pack-quantized"),
         ("ct packed", tensors(weight_zero_point=np.full((12, 3), 8, "i1")), "fit in 4 bits"),
         ("ct packed symmetric act-order", scheme(actorder="weight"), "g_idx reorders"),
+        ("ct packed symmetric act-order", tensors(weight_g_idx=np.int32([])), "g_idx' is int32"),
+        ("ct packed", tensors(weight_zero_point=np.int8([])), r"zero_point' has shape \(0,\)"),
+        ("block fp8 with exponents", cast("weight", "float32"), "weight' is float32"),
         ("ct int8", cast("weight", "uint8"), "weight' is uint8"),
         ("ct int8", cast("weight_scale", "uint8"), "weight_scale' is uint8"),
         ("ct int8", cast("weight", "bfloat16"), "the weight or codes"),
@@ -349,3 +350,12 @@ def test_the_codes_of_an_unknown_format_are_refused(tmp_path, codes, dtype, comp
     write_tensors(tmp_path / "model.safetensors", arrays)
     with pytest.raises(ValueError, match=r"model\.safetensors: tensor .*(unsupported|no config)"):
         jax_mma.load(tmp_path)
+
+
+def test_a_quantized_checkpoint_may_hold_tables_but_no_unknown_codes(tmp_path, random):
+    sample = checkpoints.ct_int(random)
+    sample.tensors.update(mask=np.ones((1, 1, 4, 4), "u1"), positions=np.ones((1, 4), "i4"))
+    assert list(jax_mma.load(sample.write(tmp_path))) == ["mask", "p.weight", "positions"]
+    sample.tensors["experts.up_packed"] = np.ones((2, 4, 4), "i4")
+    with pytest.raises(ValueError, match=r"'experts.up_packed' holds int32 codes"):
+        jax_mma.load(sample.write(tmp_path))

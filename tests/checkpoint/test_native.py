@@ -266,6 +266,9 @@ def test_a_matrix_that_would_not_load_is_not_saved(path):
     matrix, _ = version_2_matrices()["zero_point"]
     with pytest.raises(ValueError, match=r"parts of 'w' do not fit.*zero_point is float32"):
         jax_mma.save(path, {"w": matrix.replace(zero_point=np.ones((2, 2), np.float32))})
+    matrix, _ = version_2_matrices()["permutation"]
+    with pytest.raises(ValueError, match="permutation of 'w' is none"):
+        jax_mma.save(path, {"w": matrix.replace(permutation=2 * matrix.permutation)})
 
 
 def set_field(field, value):

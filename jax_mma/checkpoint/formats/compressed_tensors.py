@@ -98,8 +98,7 @@ def _groups_for(layer: str, config: Config) -> list[Config]:
 def _read_uncompressed(layer: Layer, config: Config) -> Any:
     """A model that is saved before its compression has real weights, beside unused scales."""
     layer.allow("an uncompressed layer", *VALUE_PARTS, *_SCALE_PARTS)
-    sections = (config, *config.children("config_groups").values())
-    is_dense = not any(each.get(str, "format") in _STORAGE for each in sections)
+    is_dense = config.get(str, "format") == "dense" or not check(config)
     is_early = config.get(str, "quantization_status") in _UNCOMPRESSED_STATES
     if not config or not (is_dense or is_early or ignores(config, layer.name)):
         raise layer.main.error(
@@ -222,7 +221,7 @@ def _zero_point(
         biased = transposed(fields_of(transposed(tensor.read()).view(BYTE), bits, rows))
     else:
         check_type(tensor, _INT8)
-        if not tensor.read().any():  # a symmetric layer may keep a single zero
+        if tensor.shape in ((), (1,)) and not tensor.read().any():  # one zero may stand for all
             return None
         biased = read_per_block(tensor, shape, block).view(BYTE) + centre
         if (biased >= 2**bits).any():
@@ -243,7 +242,7 @@ def _column_order(layer: Layer, scheme: Config, k: int, block: Shape) -> NDArray
     is_reordered = actorder in ("group", "dynamic", True)
     if not is_reordered and "weight_g_idx" not in layer:
         return None
-    if (layer["weight_g_idx"].read() == -1).all():  # the writer's mark for an unused one
+    if set(layer["weight_g_idx"].read().flat) == {-1}:  # the writer's mark for an unused one
         return None
     order = layer.column_order("weight_g_idx", k, block[1])
     if order is not None and actorder is not None and not is_reordered:

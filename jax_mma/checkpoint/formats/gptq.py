@@ -4,6 +4,7 @@ The codes are packed along K, in `qweight`, and the zero points along N, in `qze
 """
 
 import re
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ def read(layer: Layer, config: Config) -> Quantized:
     words, n = qweight.shape
     is_reordered = config.get(bool, "desc_act")
     has_groups = is_reordered or "g_idx" in layer
-    k = sum(layer["g_idx"].shape) if has_groups else words * 32 // bits
+    k = prod(layer["g_idx"].shape) if has_groups else words * 32 // bits
     group_size = config.group_size(k)
     groups = ceil_div(k, group_size)
     because = f"the layer has {k} inputs of {bits} bits, in groups of {group_size}"

@@ -17,7 +17,8 @@ _MIXED = "mixed_precision"
 
 
 def check(config: Config) -> bool:
-    return config.choice((*_FP8, *_NVFP4, _MIXED), "quant_algo") is not None
+    config.choice((*_FP8, *_NVFP4, _MIXED), "quant_algo")
+    return True
 
 
 def ignores(config: Config, layer: str) -> bool:
