@@ -34,7 +34,8 @@ def read_and_place(
 ) -> dict[str, Any]:
     """Only the calling thread places, because JAX's settings, such as x64, are per thread."""
     results = {}
-    with ThreadPoolExecutor(_READ_AHEAD) as pool:
+    # Inside `jit` too, the results are arrays and not tracers.
+    with jax.ensure_compile_time_eval(), ThreadPoolExecutor(_READ_AHEAD) as pool:
         submissions = (pool.submit(entry.read) for entry in entries.values())
         reading = deque(islice(submissions, _READ_AHEAD))
         for name, entry in entries.items():

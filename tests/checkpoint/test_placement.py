@@ -101,6 +101,13 @@ def test_a_large_sparse_4_bit_matrix_round_trips(tmp_path, random):
     assert_exact(jax_mma.load(tmp_path)["w"].todense(), w.todense())
 
 
+@pytest.mark.usefixtures("as_if_large")
+def test_a_traced_function_may_load(tmp_path, random):
+    sample = checkpoints.gptq(random)
+    dense = jax.jit(lambda: jax_mma.load(sample.write(tmp_path))["p.weight"].todense())()
+    assert_exact(dense, sample.weight)
+
+
 def test_faulty_arguments_are_named(tmp_path, mesh):
     write_tensors(tmp_path / "w.safetensors", {"w": np.ones(3, np.float32)})
     with pytest.raises(TypeError, match="names must be a function, not a list"):
