@@ -16,6 +16,9 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 # For `jax.jit(inline=...)`. In later versions True means only "while lowering".
 INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True  # type: ignore[attr-defined]
 
+# Unlike `jax.ensure_compile_time_eval`, this context also admits `jax.set_mesh`.
+outside_any_trace = jax.core.eval_context
+
 _JITTED = type(jax.jit(abs))
 _CALL_PARAMETERS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 

@@ -18,7 +18,7 @@ from jax_mma.arrays.base import bits_of
 from jax_mma.arrays.placement import shardings
 from jax_mma.checkpoint.container import DType, Entry, Shape
 from jax_mma.checkpoint.packing import Nibbles, pack
-from jax_mma.compat import bytes_as_nibbles
+from jax_mma.compat import bytes_as_nibbles, outside_any_trace
 
 ShardingFor = Callable[[str, Shape], NamedSharding | None]
 
@@ -35,7 +35,7 @@ def read_and_place(
     """Only the calling thread places, because JAX's settings, such as x64, are per thread."""
     results = {}
     # Inside `jit` too, the results are arrays and not tracers.
-    with jax.ensure_compile_time_eval(), ThreadPoolExecutor(_READ_AHEAD) as pool:
+    with outside_any_trace(), ThreadPoolExecutor(_READ_AHEAD) as pool:
         submissions = (pool.submit(entry.read) for entry in entries.values())
         reading = deque(islice(submissions, _READ_AHEAD))
         for name, entry in entries.items():
