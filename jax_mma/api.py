@@ -92,13 +92,16 @@ def dot_general(
 
     It also takes sparse and quantized operands, and then has `matmul`'s result types.
     """
-    numbers = tuple(tuple(tuple(map(int, axes)) for axes in pair) for pair in dimension_numbers)
     options = Options(
         precision=precision,
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
     ).checked()
-    return multiply_like_lax(*_accepted(lhs, rhs, options), numbers, options)
+    return multiply_like_lax(*_accepted(lhs, rhs, options), _hashable(dimension_numbers), options)
+
+
+def _hashable(dimension_numbers: Any) -> Any:
+    return tuple(tuple(tuple(map(int, axes)) for axes in pair) for pair in dimension_numbers)
 
 
 def explain(
@@ -106,6 +109,7 @@ def explain(
     b: Any,
     *,
     target: str | None = None,
+    dimension_numbers: lax.DotDimensionNumbers | None = None,
     bias: Any = None,
     c: Any = None,
     alpha: Any = 1.0,
@@ -115,22 +119,31 @@ def explain(
     """Says how `matmul(a, b, ...)` would run on `target`, by default the current device.
 
     It takes arrays or the results of `jax.eval_shape`, runs nothing, and needs no GPU. For a
-    sharded product, pass the shapes that one device holds.
+    sharded product, pass the shapes that one device holds. With `dimension_numbers`, it explains
+    `dot_general`.
     """
     if unknown := sorted(set(options) - set(Options._fields)):
         raise TypeError(
             f"explain takes the options of matmul, and {unknown[0]!r} is not one of them."
         )
-    checked = Options(**options).checked()
+    checked, terms = Options(**options).checked(), terms_of(bias, c, alpha, beta)
+    only_for_matmul = terms or options.keys() & {"activation", "transpose_a", "transpose_b"}
+    if dimension_numbers is not None and only_for_matmul:
+        raise TypeError("dot_general has no epilogue and no transposes. Leave those out.")
     device = current_device()
     if target is not None and target != device.target.name:
         device = Device(target_named(target))
 
     def product(a: Any, b: Any, terms: dict[str, Any]) -> jax.Array:
+        if dimension_numbers is not None:
+            return multiply_like_lax(a, b, _hashable(dimension_numbers), checked)
         return multiply(*matmul_labels(a, b, checked), terms, checked)
 
-    arguments = (*_accepted(a, b, checked), terms_of(bias, c, alpha, beta))
-    return explain_traced(jax.make_jaxpr(product)(*jax.tree.map(_unsharded, arguments)), device)
+    arguments = (*_accepted(a, b, checked), terms)
+    call = jax.make_jaxpr(product)(*jax.tree.map(_unsharded, arguments))
+    asked = checked.backend == "xla"
+    why_xla = 'backend="xla" was asked for.' if asked else "Only lax.dot_general has these types."
+    return explain_traced(call, device, why_xla)
 
 
 def _unsharded(leaf: Any) -> Any:

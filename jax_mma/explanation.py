@@ -69,12 +69,12 @@ class Explanation:
         return "\n".join(f"{name + ':':13}{value}" for name, value in lines)
 
 
-def explain_traced(call: Any, device: Device) -> Explanation:
-    """Explains a call's closed jaxpr, which binds the primitive once unless it asks for XLA."""
+def explain_traced(call: Any, device: Device, without_primitive: str) -> Explanation:
+    """Explains a call's closed jaxpr. It binds the primitive once, or not, for the reason given."""
     equation = next((each for each in call.eqns if each.primitive is matmul_p), None)
     if equation is None:
         passes = _passes(call.jaxpr, None, on_kernel=False)
-        return Explanation(device, 'backend="xla" was asked for.', (), passes)
+        return Explanation(device, without_primitive, (), passes)
 
     spec: Spec = equation.params["spec"]
     ranking: tuple[Config, ...] = ()

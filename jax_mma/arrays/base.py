@@ -3,7 +3,6 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import partial
 from math import prod
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
@@ -110,16 +109,13 @@ def exportable(node_type: type[Node]) -> type[Node]:
     )
 
 
-def as_array(value: Any, *, exact: bool = False) -> jax.Array:
-    """`jnp.asarray`, but it refuses 64-bit numbers that would wrap or overflow in 32 bits.
-
-    With `exact`, it also refuses to round them.
-    """
+def as_array(value: Any) -> jax.Array:
+    """`jnp.asarray`, but it refuses 64-bit numbers that would wrap or overflow in 32 bits."""
     check_single(value)
-    return jnp.asarray(jax.tree.map(partial(_narrowed, exact=exact), value))
+    return jnp.asarray(jax.tree.map(_narrowed, value))
 
 
-def _narrowed(given: Any, exact: bool) -> Any:
+def _narrowed(given: Any) -> Any:
     if not isinstance(given, np.ndarray | np.generic):
         return given
     wide, dtype = np.asarray(given), jax.dtypes.canonicalize_dtype(given.dtype)
@@ -127,8 +123,8 @@ def _narrowed(given: Any, exact: bool) -> Any:
         return given
     with np.errstate(over="ignore"):
         narrow = wide.astype(dtype)
-    if exact or np.issubdtype(dtype, np.integer):
-        lost = (narrow != wide) & ~np.isnan(wide)
+    if np.issubdtype(dtype, np.integer):
+        lost = narrow != wide
     else:
         lost = np.isinf(narrow) & np.isfinite(wide)
     if lost.any():

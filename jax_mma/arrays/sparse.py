@@ -176,7 +176,7 @@ def compress(masked: ArrayLike, axis: int = -2) -> SparseMatrix:
         return compress(masked.astype(jnp.bfloat16), axis).astype(dtype)  # type: ignore[union-attr]
     # In this mode a concrete array can be checked inside jit too.
     with jax.ensure_compile_time_eval():
-        masked, axis = _checked(masked, axis, exact=True)
+        masked, axis = _checked(masked, axis)
         # The mode also puts our own constants on the device one by one.
         with jax.transfer_guard("allow"):
             if _is_too_dense(masked, axis):
@@ -190,12 +190,12 @@ def _six_bit_dtype(dense: Any) -> str | None:
     return dense.dtype.name if is_array and bits_of(dense.dtype) == 6 else None
 
 
-def _checked(dense: ArrayLike, axis: int, *, exact: bool = False) -> tuple[jax.Array, int]:
+def _checked(dense: ArrayLike, axis: int) -> tuple[jax.Array, int]:
     if isinstance(dense, SparseMatrix):
         raise TypeError("The matrix is sparse already. To prune it anew, pass its `.todense()`.")
     if isinstance(dense, StructuredMatrix):
         raise TypeError("The matrix is quantized. Prune first, and then quantize the result.")
-    dense = as_array(dense, exact=exact)
+    dense = as_array(dense)
     if dense.ndim < 2:
         raise ValueError(
             f"A sparse matrix needs two axes, but the shape is {dense.shape}. Add one."

@@ -22,6 +22,11 @@ class Target:
     def warp_threads(self) -> int:
         return 64 if self.name.startswith("gfx9") else 32
 
+    @property
+    def flushes_f16(self) -> bool:
+        """Whether its matrix instructions read subnormal f16 values as zero."""
+        return self.name == "gfx90a"
+
     def is_nvidia_from(self, capability: int) -> bool:
         """Whether it is that generation, such as 80 for sm_80, or a later one."""
         return self.vendor == "nvidia" and int(self.name.removeprefix("sm_")) >= capability

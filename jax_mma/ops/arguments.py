@@ -15,9 +15,8 @@ from jax_mma.arrays.quantized import as_operand
 from jax_mma.arrays.sparse import SparseMatrix
 from jax_mma.ops.dtypes import has_x64
 from jax_mma.ops.epilogue import Activation
-from jax_mma.ops.flatten import values_of
 from jax_mma.ops.sharding import mesh_of
-from jax_mma.ops.spec import Labels
+from jax_mma.ops.spec import Labels, values_of, without_unit_axes
 
 _BACKENDS = ("auto", "mma", "xla")
 
@@ -33,6 +32,10 @@ class Options(NamedTuple):
     out_sharding: Any = None
     backend: str = "auto"
     instruction: str | None = None
+
+    @property
+    def needs_kernel(self) -> bool:
+        return self.backend == "mma" or self.instruction is not None
 
     def checked(self) -> "Options":
         """In a form that jit can hash."""
@@ -186,14 +189,6 @@ def explicit_spec(
             "result."
         )
     return spec if mesh.explicit_axes else None
-
-
-def without_unit_axes(array: jax.Array, labels: str, order: str) -> tuple[jax.Array, str]:
-    """A term that broadcasts along its axes of one, with the other axes in the result's order."""
-    unit = [axis for axis, size in enumerate(array.shape) if isinstance(size, int) and size == 1]
-    rest = "".join(label for axis, label in enumerate(labels) if axis not in unit)
-    ordered = "".join(label for label in order if label in rest)
-    return jnp.squeeze(array, unit).transpose([rest.index(label) for label in ordered]), ordered
 
 
 def belongs_to(module: ModuleType, function: Callable[..., Any]) -> bool:

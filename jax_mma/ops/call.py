@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_mma.arrays.convert import convert
+from jax_mma.arrays.quantized import Quantized
 from jax_mma.isa.target import Target
 from jax_mma.ops.flatten import flatten, kernel_buffers, output_of
 from jax_mma.ops.proof import passes_proof
 from jax_mma.ops.reference import contract
+from jax_mma.ops.scales import outer_scales_as_terms
 from jax_mma.ops.spec import Inputs, Spec, extra_pass
 from jax_mma.plan.config import Config
 from jax_mma.plan.problem import Unsupported
@@ -39,7 +41,7 @@ def choose(spec: Spec, inputs: Inputs, target: Target) -> tuple[tuple[Config, ..
     try:
         if not all(isinstance(size, int) for size in sizes):
             raise Unsupported("a kernel is planned for known sizes, and these are symbolic")
-        problem, _, _ = flatten(spec, inputs)
+        problem, _, _ = flatten(*_for_kernels(spec, inputs))
         ranking = rank(problem, target, spec.instruction, spec.pin)
     except Unsupported as error:
         reason = str(error)
@@ -71,8 +73,14 @@ def multiply_on_device(spec: Spec, device: Device, inputs: Inputs) -> jax.Array:
     return spec.finish(contract(spec, inputs), inputs.terms)
 
 
+def _for_kernels(spec: Spec, inputs: Inputs) -> tuple[Spec, Inputs]:
+    scaled = isinstance(inputs.a, Quantized) or isinstance(inputs.b, Quantized)
+    return outer_scales_as_terms(spec, inputs) if scaled else (spec, inputs)
+
+
 def multiply_with(config: Config, call: KernelCall, spec: Spec, inputs: Inputs) -> jax.Array:
     """Calls the kernel, with whatever XLA has to do before and after it."""
+    spec, inputs = _for_kernels(spec, inputs)
     problem, flat_inputs, restore = flatten(spec, inputs)
     kernel_problem, count = config.kernel_problem, config.partial_outputs
     outputs = call(kernel_buffers(config, flat_inputs), output_of(config))

@@ -14,7 +14,7 @@ from jax_mma import compat
 from jax_mma.arrays.convert import convert
 from jax_mma.ops.arguments import Options, belongs_to, matmul_labels
 from jax_mma.ops.epilogue import activate
-from jax_mma.ops.product import before_activation, describe, multiply
+from jax_mma.ops.product import before_activation, describe, multiply, sums_may_wrap
 
 # Up to this many elements, an activation's own passes over the result cost less than tracing it.
 _SMALL_RESULT = 2**16
@@ -55,5 +55,7 @@ def _start_if_small(
     spec, inputs, result_dtype = describe(*matmul_labels(a, b, options), terms, options)
     if spec.needs_kernel or prod(spec.result_shape(inputs)) > _SMALL_RESULT:
         return None
+    if sums_may_wrap(spec.sum_dtype, spec.labels, inputs):
+        return None  # Only the activation itself can tell whether they need a wider type.
     rounded = jax.jit(lambda values: convert(values, result_dtype(values.dtype)))
     return before_activation(spec, inputs), Partial(rounded)

@@ -17,7 +17,7 @@ from jax_mma.compat import INLINE_WHILE_TRACING
 from jax_mma.ops.arguments import Options
 from jax_mma.ops.dtypes import DType, is_inexact, natural_dtype, sum_dtype
 from jax_mma.ops.product import multiply
-from jax_mma.ops.spec import Labels
+from jax_mma.ops.spec import Inputs, Labels
 from jax_mma.plan.problem import Precision
 
 
@@ -37,13 +37,15 @@ def multiply_like_lax(lhs: Any, rhs: Any, numbers: Any, options: Options) -> jax
         if _only_lax_can(lhs, rhs, dtype, options.out_sharding):
             return by_lax(lhs, rhs, precision=options.precision, out_sharding=options.out_sharding)
 
+    labels = _labels(lhs.ndim, rhs.ndim, numbers)
+
     # Our own conversions saturate, so such a result comes from the sums by lax's conversion.
     unconverted = dtype
     if saturates(dtype) and not (isinstance(lhs, Quantized) or isinstance(rhs, Quantized)):
-        unconverted = sum_dtype(lhs.dtype, rhs.dtype, dtype, Precision.DEFAULT, grouped=False)
+        k = labels.contracted_size(Inputs(lhs, rhs))
+        unconverted = sum_dtype(lhs, rhs, k, dtype, Precision.DEFAULT)
     options = options._replace(preferred_element_type=unconverted)
-    labels = _labels(lhs.ndim, rhs.ndim, numbers)
-    return multiply(lhs, rhs, labels, {}, options).astype(dtype)
+    return multiply(lhs, rhs, labels, {}, options, may_expand=False).astype(dtype)
 
 
 def _only_lax_can(lhs: jax.Array, rhs: jax.Array, dtype: DType, out_sharding: Any) -> bool:

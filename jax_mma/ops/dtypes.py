@@ -1,5 +1,6 @@
 """The types in which a product is summed and returned, and the precision that was asked for."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -72,6 +73,11 @@ def is_inexact(dtype: DType) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact) or bits_of(dtype) == 6
 
 
+def has_wide_range(dtype: DType) -> bool:
+    """Whether its largest values leave no room in f32 for a factor."""
+    return dtype in (jnp.bfloat16, jnp.float32)
+
+
 def _is_wide_float(dtype: DType) -> bool:
     return is_inexact(dtype) and bits_of(dtype) > 32
 
@@ -82,6 +88,12 @@ def _is_unsigned(dtype: DType) -> bool:
 
 def _integer(*, unsigned: bool, bits: int) -> DType:
     return np.dtype(f"{'uint' if unsigned else 'int'}{max(bits, 32)}")
+
+
+def _promoted(*types: Any) -> DType:
+    """A product widens its operands itself, so strict promotion has nothing to forbid here."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*types)
 
 
 def preferred_dtype(asked_for: Any) -> DType | None:
@@ -119,9 +131,7 @@ def natural_dtype(a: Operand, b: Operand) -> DType:
         each for each in (a, b) if not is_narrow(each.dtype) and not isinstance(each, Quantized)
     ]
     if wide:
-        dtype = jnp.result_type(
-            *(each if isinstance(each, jax.Array) else each.dtype for each in wide)
-        )
+        dtype = _promoted(*(each if isinstance(each, jax.Array) else each.dtype for each in wide))
         if is_inexact(dtype):
             return dtype
     if scaled or is_inexact(a.dtype) or is_inexact(b.dtype):
@@ -129,18 +139,32 @@ def natural_dtype(a: Operand, b: Operand) -> DType:
     if not wide:
         return _INT32
     if _is_unsigned(dtype) and not (_is_unsigned(a.dtype) and _is_unsigned(b.dtype)):
-        return jnp.result_type(dtype, jnp.int8)  # the narrow operand's sign needs room too
+        return _promoted(dtype, jnp.int8)  # the narrow operand's sign needs room too
     return dtype
 
 
-def sum_dtype(a: DType, b: DType, result: DType, precision: Precision, *, grouped: bool) -> DType:
-    """Never narrower than 32 bits, an operand or the result."""
+def may_overflow(a: DType, b: DType, k: int) -> bool:
+    """Whether int32 is too small for some sum of `k` products of these types."""
+
+    def magnitude(dtype: DType) -> int:
+        return 1 if dtype == np.bool_ else max(-jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+
+    return not isinstance(k, int) or k * magnitude(a) * magnitude(b) >= 2**31
+
+
+def sum_dtype(left: Operand, right: Operand, k: int, result: DType, precision: Precision) -> DType:
+    """Never narrower than 32 bits, an operand or the result. Each sum has `k` products."""
     if precision is Precision.F64 and not has_x64():
         raise ValueError("f64 precision needs `jax.config.update('jax_enable_x64', True)`.")
-    integers = not (grouped or is_inexact(a) or is_inexact(b))
+    a, b = left.dtype, right.dtype
+    scaled = isinstance(left, Quantized) or isinstance(right, Quantized)
+    integers = not (scaled or is_inexact(a) or is_inexact(b))
     narrow = is_narrow(a) and is_narrow(b)
-    if integers and narrow and (is_inexact(result) or bits_of(result) < 32):
-        return _INT32
+    # An integer result wraps with its sums, as in JAX, but a float has room for the true value.
+    if integers and narrow:
+        int32_serves = not may_overflow(a, b, k) if is_inexact(result) else bits_of(result) < 32
+        if int32_serves:
+            return _INT32
     # Wide integers would overflow where a float result has room.
     if integers and not is_inexact(result):
         # Whether sums can be negative is up to the operands. Kernels have only signed ones.
@@ -150,12 +174,14 @@ def sum_dtype(a: DType, b: DType, result: DType, precision: Precision, *, groupe
     return np.result_type(least, *filter(_is_wide_float, (a, b, result)))
 
 
-def epilogue_dtype(sums: DType, terms: list[jax.Array], result: DType, *, activated: bool) -> DType:
+def epilogue_dtype(
+    sums: DType, terms: Sequence[jax.Array], result: DType, *, activated: bool
+) -> DType:
     """Integers, unless a term or the result is a float. A Python number widens nothing."""
     if any(is_inexact(each) for each in (sums, result, *(term.dtype for term in terms))):
         least = sums if is_inexact(sums) else np.dtype(f"float{bits_of(sums)}")
         wide: list[Any] = [term for term in terms if _is_wide_float(term.dtype)]
-        return jnp.result_type(least, *wide, *filter(_is_wide_float, [result]))
+        return _promoted(least, *wide, *filter(_is_wide_float, [result]))
     if not terms:
         return sums
     # The terms saturate in this type, so it has the result's range, or else what the activation

@@ -1,4 +1,4 @@
-"""What follows the sums: scales, terms and an activation, as functions and as steps."""
+"""What follows the sums: terms and an activation, as functions and as steps."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from jax.extend.core import Literal, jaxpr_as_fun
 from jax_mma.compat import called_jaxpr
 from jax_mma.compiler.epilogue import can_render
 from jax_mma.ops.dtypes import DType, is_inexact
-from jax_mma.plan.problem import Step, Steps, ValueType
+from jax_mma.plan.problem import Step, Steps, ValueType, identity
 
 Activation = Callable[[jax.Array], jax.Array]
 
@@ -32,7 +32,7 @@ class NotFusable(Exception):
 
 @dataclass(frozen=True)
 class Epilogue:
-    """`activation(sums * a_scale * b_scale * alpha + beta * c + bias)`, calculated in `dtype`.
+    """`activation(alpha * sums + beta * c + bias)`, calculated in `dtype`.
 
     It has two forms. Derivatives need the caller's function, to follow any custom rule that it has.
     Kernels and shards need `steps`, which hold for any shape, and which `traced` fills in.
@@ -81,6 +81,26 @@ class Epilogue:
         return replace(self, activation=partial(_replay, jaxpr), steps=tuple(steps[: last + 1]))
 
 
+def after_scales(count: int, epilogue: Epilogue | None, dtype: DType) -> Epilogue:
+    """Steps that multiply the sums by `count` more terms, which come first, and then do the rest.
+
+    The result serves only to run a product, so it lacks the other form.
+    """
+    old = epilogue.steps if epilogue else identity(dtype.name)
+    value_type = old[0].type
+    steps = [Step("input", value_type, number=number) for number in range(1 + count)]
+    scaled = 0
+    for scale in range(1, 1 + count):
+        scaled = _append(steps, Step("mul", value_type, (scaled, scale)))
+    moved = [scaled]
+    for step in old[1:]:
+        number = step.number + count if step.operation == "input" else step.number
+        arguments = tuple(moved[each] for each in step.arguments)
+        steps.append(Step(step.operation, step.type, arguments, number))
+        moved.append(len(steps) - 1)
+    return Epilogue(np.dtype(value_type), (), steps=tuple(steps))
+
+
 def activate(activation: Activation | None, values: jax.Array) -> jax.Array:
     result: object = activation(values) if activation else values
     if not isinstance(result, jax.Array):
@@ -120,9 +140,8 @@ def evaluate(steps: Steps, inputs: Sequence[jax.Array]) -> jax.Array:
 def _combined(sums: jax.Array, terms: dict[str, jax.Array], dtype: DType) -> jax.Array:
     values = sums.astype(dtype)
     terms = {name: term.astype(dtype) for name, term in terms.items()}
-    for name in ("a_scale", "b_scale", "alpha"):
-        if name in terms:
-            values = values * terms[name]
+    if "alpha" in terms:
+        values = values * terms["alpha"]
     if "beta" in terms:
         beta, c = terms["beta"], terms["c"]
         if is_inexact(c.dtype):

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import takewhile
 from math import prod
 from typing import Any, NamedTuple
@@ -18,19 +19,19 @@ from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.sparse import SparseMatrix
 from jax_mma.isa.dtypes import BY_NAME, F64, OPERAND_TYPES, RESULT_TYPES, TERM_TYPES, NumberType
 from jax_mma.ops.dtypes import is_inexact
-from jax_mma.ops.spec import Inputs, Spec, align, extra_pass
+from jax_mma.ops.spec import Inputs, Labels, Spec, align, extra_pass, values_of
 from jax_mma.plan import problem as planned
 from jax_mma.plan.config import Config
 from jax_mma.plan.problem import GroupScales, Layout, Problem, Term, Unsupported, identity
 
 
 class _Side(NamedTuple):
-    """An operand whose labels end with `free` and the contracted ones, in either order."""
+    """An operand whose axes end with the `free` ones and the contracted ones, in either order."""
 
     operand: Operand
     labels: str
     free: str
-    mn_major: bool  # whether the contracted labels come first
+    mn_major: bool  # whether the contracted axes come first
 
 
 def flatten(spec: Spec, inputs: Inputs) -> tuple[Problem, Inputs, Callable[[jax.Array], jax.Array]]:
@@ -72,8 +73,8 @@ def flatten(spec: Spec, inputs: Inputs) -> tuple[Problem, Inputs, Callable[[jax.
     each_batch = [_common(own, batch) for own in (a.labels, b.labels, *term_labels)]
     extents, (a_strides, b_strides, *term_strides) = _merge_batch_axes(batch, each_batch, sizes)
     k = size(labels.contracted)
-    a_stack, a_planned = _stack("a", a, size(a.free), k, a_strides)
-    b_stack, b_planned = _stack("b", b, size(b.free), k, b_strides)
+    a_stack, a_planned = _stack("a", a, labels.contracted, size(a.free), k, a_strides)
+    b_stack, b_planned = _stack("b", b, labels.contracted, size(b.free), k, b_strides)
 
     output_type, last_type = BY_NAME.get(spec.result_dtype.name), BY_NAME[steps[-1].type]
     is_storable = output_type in RESULT_TYPES and (output_type == F64) == (last_type == F64)
@@ -101,8 +102,19 @@ def flatten(spec: Spec, inputs: Inputs) -> tuple[Problem, Inputs, Callable[[jax.
     return problem, Inputs(a_stack, b_stack, tuple(terms)), restore
 
 
-def values_of(operand: Operand) -> Any:
-    return operand.values if isinstance(operand, Quantized) else operand
+def contracted_in_order(labels: Labels, inputs: Inputs) -> str:
+    """The contracted labels as they merge into K. Blocks or groups run along the last of them."""
+    runs = dict.fromkeys(labels.contracted, 0)
+    for operand, own in ((inputs.a, labels.a), (inputs.b, labels.b)):
+        values = values_of(operand)
+        if isinstance(values, BlockedMatrix) and own[values.axis] in runs:
+            return labels.contracted.replace(own[values.axis], "") + own[values.axis]
+        if isinstance(operand, Quantized):
+            blocks = zip(own, operand.scale.shape, operand.block_shape, strict=True)
+            runs |= {
+                label: size > 1 for label, count, size in blocks if label in runs and count > 1
+            }
+    return "".join(sorted(runs, key=runs.__getitem__))
 
 
 def _with_values(operand: Operand, values: Operand) -> Operand:
@@ -123,36 +135,83 @@ def _suffix(labels: str, keeps: Callable[[str], bool]) -> str:
 
 def _side(name: str, other: str, spec: Spec, inputs: Inputs) -> _Side:
     labels: str = getattr(spec.labels, name)
-    contracted = spec.labels.contracted
+    contracted = contracted_in_order(spec.labels, inputs)
 
     def is_free(label: str) -> bool:
         return label not in getattr(spec.labels, other)
 
-    operand = _in_kernel_type(name, getattr(inputs, name), spec)
     # Kernels read blocks and groups only along K, and a backward product has them across.
-    if isinstance(operand, Quantized):
-        counts = zip(labels, operand.shape, operand.scale.shape, strict=True)
-        if "".join(label for label, size, count in counts if size != count) != contracted:
-            dtype = jnp.bfloat16 if getattr(inputs, other).dtype == jnp.bfloat16 else jnp.float32
-            with extra_pass(f"{name} is dequantized"):
-                operand = operand.todense().astype(dtype)
+    operand = _in_kernel_type(name, getattr(inputs, name), spec)
+    if isinstance(operand, Quantized) and spec.backward:
+        dtype = jnp.bfloat16 if getattr(inputs, other).dtype == jnp.bfloat16 else jnp.float32
+        with extra_pass(f"{name} is dequantized"):
+            operand = operand.todense().astype(dtype)
+    if isinstance(operand, BlockedMatrix) and not contracted.endswith(labels[operand.axis]):
+        with extra_pass(f"{name} is expanded"):
+            operand = operand.todense()
+
     values = values_of(operand)
     if isinstance(values, BlockedMatrix):
-        free = labels[-3 - values.axis]
-        if labels[values.axis] == contracted and is_free(free):
-            return _Side(operand, labels, free, mn_major=values.axis == -2)
-        with extra_pass(f"{name} is expanded"):
-            operand = _with_values(operand, values.todense())
+        row = labels[-3 - values.axis]
+        if len(contracted) == 1 and is_free(row):
+            return _Side(operand, labels, row, mn_major=values.axis == -2)
+    elif len(contracted) == 1 or not isinstance(operand, Quantized):
+        free = _suffix(labels, is_free)
+        if free and labels.removesuffix(free).endswith(contracted):
+            return _Side(operand, labels, free, mn_major=True)
+        if labels.endswith(contracted):
+            free = _suffix(labels.removesuffix(contracted), is_free)
+            return _Side(operand, labels, free, mn_major=False)
 
-    free = _suffix(labels, is_free)
-    if free and labels.removesuffix(free).endswith(contracted):
-        return _Side(operand, labels, free, mn_major=True)
-    if not labels.endswith(contracted):
-        old = labels
-        labels = "".join(sorted(old, key=lambda label: (contracted.find(label), is_free(label))))
-        with extra_pass(f"{name} is transposed"):
-            operand = jax.tree.map(lambda leaf: align(leaf, old, labels), operand)
-    return _Side(operand, labels, _suffix(labels.removesuffix(contracted), is_free), mn_major=False)
+    outer = "".join(sorted((label for label in labels if label not in contracted), key=is_free))
+    free = _suffix(outer, is_free)
+    free = free[-1:] if isinstance(values, BlockedMatrix) else free
+    with extra_pass(f"{name} is transposed"):
+        operand = _with_k_last(operand, labels, outer if free else outer + "1", contracted)
+    return _Side(operand, outer + contracted, free, mn_major=False)
+
+
+def _with_k_last(operand: Operand, own: str, outer: str, contracted: str) -> Operand:
+    """The operand with the axes `outer` and then one for all of K, as compressed as it was."""
+
+    def merged(array: jax.Array) -> jax.Array:
+        aligned = align(array, own, outer + contracted)
+        return aligned.reshape(*aligned.shape[: len(outer)], -1)
+
+    def merged_blocks(leaf: jax.Array) -> jax.Array:
+        within_block = "_" if leaf.ndim > len(own) else ""
+        stored = own[:-2] + own[values.axis] + own[-3 - values.axis] + within_block
+        aligned = align(leaf, stored, outer[:-1] + contracted + outer[-1] + within_block)
+        batch = aligned.shape[: len(outer) - 1]
+        return aligned.reshape(*batch, -1, *aligned.shape[len(batch) + len(contracted) :])
+
+    values = values_of(operand)
+    if isinstance(values, BlockedMatrix):
+        values = replace(jax.tree.map(merged_blocks, values), axis=-1)
+    else:
+        values = merged(values)
+    if not isinstance(operand, Quantized):
+        return values
+    k_axis = own.index(contracted[-1])
+    scale, zero_point = jax.tree.map(merged, _scales_for_each_row(operand, k_axis))
+    short_group = (None,) * operand.ndim + operand.uneven_block
+    return operand.replace(
+        values=values,
+        scale=scale,
+        zero_point=zero_point,
+        uneven_block=(None, short_group[k_axis - operand.ndim]),
+    )
+
+
+def _scales_for_each_row(operand: Quantized, k_axis: int) -> tuple[jax.Array, jax.Array | None]:
+    """The scales and zero points, with the operand's sizes along all axes but `k_axis`."""
+    others = tuple(axis for axis in range(operand.ndim) if axis != k_axis)
+    shape = list(operand.shape)
+    shape[k_axis] = operand.scale.shape[k_axis]
+    return jax.tree.map(
+        lambda per_block: jnp.broadcast_to(operand.repeated(per_block, others), shape),
+        (operand.scale, operand.zero_point),
+    )
 
 
 def _in_kernel_type(name: str, operand: Operand, spec: Spec) -> Operand:
@@ -218,7 +277,7 @@ def _merge_batch_axes(
 
 
 def _stack(
-    name: str, side: _Side, mn: int, k: int, strides: tuple[int, ...]
+    name: str, side: _Side, contracted: str, mn: int, k: int, strides: tuple[int, ...]
 ) -> tuple[Operand, planned.Operand]:
     values = values_of(side.operand)
     matrices = prod(values.shape) // (mn * k)
@@ -231,21 +290,27 @@ def _stack(
 
     if isinstance(values, BlockedMatrix):
         layout = Layout.SPARSE if isinstance(values, SparseMatrix) else Layout.PACKED
-        batch_axes = values.ndim - 2
-        values = jax.tree.map(lambda leaf: leaf.reshape(matrices, *leaf.shape[batch_axes:]), values)
+        blocks = values.ndim - 2  # the axis of each leaf that runs along K
+        values = jax.tree.map(lambda x: x.reshape(matrices, -1, *x.shape[blocks + 1 :]), values)
     else:
         layout, values = dense_layout, stacked(values)
+    element = BY_NAME[values.dtype.name]
+    operand = side.operand
+    if not isinstance(operand, Quantized):
+        return values, planned.Operand(element, layout, mn, k, strides)
 
-    scales = None
-    if isinstance(side.operand, Quantized):
-        scale = stacked(side.operand.scale)
-        if _number_type(scale) not in TERM_TYPES:
-            with extra_pass(f"the scales of {name} are copied: converted to float32"):
-                scale = scale.astype(jnp.float32)
-        groups = scale.size // (matrices * mn)
-        scales = GroupScales(BY_NAME[scale.dtype.name], k // groups, dense_layout)
-        values = side.operand.replace(values=values, scale=scale)
-    return values, planned.Operand(BY_NAME[values.dtype.name], layout, mn, k, strides, scales)
+    k_axis = side.labels.index(contracted) if side.mn_major else operand.ndim - 1
+    with extra_pass(f"the scales of {name} are copied: repeated for each row"):
+        scale, zero_point = jax.tree.map(stacked, _scales_for_each_row(operand, k_axis))
+    if _number_type(scale) not in TERM_TYPES:
+        with extra_pass(f"the scales of {name} are copied: converted to float32"):
+            scale = scale.astype(jnp.float32)
+    group_size = operand.block_shape[k_axis]
+    if zero_point is not None or k % group_size:
+        raise Unsupported("no kernel takes zero points or a short last group")
+    scales = GroupScales(BY_NAME[scale.dtype.name], group_size, dense_layout)
+    stack = operand.replace(values=values, scale=scale, zero_point=zero_point)
+    return stack, planned.Operand(element, layout, mn, k, strides, scales)
 
 
 def output_of(config: Config) -> jax.ShapeDtypeStruct:
@@ -259,13 +324,16 @@ def output_of(config: Config) -> jax.ShapeDtypeStruct:
 def kernel_buffers(config: Config, inputs: Inputs) -> dict[str, jax.Array]:
     """The inputs that `flatten` returned, as the config reads them and by its launch's names."""
     problem = config.kernel_problem
-    a_name, b_name = "ba" if problem.swap_ab else "ab"
-    a, b = getattr(inputs, a_name), getattr(inputs, b_name)
-    buffers = _operand_buffers("a", a_name, values_of(a), problem.a, config.a)
-    buffers |= _operand_buffers("b", b_name, b, problem.b, config.b)
+    a_name = "b" if problem.swap_ab else "a"
+    buffers: dict[str, jax.Array] = {}
+    for name in "ab":
+        role = "a" if name == a_name else "b"
+        given, wanted = getattr(problem, role), getattr(config, role)
+        buffers |= _operand_buffers(role, name, values_of(getattr(inputs, name)), given, wanted)
     if (given := problem.a.scales) and (wanted := config.a.scales):
         with extra_pass(f"the scales of {a_name} are copied: transposed"):
-            scale = a.scale if wanted.layout is given.layout else a.scale.mT
+            scale = getattr(inputs, a_name).scale
+            scale = scale if wanted.layout is given.layout else scale.mT
         with extra_pass(f"the scales of {a_name} are copied: converted to {wanted.type.name}"):
             buffers["scales"] = scale.astype(wanted.type.name)
     return buffers | {f"term{i}": inputs.terms[i] for i in range(len(problem.terms))}

@@ -12,12 +12,12 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from jax_mma import compat
 from jax_mma.arrays.base import StructuredMatrix
 from jax_mma.arrays.blocked import BlockedMatrix
+from jax_mma.arrays.quantized import Quantized
 from jax_mma.isa.target import TARGETS
 from jax_mma.ops.call import multiply_on_device
-from jax_mma.ops.flatten import values_of
 from jax_mma.ops.reference import contract, contract_on_cpu
 from jax_mma.ops.sharding import mesh_of, multiply_on_auto_mesh, multiply_on_explicit_mesh
-from jax_mma.ops.spec import Spec
+from jax_mma.ops.spec import Spec, values_of
 from jax_mma.runtime import device as devices
 from jax_mma.runtime.device import Device
 
@@ -54,6 +54,10 @@ def _absorb_transposes(spec: Spec, values: list[Any], avals: list[Any]) -> tuple
         avals[first] = aval.update(shape=_swapped(aval.shape), sharding=sharding)
         swapped: dict[str, Any] = {side: "".join(_swapped(getattr(spec.labels, side)))}
         spec = replace(spec, labels=spec.labels._replace(**swapped))
+        if isinstance(operand, Quantized):
+            flipped = operand.replace(uneven_block=operand.uneven_block[::-1])
+            inputs = inputs._replace(**{side: flipped})  # type: ignore[arg-type]
+            spec = replace(spec, structure=jax.tree.structure(inputs))
         mismatched += range(first + 1, first + len(jax.tree.leaves(operand)))
     return spec, mismatched
 

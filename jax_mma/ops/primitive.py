@@ -23,8 +23,9 @@ from jax_mma.arrays.convert import convert, saturates
 from jax_mma.ops.dtypes import is_narrow
 from jax_mma.ops.epilogue import activate
 from jax_mma.ops.lowering import lower
+from jax_mma.ops.scales import split_outer_scales
 from jax_mma.ops.sharding import explicit_result_sharding, mesh_of
-from jax_mma.ops.spec import Inputs, Labels, Spec
+from jax_mma.ops.spec import Inputs, Labels, Spec, beside
 
 matmul_p = Primitive("jax_mma_matmul")
 
@@ -156,9 +157,15 @@ def _transpose(cotangent: Any, *leaves: Any, spec: Spec, needs_devices: Any) -> 
         instruction=None,
         pin=(),
     )
+    # Scales that followed the sums come before the backward product, which contracts along them.
+    result = spec.labels.result
+    factor, scales = split_outer_scales(getattr(inputs, other), backward.labels.b, result)
+    for scale, labels in scales:
+        scale = beside(cotangent, result, scale.astype(spec.sum_dtype), labels)
+        cotangent = cotangent.astype(spec.sum_dtype) * scale
     if spec.cotangent_dtype is not None:
         cotangent = cotangent.astype(spec.cotangent_dtype)
-    gradient = bind(backward, Inputs(cotangent, getattr(inputs, other))).astype(dense.dtype)
+    gradient = bind(backward, Inputs(cotangent, factor)).astype(dense.dtype)
     if structured:
         [gradient] = jax.linear_transpose(dense_form, aval)(gradient)
     return [gradient if index == linear else None for index in range(len(leaves))]

@@ -9,16 +9,18 @@ import jax
 import jax.numpy as jnp
 
 from jax_mma import settings
-from jax_mma.arrays.base import Operand
+from jax_mma.arrays.base import Operand, todense
+from jax_mma.arrays.blocked import BlockedMatrix
 from jax_mma.arrays.convert import convert
 from jax_mma.arrays.quantized import Quantized
-from jax_mma.ops import arguments, dtypes
-from jax_mma.ops.arguments import Options, belongs_to, without_unit_axes
+from jax_mma.ops import arguments, dtypes, scales
+from jax_mma.ops.arguments import Options, belongs_to
 from jax_mma.ops.dtypes import DType
 from jax_mma.ops.epilogue import Epilogue, NotFusable, activate
+from jax_mma.ops.flatten import contracted_in_order
 from jax_mma.ops.primitive import bind, result_aval, vary_alike
 from jax_mma.ops.reference import contract
-from jax_mma.ops.spec import Inputs, Labels, Spec, extra_pass
+from jax_mma.ops.spec import Inputs, Labels, Spec, extra_pass, values_of
 from jax_mma.runtime.device import current_stand_in
 
 # From the type that the activation returns to the result's.
@@ -26,9 +28,15 @@ ResultDType = Callable[[DType], DType]
 
 
 def multiply(
-    a: Operand, b: Operand, labels: Labels, terms: Mapping[str, Any], options: Options
+    a: Operand,
+    b: Operand,
+    labels: Labels,
+    terms: Mapping[str, Any],
+    options: Options,
+    *,
+    may_expand: bool = True,
 ) -> jax.Array:
-    spec, inputs, result_dtype = describe(a, b, labels, terms, options)
+    spec, inputs, result_dtype = describe(a, b, labels, terms, options, may_expand=may_expand)
     try:
         fused = _fused(spec, inputs)
     except NotFusable as reason:
@@ -71,7 +79,13 @@ def _sums_aval(spec: Spec, inputs: Inputs) -> Any:
 
 
 def describe(
-    a: Operand, b: Operand, labels: Labels, terms: Mapping[str, Any], options: Options
+    a: Operand,
+    b: Operand,
+    labels: Labels,
+    terms: Mapping[str, Any],
+    options: Options,
+    *,
+    may_expand: bool = True,
 ) -> tuple[Spec, Inputs, ResultDType]:
     """The whole call, with an epilogue that is not traced yet, and so with no final type."""
     arguments.check_sparse_operands(a, b, labels)
@@ -82,34 +96,28 @@ def describe(
     natural = dtypes.natural_dtype(a, b)
     dtype = natural if preferred is None else preferred
 
-    # Each term is an array with its labels. Scales that are constant along K join them.
-    a, a_terms = _split_off_scale("a", a, labels.a, labels.result)
-    b, b_terms = _split_off_scale("b", b, labels.b, labels.result)
-    labelled = a_terms | b_terms
-    for name in sorted(terms):
-        labelled[name] = arguments.labelled_term(name, terms[name], labels.result, shape)
-
-    precision = dtypes.precision_of(options.precision)
-    grouped = isinstance(a, Quantized) or isinstance(b, Quantized)
-    sum_dtype = dtypes.sum_dtype(a.dtype, b.dtype, dtype, precision, grouped=grouped)
+    a, b, labels = _as_kernels_read_them(a, b, labels, may_expand and not options.needs_kernel)
+    labelled = {
+        name: arguments.labelled_term(name, terms[name], labels.result, shape)
+        for name in sorted(terms)
+    }
     arrays = [array for array, _ in labelled.values()]
     activation = options.activation
-    epilogue_dtype = dtypes.epilogue_dtype(sum_dtype, arrays, dtype, activated=bool(activation))
+    sum_dtype, epilogue_dtype = _working_dtypes(Inputs(a, b, tuple(arrays)), labels, dtype, options)
     if epilogue_dtype.kind != "u":  # An unsigned type would take away a Python number's sign.
         arrays = [convert(x, epilogue_dtype) if jax.typeof(x).weak_type else x for x in arrays]
     leaves, structure = jax.tree.flatten(Inputs(a, b, tuple(arrays)))
 
     # A scale can take the cotangent of the sums out of f16's range, but not out of bf16's. Any
     # activation may hold a scale, except the usual ones.
-    unscaled = set(labelled) <= {"bias", "c", "beta"} and (
-        activation is None or belongs_to(jax.nn, activation)
-    )
+    has_scale = "alpha" in terms or isinstance(a, Quantized) or isinstance(b, Quantized)
+    unscaled = not has_scale and (activation is None or belongs_to(jax.nn, activation))
     holds_cotangent = dtype == jnp.bfloat16 or (dtype == jnp.float16 and unscaled)
     spec = Spec(
         labels=labels._replace(terms=tuple(own for _, own in labelled.values())),
         sum_dtype=sum_dtype,
         result_dtype=dtype,
-        precision=precision,
+        precision=dtypes.precision_of(options.precision),
         epilogue=Epilogue(epilogue_dtype, tuple(labelled), activation),
         result_spec=result_spec,
         cotangent_dtype=dtype if holds_cotangent and dtype == natural else None,
@@ -125,20 +133,75 @@ def describe(
     return spec, jax.tree.unflatten(structure, vary_alike(leaves)), result_dtype
 
 
-def _split_off_scale(
-    name: str, operand: Operand, own: str, result: str
-) -> tuple[Any, dict[str, tuple[jax.Array, str]]]:
-    if not isinstance(operand, Quantized):
-        return operand, {}
-    kept = tuple(axis for axis, label in enumerate(own) if label in result)
-    contracted = [axis for axis in range(len(own)) if axis not in kept]
-    with extra_pass(f"the scales of {name} are repeated for each row"):
-        scale = operand.repeated_scale(kept)
-        if operand.is_plain and all(scale.shape[axis] <= 1 for axis in contracted):
-            scale = scale if scale.size else jnp.ones((1,) * scale.ndim)
-            return operand.values, {f"{name}_scale": without_unit_axes(scale, own, result)}
-        shape = [operand.shape[i] if i in kept else size for i, size in enumerate(scale.shape)]
-        if operand.is_plain and len(contracted) == 1 and tuple(shape) != operand.shape:
-            return operand.replace(scale=jnp.broadcast_to(scale, shape)), {}
-    with extra_pass(f"{name} is dequantized"):
-        return operand.todense(), {}
+def sums_may_wrap(sum_dtype: DType, labels: Labels, inputs: Inputs) -> bool:
+    """Whether narrow integers have so many products that their int32 sums could overflow."""
+    a, b = inputs.a.dtype, inputs.b.dtype
+    narrow = sum_dtype == jnp.int32 and dtypes.is_narrow(a) and dtypes.is_narrow(b)
+    return narrow and dtypes.may_overflow(a, b, labels.contracted_size(inputs))
+
+
+def _working_dtypes(
+    inputs: Inputs, labels: Labels, result: DType, options: Options
+) -> tuple[DType, DType]:
+    """The types of the sums and of the epilogue."""
+    a, b, terms = inputs
+    k, precision = labels.contracted_size(inputs), dtypes.precision_of(options.precision)
+
+    def for_result(dtype: DType) -> tuple[DType, DType]:
+        sums = dtypes.sum_dtype(a, b, k, dtype, precision)
+        return sums, dtypes.epilogue_dtype(sums, terms, dtype, activated=bool(options.activation))
+
+    sums, epilogue = for_result(result)
+    if not sums_may_wrap(sums, labels, inputs):
+        return sums, epilogue
+    # A term or the activation may turn the sums into floats, which must not start from a wrap.
+    shape = tuple(map(labels.sizes(inputs).get, labels.result))
+    values = jax.ShapeDtypeStruct(shape, epilogue)
+    returned = jax.eval_shape(partial(activate, options.activation), values).dtype
+    floats = [each for each in (epilogue, returned) if dtypes.is_inexact(each)]
+    return for_result(jnp.dtype(jnp.float32)) if floats else (sums, epilogue)
+
+
+def _as_kernels_read_them(
+    a: Operand, b: Operand, labels: Labels, may_expand: bool
+) -> tuple[Operand, Operand, Labels]:
+    """Applies a permutation to the other operand, and expands what no kernel could read."""
+    operands = {
+        name: scales.at_full_rank(each) if isinstance(each, Quantized) else each
+        for name, each in (("a", a), ("b", b))
+    }
+    for name, other in ("ba", "ab"):
+        operand, own = operands[name], getattr(labels, name)
+        along_k = contracted_in_order(labels, Inputs(operands["a"], operands["b"]))
+        reason = _why_blocks_need_expanding(values_of(operand), own, along_k)
+        if isinstance(operand, Quantized) and not reason:
+            reason = scales.why_expanded(
+                operand, own, operands[other], getattr(labels, other), along_k
+            )
+        if reason and not may_expand:
+            raise ValueError(
+                f"No kernel can read operand {name} of shape {operand.shape} as it is stored, "
+                f"because {reason}. Compress it as a matrix along the contracted axis, or pass its "
+                "`.todense()`."
+            )
+        if reason:
+            with extra_pass(f"{name} is expanded, because {reason}"):
+                operands[name] = todense(operand)
+        elif isinstance(operand, Quantized) and operand.permutation is not None:
+            with extra_pass(f"{other} is put into the order in which {name} is stored"):
+                operands[other], wider = scales.permuted_like(
+                    operand, own, operands[other], getattr(labels, other)
+                )
+            operands[name] = operand.replace(permutation=None)
+            labels = labels._replace(**{other: wider})  # type: ignore[arg-type]
+    return operands["a"], operands["b"], labels
+
+
+def _why_blocks_need_expanding(values: Operand, own: str, along_k: str) -> str | None:
+    if not isinstance(values, BlockedMatrix):
+        return None
+    if not along_k.endswith(own[values.axis]):
+        return "it is packed along an axis that is not the contracted one"
+    if len(along_k) > 1 and values.padding:
+        return "its last block is short, along one of several contracted axes"
+    return None

@@ -5,6 +5,7 @@ in the same cluster shape, on a small ragged product whose sums are exact.
 """
 
 import hashlib
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import reduce
@@ -36,35 +37,40 @@ _BATCH = 2
 _NONZEROS_IN_B = 16
 _PASSED = b"passed"
 
+_failures: dict[tuple[object, ...], str] = {}
+
 Array = np.ndarray[Any, Any]
 
 
 def passes_proof(config: GpuConfig, device: Device, binary: bytes, *, insists: bool) -> bool:
-    """Raises RuntimeError if the kernel is wrong. A pass is remembered on disk."""
+    """Whether the kernel may be used. A pass is remembered on disk, and a failure in memory.
+
+    A failure raises RuntimeError if the caller `insists` on a kernel, and otherwise warns once.
+    """
     if device.prover is None:
         return True
-    small = shrunk(config)
-    kind = device.prover.device_kind
-    key = (
-        hashlib.sha256(binary).hexdigest(),
-        config.choices,
-        small.problem.m,
-        small.problem.n,
-        kind,
-    )
-    if cache.read("proof", *key) == _PASSED:
-        return True
-    # A new thread has none of the caller's traces, meshes or JAX settings.
-    with ThreadPoolExecutor(1) as thread:
-        wrong, total = thread.submit(_count_wrong, small, device, binary).result()
-    if wrong:
-        raise RuntimeError(
+    small, kind = shrunk(config), device.prover.device_kind
+    shape = config.cluster_m, config.cluster_n, config.split_k, small.problem.m, small.problem.n
+    key = ("proof", hashlib.sha256(binary).hexdigest(), shape, kind)
+    if key not in _failures:
+        if cache.read(*key) == _PASSED:
+            return True
+        # A new thread has none of the caller's traces, meshes or JAX settings.
+        with ThreadPoolExecutor(1) as thread:
+            wrong, total = thread.submit(_count_wrong, small, device, binary).result()
+        if not wrong:
+            cache.write(_PASSED, *key)
+            return True
+        _failures[key] = (
             f"jax_mma's {config.instruction.name} kernel ({config.summary['tile']}) got {wrong} of "
-            f"{total} elements of a test product wrong on this {kind}, so it "
-            'will not be used. Pass backend="xla", and please report this message.'
+            f"{total} elements of a test product wrong on this {kind}, so it will not be used. "
+            "Please report this as a bug, with the output of `jax-mma check`."
         )
-    cache.write(_PASSED, "proof", *key)
-    return True
+        if not insists:
+            warnings.warn(f"{_failures[key]} XLA runs such products.", RuntimeWarning, stacklevel=1)
+    if insists:
+        raise RuntimeError(f'{_failures[key]} Meanwhile, pass backend="xla" or "auto".')
+    return False
 
 
 def shrunk(config: GpuConfig) -> GpuConfig:

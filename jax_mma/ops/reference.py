@@ -10,25 +10,57 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_mma.arrays.base import Operand, bits_of
 from jax_mma.arrays.quantized import Quantized, widened
-from jax_mma.ops.dtypes import DType, is_inexact, is_narrow
-from jax_mma.ops.spec import Inputs, Labels, Spec, align, extra_pass
+from jax_mma.ops.dtypes import DType, has_wide_range, is_inexact, is_narrow
+from jax_mma.ops.scales import Labelled, split_outer_scales, unscaled_sum_dtype
+from jax_mma.ops.spec import Inputs, Labels, Spec, align, beside, extra_pass
+
+_F32_EXPONENT = 0x7F800000
+# This leaves room for any sum, and two such powers keep the smallest code a normal bf16.
+_MIN_POWER = 2.0**-50
 
 
 def contract(spec: Spec, inputs: Inputs, sharding: NamedSharding | None = None) -> jax.Array:
-    a, b, _ = inputs
+    labels = spec.labels
+    a, a_scales = split_outer_scales(inputs.a, labels.a, labels.result)
+    b, b_scales = split_outer_scales(inputs.b, labels.b, labels.result)
+    unscaled = unscaled_sum_dtype(spec, Inputs(a, b)) if a_scales or b_scales else spec.sum_dtype
+    common = _common_dtype(_dense_dtype(a), _dense_dtype(b), unscaled)
+    with extra_pass(f"a is expanded to {common}"):
+        lhs, a_scales = _expanded(a, labels.a, a_scales, common, has_wide_range(b.dtype))
+    with extra_pass(f"b is expanded to {common}"):
+        rhs, b_scales = _expanded(b, labels.b, b_scales, common, has_wide_range(a.dtype))
+
     # Scaled values are f32, and only an operand that is f32 itself entitles XLA to round them.
     scaled = isinstance(a, Quantized) or isinstance(b, Quantized)
     has_f32 = any(each.dtype == jnp.float32 for each in (a, b))
     may_round = spec.precision.allows_tf32 and (has_f32 or not scaled)
-    common = _common_dtype(_dense_dtype(a), _dense_dtype(b), spec.sum_dtype)
-    with extra_pass(f"a is expanded to {common}"):
-        lhs = widened(a, common)
-    with extra_pass(f"b is expanded to {common}"):
-        rhs = widened(b, common)
     precision = lax.Precision.DEFAULT if may_round else lax.Precision.HIGHEST
-    return _dot(
-        lhs, rhs, spec.labels, sharding, precision=precision, preferred_element_type=spec.sum_dtype
-    )
+    sums = _dot(lhs, rhs, labels, sharding, precision=precision, preferred_element_type=unscaled)
+    sums = sums.astype(spec.sum_dtype)
+    for scale, own in a_scales + b_scales:
+        sums *= beside(sums, labels.result, scale.astype(sums.dtype), own)
+    return sums
+
+
+def _expanded(
+    operand: Operand, own: str, scales: list[Labelled], dtype: DType, faces_wide_range: bool
+) -> tuple[jax.Array, list[Labelled]]:
+    """The operand as an array of `dtype`, and the scales that are left for its sums.
+
+    Codes can be far larger than the numbers for which they stand, and would make the sums of huge
+    values overflow. So they take over a small scale's power of two, which changes no other bit.
+    """
+    dense = widened(operand, dtype)
+    if not faces_wide_range or dtype == jnp.float64:
+        return dense, scales
+    remaining = []
+    for scale, labels in scales:
+        scale = scale.astype(jnp.float32)
+        exponent = lax.bitcast_convert_type(lax.stop_gradient(scale), jnp.int32) & _F32_EXPONENT
+        power = jnp.clip(lax.bitcast_convert_type(exponent, jnp.float32), _MIN_POWER, 1)
+        dense *= beside(dense, own, power, labels).astype(dtype)
+        remaining.append((scale / power, labels))
+    return dense, remaining
 
 
 def contract_on_cpu(spec: Spec, inputs: Inputs) -> jax.Array:

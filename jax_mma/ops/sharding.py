@@ -9,16 +9,18 @@ from math import gcd, prod
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jax_mma.arrays.placement import MeshAxes, mesh_axes, padded_axis
+from jax_mma.arrays.quantized import Quantized
 from jax_mma.compat import with_named_sharding
 from jax_mma.compiler.source import package_digest
 from jax_mma.ops.call import multiply_on_device
-from jax_mma.ops.spec import Inputs, Labels, Spec
+from jax_mma.ops.spec import Inputs, Labels, Spec, values_of
 from jax_mma.runtime.device import Device
 
 
@@ -29,9 +31,19 @@ class Partition:
     multiplied: Mapping[str, MeshAxes]  # while the operands are multiplied
     scattered: Mapping[str, MeshAxes]  # further, by a reduce-scatter of the partial sums
     summed: MeshAxes  # the axes of the all-reduce that remains
+    mesh_shape: Mapping[Any, int]
 
-    def operand_spec(self, labels: Sequence[str | None]) -> PartitionSpec:
-        return PartitionSpec(*(self.multiplied.get(label or "") for label in labels))
+    def shards(self, label: str | None) -> int:
+        return prod(self.mesh_shape[axis] for axis in self.multiplied.get(label or "", ()))
+
+    def operand_spec(self, labels: Sequence[str | None], leaf: Any) -> PartitionSpec:
+        """Scales stay whole along an axis on which the shards would not have whole groups."""
+        return PartitionSpec(
+            *(
+                self.multiplied.get(label) if label and size % self.shards(label) == 0 else None
+                for label, size in zip(labels, leaf.shape, strict=True)
+            )
+        )
 
     def result_spec(self, labels: Sequence[str | None]) -> PartitionSpec:
         def axes(label: str) -> MeshAxes | None:
@@ -40,24 +52,37 @@ class Partition:
         return PartitionSpec(*(axes(label or "") for label in labels))
 
     def leaf_specs(self, labels: Labels, inputs: Inputs) -> list[PartitionSpec]:
-        leaf_labels = labels.of_leaves(inputs)
-        operand_leaves = len(leaf_labels) - len(inputs.terms)
+        leaf_labels, operands = _leaf_labels(labels, inputs), jax.tree.leaves(inputs[:2])
         return [
-            *map(self.operand_spec, leaf_labels[:operand_leaves]),
-            *map(self.result_spec, leaf_labels[operand_leaves:]),
+            *map(self.operand_spec, leaf_labels, operands),
+            *map(self.result_spec, leaf_labels[len(operands) :]),
         ]
+
+
+def _leaf_labels(labels: Labels, inputs: Inputs) -> list[tuple[str | None, ...]]:
+    """As `of_leaves`, but with None where scales are broadcast or end in a short block."""
+    each_leaf = iter(labels.of_leaves(inputs))
+    result = []
+    for operand in (inputs.a, inputs.b):
+        result += [next(each_leaf) for _ in jax.tree.leaves(values_of(operand))]
+        if isinstance(operand, Quantized):
+            uneven = ((None,) * operand.ndim + operand.uneven_block)[2:]
+            for leaf in jax.tree.leaves(operand.replace(values=None)):
+                axes = zip(next(each_leaf), leaf.shape, uneven, strict=True)
+                result.append(tuple(None if n == 1 or short else x for x, n, short in axes))
+    return [*result, *each_leaf]
 
 
 def _pieces_of_labels(labels: Labels, inputs: Inputs) -> dict[str, int]:
     """Into how many equal parts, of whole blocks and groups, each label can be cut."""
     pieces = dict.fromkeys(labels.a + labels.b, 0)
-    for leaf, leaf_labels in zip(jax.tree.leaves(inputs), labels.of_leaves(inputs), strict=True):
-        for size, label in zip(leaf.shape, leaf_labels, strict=True):
-            if label and isinstance(size, int):  # a symbolic size is left to JAX's own checks
+    for leaf, own in zip(jax.tree.leaves(inputs), _leaf_labels(labels, inputs), strict=True):
+        for size, label in zip(leaf.shape, own, strict=True):
+            if label and isinstance(size, int):  # A symbolic size is left to JAX's own checks.
                 pieces[label] = gcd(pieces[label], size)
-    for operand, operand_labels in ((inputs.a, labels.a), (inputs.b, labels.b)):
+    for operand, own_labels in ((inputs.a, labels.a), (inputs.b, labels.b)):
         if (axis := padded_axis(operand)) is not None:
-            pieces[operand_labels[axis]] = 1
+            pieces[own_labels[axis]] = 1
     return pieces
 
 
@@ -65,7 +90,10 @@ def _choose_partition(
     labels: Labels, inputs: Inputs, mesh_shape: Mapping[Any, int], result_spec: PartitionSpec | None
 ) -> Partition:
     """The leaves of `inputs` have shapes and shardings. Terms follow the result."""
-    pieces = _pieces_of_labels(labels, inputs)
+    # A shard may cut a group of scales, which is far cheaper than gathering the values.
+    pieces = _pieces_of_labels(
+        labels, Inputs(values_of(inputs.a), values_of(inputs.b), inputs.terms)
+    )
     wanted: dict[str, MeshAxes] = {}
     if result_spec is not None:
         wanted = dict(zip(labels.result, mesh_axes(result_spec, len(labels.result)), strict=True))
@@ -90,7 +118,7 @@ def _choose_partition(
         if further and whole and axes[: len(have)] == have and set(further) <= set(summed):
             scattered[label] = further
             summed = [axis for axis in summed if axis not in further]
-    return Partition(multiplied, scattered, tuple(summed))
+    return Partition(multiplied, scattered, tuple(summed), mesh_shape)
 
 
 def _wishes(
@@ -140,10 +168,36 @@ def explicit_result_sharding(
     )
 
 
+def _with_own_scales(operand: Any, whole: Any, labels: str, partition: Partition) -> Any:
+    """A shard of `whole` that holds only the scales of its own values.
+
+    Where the shards cut groups, each got all the scales. It then takes its own, in groups that are
+    small enough for every shard to begin with one.
+    """
+    if not isinstance(whole, Quantized):
+        return operand
+    uneven = list(((None,) * whole.ndim + whole.uneven_block)[2:])
+    for axis, label in enumerate(labels):
+        count, size = whole.scale.shape[axis], operand.shape[axis]
+        if count == 1 or size == whole.shape[axis] or operand.scale.shape[axis] < count:
+            continue
+        old = whole.block_shape[axis]
+        new = gcd(old, size)
+        start = lax.axis_index(partition.multiplied[label]) * size
+        groups = (start + jnp.arange(0, size, new, dtype=jnp.int32)) // old
+        take = partial(jnp.take, indices=groups, axis=axis, mode="clip")
+        scale, zero_point = jax.tree.map(take, (operand.scale, operand.zero_point))
+        operand, uneven[axis] = operand.replace(scale=scale, zero_point=zero_point), None
+    return operand.replace(uneven_block=(None, None, *uneven)[-2:])
+
+
 def _multiply_shard(
-    spec: Spec, device: Device, partition: Partition, *leaves: jax.Array
+    spec: Spec, device: Device, partition: Partition, whole: Inputs, *leaves: jax.Array
 ) -> jax.Array:
-    inputs = spec.inputs(leaves)
+    a, b, terms = spec.inputs(leaves)
+    a = _with_own_scales(a, whole.a, spec.labels.a, partition)
+    b = _with_own_scales(b, whole.b, spec.labels.b, partition)
+    inputs = Inputs(a, b, terms)
     spec = replace(spec, result_spec=None)
     if not (partition.summed or partition.scattered):
         return multiply_on_device(spec, device, inputs)
@@ -166,7 +220,7 @@ def multiply_on_explicit_mesh(
     specs = partition.leaf_specs(spec.labels, avals)
     with jax.sharding.use_abstract_mesh(mesh):  # type: ignore[arg-type]
         sharded = jax.shard_map(
-            partial(_multiply_shard, spec, device, partition),
+            partial(_multiply_shard, spec, device, partition, avals),
             in_specs=tuple(specs),
             out_specs=partition.result_spec(spec.labels.result),
             check_vma=False,
@@ -185,9 +239,7 @@ def multiply_on_auto_mesh(
     @custom_partitioning
     def product(*leaves: jax.Array) -> jax.Array:
         # Only its type is used: with several devices, XLA always asks `partition` for the code.
-        return jax.numpy.zeros(
-            spec.result_shape(inputs), spec.result_dtype, out_sharding=result_sharding
-        )
+        return jnp.zeros(spec.result_shape(inputs), spec.result_dtype, out_sharding=result_sharding)
 
     rule, factors = _sharding_rule(spec, inputs)
     product.def_partition(
@@ -221,7 +273,7 @@ def _partition_for_xla(
 
     def shard(*leaves: jax.Array) -> jax.Array:
         with jax.sharding.use_abstract_mesh(manual):
-            return _multiply_shard(spec, device, partition, *leaves)
+            return _multiply_shard(spec, device, partition, inputs, *leaves)
 
     named = partial(NamedSharding, sharding_mesh)
     specs = partition.leaf_specs(spec.labels, inputs)
@@ -245,7 +297,7 @@ def _sharding_rule(spec: Spec, inputs: Inputs) -> tuple[str, dict[str, Any]]:
         return " ".join(map(axis, labels, shape))
 
     shapes = [leaf.shape for leaf in jax.tree.leaves(inputs)]
-    operands = ", ".join(map(array, spec.labels.of_leaves(inputs), shapes))
+    operands = ", ".join(map(array, _leaf_labels(spec.labels, inputs), shapes))
     rule = f"{operands} -> {array(spec.labels.result, spec.result_shape(inputs))}"
     # The rule must state the size of a factor that is nowhere a whole axis.
     whole = set(re.sub(r"\(.*?\)", "", rule).replace(",", " ").split())

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from math import prod
 from string import ascii_letters
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jax_mma.arrays.base import Operand, leaf_axes
 from jax_mma.arrays.convert import convert
+from jax_mma.arrays.quantized import Quantized
 from jax_mma.ops.dtypes import DType
 from jax_mma.ops.epilogue import Epilogue, evaluate
 from jax_mma.plan.problem import Precision
@@ -21,7 +24,7 @@ PASS_PREFIX = "jax_mma pass: "
 
 
 class Inputs(NamedTuple):
-    """A Quantized operand here has scales in groups; any other scale has become a term."""
+    """A Quantized operand here has leaves of its own rank, and no permutation."""
 
     a: Operand
     b: Operand
@@ -49,6 +52,10 @@ class Labels(NamedTuple):
 
     def sizes(self, inputs: Inputs) -> dict[str, int]:
         return dict(zip(self.a + self.b, inputs.a.shape + inputs.b.shape, strict=True))
+
+    def contracted_size(self, inputs: Inputs) -> int:
+        sizes = self.sizes(inputs)
+        return prod(sizes[label] for label in self.contracted)
 
     def of_leaves(self, inputs: Inputs) -> list[tuple[str | None, ...]]:
         """The label of each axis of each leaf, or None for an axis inside a block."""
@@ -108,20 +115,22 @@ class Spec:
         return convert(sums, self.result_dtype)
 
     def terms_beside(self, sums: jax.Array, terms: Sequence[jax.Array]) -> list[jax.Array]:
-        """The terms with the rank of `sums`, and on an Explicit mesh with their sharding."""
-        sharding, result = jax.typeof(sums).sharding, self.labels.result
-        aligned = []
-        for term, labels in zip(terms, self.labels.terms, strict=True):
-            if sharding.mesh.explicit_axes:
-                entries = [sharding.spec[result.index(label)] for label in labels]
-                term = jax.sharding.reshard(term, sharding.update(spec=PartitionSpec(*entries)))
-            aligned.append(align(term, labels, result))
-        return aligned
+        labelled = zip(terms, self.labels.terms, strict=True)
+        return [beside(sums, self.labels.result, *each) for each in labelled]
 
     def __str__(self) -> str:
         """For printed jaxprs."""
         a, b, result, terms = self.labels
         return f"{a},{b}->{result}" + "".join(f" with [{term}]" for term in terms)
+
+
+def beside(sums: jax.Array, sum_labels: str, term: jax.Array, labels: str) -> jax.Array:
+    """The term with the rank of `sums`, and on an Explicit mesh with their sharding."""
+    sharding = jax.typeof(sums).sharding
+    if sharding.mesh.explicit_axes:
+        entries = [sharding.spec[sum_labels.index(label)] for label in labels]
+        term = jax.sharding.reshard(term, sharding.update(spec=PartitionSpec(*entries)))
+    return align(term, labels, sum_labels)
 
 
 def align(array: jax.Array, labels: str, wanted: str) -> jax.Array:
@@ -130,6 +139,18 @@ def align(array: jax.Array, labels: str, wanted: str) -> jax.Array:
     return jax.lax.expand_dims(
         ordered, [i for i, label in enumerate(wanted) if label not in labels]
     )
+
+
+def without_unit_axes(array: jax.Array, labels: str, order: str) -> tuple[jax.Array, str]:
+    """A term that broadcasts along its axes of one, with the other axes in the result's order."""
+    unit = [axis for axis, size in enumerate(array.shape) if isinstance(size, int) and size == 1]
+    rest = "".join(label for axis, label in enumerate(labels) if axis not in unit)
+    ordered = "".join(label for label in order if label in rest)
+    return jnp.squeeze(array, unit).transpose([rest.index(label) for label in ordered]), ordered
+
+
+def values_of(operand: Operand) -> Any:
+    return operand.values if isinstance(operand, Quantized) else operand
 
 
 def extra_pass(description: str) -> AbstractContextManager[None]:

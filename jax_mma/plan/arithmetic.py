@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jax_mma.isa.dtypes import BF16, E5M2, E5M2_FNUZ, F16, F32, F64, S4, S8, TF32, NumberType
 from jax_mma.isa.instruction import Instruction
+from jax_mma.isa.target import Target
 from jax_mma.plan.problem import Precision, Problem, Unsupported, ceil_div
 
 _SIGNIFICANT_BITS = {
@@ -41,12 +42,12 @@ class Arithmetic(NamedTuple):
 
 
 def choose_arithmetic(
-    problem: Problem, instructions: Sequence[Instruction]
+    problem: Problem, target: Target, instructions: Sequence[Instruction]
 ) -> tuple[Arithmetic, list[Instruction]]:
     """The best arithmetic that any of `instructions` can do, and those that can do it."""
     accepts_short_sums = problem.precision in (Precision.DEFAULT, Precision.FAST_FP8)
     too_deep: list[Instruction] = []
-    for arithmetic in _fastest_first(problem, instructions):
+    for arithmetic in _fastest_first(problem, target, instructions):
         typed = [
             each
             for each in instructions
@@ -77,7 +78,9 @@ def _promotes(problem: Problem, arithmetic: Arithmetic, instruction: Instruction
     return loses_bits or wastes_parts or changes_kind or problem.a.scales is not None
 
 
-def _fastest_first(problem: Problem, instructions: Sequence[Instruction]) -> Iterator[Arithmetic]:
+def _fastest_first(
+    problem: Problem, target: Target, instructions: Sequence[Instruction]
+) -> Iterator[Arithmetic]:
     a, b, precision = problem.a.type, problem.b.type, problem.precision
     wide_types = {each for each in (a, b) if each.bits > 8}
     if F64 in wide_types:
@@ -92,9 +95,11 @@ def _fastest_first(problem: Problem, instructions: Sequence[Instruction]) -> Ite
     # bf16 and f16 each hold every value of every narrower type.
     if wide_types <= {BF16}:
         yield Arithmetic(BF16, BF16)
-    if wide_types <= {F16} or (precision.allows_f16 and wide_types <= {F16, F32}):
+    # f16's subnormals begin at 6e-5, which gradients often stay under.
+    would_flush = target.flushes_f16 and F16 in wide_types and not precision.allows_f16
+    if wide_types <= ({F16, F32} if precision.allows_f16 else {F16}) and not would_flush:
         yield Arithmetic(F16, F16)
-    if F32 in wide_types or len(wide_types) > 1:
+    if F32 in wide_types or len(wide_types) > 1 or would_flush:
         in_parts = _in_bf16_parts(a, b, precision)
         if in_parts.products == 1:
             yield in_parts
@@ -105,6 +110,8 @@ def _fastest_first(problem: Problem, instructions: Sequence[Instruction]) -> Ite
             yield in_parts
         yield Arithmetic(F32, F32)
         yield in_parts
+    if would_flush and wide_types == {F16}:
+        yield Arithmetic(F16, F16)  # Only a pin leaves nothing else.
 
 
 def _bf16_speedup(instructions: Sequence[Instruction]) -> float:

@@ -100,7 +100,7 @@ class Sm90Config(GpuConfig):
         matching = [each for each in instructions if each.sparse == problem.a.sparse]
         if not matching:
             raise Unsupported("a sparse operand needs the sparse form of wgmma")
-        arithmetic, _ = choose_arithmetic(problem, matching)
+        arithmetic, _ = choose_arithmetic(problem, target, matching)
 
         best = (next(cls._of_tile(problem, target, arithmetic, *tile), None) for tile in TILES)
         configs = [config for config in best if config]

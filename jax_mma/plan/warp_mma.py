@@ -105,7 +105,7 @@ class WarpMmaConfig(GpuConfig):
         instructions = [each for each in instructions if each.family != "wgmma"]
         if not instructions:
             return
-        arithmetic, instruction = _best_instruction(problem, instructions)
+        arithmetic, instruction = _best_instruction(problem, target, instructions)
         untiled = cls(
             problem=problem,
             target=target,
@@ -521,7 +521,7 @@ def preference(instruction: Instruction) -> tuple[float, ...]:
 
 
 def _best_instruction(
-    problem: Problem, instructions: Sequence[Instruction]
+    problem: Problem, target: Target, instructions: Sequence[Instruction]
 ) -> tuple[Arithmetic, Instruction]:
     # Two narrow operands never get f16 accumulators, since their integer sums must be exact.
     has_wide_operand = max(problem.a.type.bits, problem.b.type.bits) > 8
@@ -532,11 +532,9 @@ def _best_instruction(
         return each.sparse == problem.a.sparse or can_expand
 
     def is_advisable(each: Instruction) -> bool:
-        widths = {each.a_type.bits, each.b_type.bits}
-        # Sources disagree on how mixed widths and 6-bit values lie, and 4-bit ones cannot be
-        # transposed.
+        # Operands of under 8 bits would need a pass to be transposed.
         has_mn_major = Layout.MN_MAJOR in (problem.a.layout, problem.b.layout)
-        if min(widths) < 8 and (widths != {4} or has_mn_major):
+        if min(each.a_type.bits, each.b_type.bits) < 8 and has_mn_major:
             return False
         return each.c_type.bits >= 32 or (each.c_type == F16 and wants_f16_sums)
 
@@ -547,11 +545,13 @@ def _best_instruction(
     usable = list(filter(is_advisable, usable)) or usable
     dense = [each for each in usable if not each.sparse]
     try:
-        arithmetic, fitting = choose_arithmetic(problem, [each for each in usable if each.sparse])
+        arithmetic, fitting = choose_arithmetic(
+            problem, target, [each for each in usable if each.sparse]
+        )
     except Unsupported:
         if not dense:
             raise
-        arithmetic, fitting = choose_arithmetic(problem, dense)
+        arithmetic, fitting = choose_arithmetic(problem, target, dense)
 
     best = min(fitting, key=lambda each: (wants_f16_sums and each.c_type != F16, preference(each)))
     if best.family == "wmma" and arithmetic.promotes:

@@ -20,8 +20,6 @@ ONES = np.ones((4, 1), np.int8)
     [
         lambda: compress(WRAPS),
         lambda: compress(WRAPS.astype(np.uint64)),
-        lambda: compress(np.float64([[0.1], [0], [0], [0]])),
-        lambda: compress(np.float64([[1], [1], [1e-60], [0]])),
         lambda: prune(WRAPS),
         lambda: prune(list(WRAPS)),
         lambda: prune(WRAPS * 1e200),

@@ -117,8 +117,6 @@ def test_tiles_and_splits(matmul, random, target, tile, sparse):
 )
 def test_every_weight_value_is_widened_exactly(matmul, random, target, weight_type, layout):
     values = every_finite_value(weight_type)
-    if target == "gfx90a":  # it flushes 16-bit subnormals
-        values = values[np.abs(f64(values)) >= 2.0**-14]
     w = masked(random, random.choice(values, (128, 128)))
     if layout == "sparse":
         given = jax_mma.compress(w.astype(np.float32)).astype(w.dtype)
@@ -140,8 +138,7 @@ def test_infinite_and_nan_weights_stay_so(matmul, target, weight_type, token_typ
         pytest.skip("it has no bf16")
     w = np.arange(256, dtype=np.uint8).view(dtype_named(weight_type))[None]
     result = np.asarray(matmul(jnp.ones((1, 1), token_type), w))
-    unflushed = ~(np.abs(f64(w)) < 2.0**-14 * (target == "gfx90a"))
-    assert_exact(result[unflushed], f64(w)[unflushed])
+    assert_exact(result, f64(w))
 
 
 @on_targets()

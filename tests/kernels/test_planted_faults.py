@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import jax_mma
+from jax_mma.ops import proof
+from jax_mma.plan import evidence
 from tests.emulator import Fault, emulate, launch_count
 from tests.support.backends import pinned_tile
 from tests.support.oracle import assert_exact, f64, masked, small_integers
@@ -102,6 +104,19 @@ def test_the_first_use_proof_refuses_a_wrong_lane_map_every_time(random, target)
             multiply(random, target, fault=SWAPPED_LANES[target], prove=True)
 
 
+def test_a_kernel_that_fails_its_proof_gives_way_to_xla_with_one_warning(random, monkeypatch):
+    monkeypatch.setattr(proof, "_failures", {})
+    # Evidence from an earlier version of the kernel spares it nothing.
+    monkeypatch.setattr(evidence, "RUN_ON", {("wgmma", "sm_90"): ("H100",)})
+    x = small_integers(random, (8, 128))
+    with emulate("sm_90", fault=SWAPPED_LANES["sm_90"], prove=True), pytest.warns() as caught:
+        for columns in (64, 56):
+            w = masked(random, small_integers(random, (128, columns)))
+            assert_exact(x @ jax_mma.compress(w), f64(x) @ f64(w))
+    [warning] = caught
+    assert "Please report this as a bug" in str(warning.message)
+
+
 def test_the_first_use_proof_sees_the_higher_orders_of_f32():
     fault = Fault(
         "warp_mma/warp_tile.cuh",
@@ -112,7 +127,7 @@ def test_the_first_use_proof_sees_the_higher_orders_of_f32():
     with emulate("gfx950", prove=True):
         assert_exact(jax_mma.matmul(x, x.T), np.full((8, 8), 64))
     with emulate("gfx950", fault=fault, prove=True), pytest.raises(RuntimeError, match="wrong"):
-        jax_mma.matmul(x, x.T)
+        jax_mma.matmul(x, x.T, backend="mma")
 
 
 @pytest.mark.parametrize(

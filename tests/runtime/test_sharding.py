@@ -404,3 +404,28 @@ def test_the_first_use_proof_runs_under_a_mesh(random, tmp_path, monkeypatch):
             )
         assert_exact(result, plain(x, w))
         assert launch_count() - launches == 8 + 1
+
+
+@pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
+@pytest.mark.parametrize(
+    ("k", "block", "extras"),
+    [(384, (128, 1), {}), (320, (128, 24), {"zero_point": 1}), (384, (128, 1), {"permuted": True})],
+)
+@pytest.mark.parametrize("spec", [P("model"), P("data", "model")])
+def test_shards_that_cut_groups_gather_no_weight(random, axis_type, k, block, extras, spec):
+    mesh, groups = mesh_of(axis_type), (-(-k // block[0]), -(-COLUMNS // block[1]))
+    w = jax_mma.Quantized(
+        small_integers(random, (k, COLUMNS), "int8"),
+        np.float32(2.0 ** random.integers(-2, 3, groups)),
+        extras.get("zero_point"),
+        block_shape=block,
+        permutation=random.permutation(k)[:, None] if "permuted" in extras else None,
+    )
+    x = small_integers(random, (TOKENS, k), "float32")
+    expected = f64(x) @ f64(w.todense())
+    with jax.set_mesh(mesh):
+        operands = placed(x, mesh, P(None, spec[0])), placed(w, mesh, spec)
+        compiled = jax.jit(jax_mma.matmul).lower(*operands).compile()
+        assert_exact(compiled(*operands), expected)
+    moved = [result for name, result in collectives(compiled) if name != "all-reduce"]
+    assert not any(re.match(rf"s8|\w+\[\d\d\d,({COLUMNS}|{COLUMNS // 4})]", each) for each in moved)
