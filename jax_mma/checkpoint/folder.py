@@ -1,7 +1,6 @@
 """Resolving a file, an index or a folder to one checkpoint, so that all three agree."""
 
 from contextlib import ExitStack
-from functools import cache
 from pathlib import Path
 
 from jax_mma.checkpoint import foreign, native
@@ -12,51 +11,75 @@ _INDEX_SUFFIX = ".safetensors.index.json"
 _SHARD_PATTERN = "*-[0-9]*-of-[0-9]*.safetensors"
 
 
-def entries_of(path: Path, open_files: ExitStack) -> dict[str, Entry]:
-    """What `path` holds. One shard gives the layers whose values lie in it, each of them whole.
+class _Shards:
+    """The files of the checkpoint that `path` belongs to. Each is opened when first needed."""
 
-    Links are not followed to find the config: in Hugging Face's cache they lead out of the folder.
-    """
-    path = _entry_point(path) if path.is_dir() else path
+    def __init__(self, path: Path, open_files: ExitStack) -> None:
+        self._folder, self._open_files = path.parent, open_files
+        self._files: dict[str, TensorFile] = {}
+        self.index: Path | None = path
+        self.stands_alone = False
+        if not path.name.endswith(_INDEX_SUFFIX):
+            self.stands_alone = _stands_alone(self.open(path.name))
+            self.index = None if self.stands_alone else _index_listing(path)
+        # Only the index says what belongs to the checkpoint. A shard may also hold stale tensors.
+        if self.index:
+            self.weight_map = _weight_map(self.index)
+        else:
+            self.weight_map = dict.fromkeys(self.open(path.name).tensors, path.name)
 
-    @cache
-    def open_shard(shard: str) -> TensorFile:
-        return read_header(open_files.enter_context((path.parent / shard).open("rb")))
+    def open(self, shard: str) -> TensorFile:
+        if shard not in self._files:
+            stream = self._open_files.enter_context((self._folder / shard).open("rb"))
+            self._files[shard] = read_header(stream)
+        return self._files[shard]
 
-    def find(name: str) -> StoredTensor:
-        file = open_shard(_present_shard(index or path, name, weight_map[name]))
+    def file_of(self, name: str) -> TensorFile:
+        try:
+            return self.open(self.weight_map[name])
+        except (FileNotFoundError, IsADirectoryError) as error:
+            raise FileNotFoundError(
+                f"{self.index}: tensor {name!r} lies in the shard {self.weight_map[name]}, which "
+                "is missing. Fetch it."
+            ) from error
+
+    def find(self, name: str) -> StoredTensor:
+        file = self.file_of(name)
         if name not in file.tensors:
             raise tensor_error(
                 file.path, name, "is missing, although the index puts it here. Fetch both again."
             )
         return file.tensors[name]
 
-    is_index = path.name.endswith(_INDEX_SUFFIX)
-    stands_alone = not is_index and _stands_alone(open_shard(path.name))
-    index = path if is_index else None if stands_alone else _index_listing(path)
-    config = Config() if stands_alone else read_config(path.parent)
-    # Only the index says what belongs to the checkpoint. A shard may also hold stale tensors.
-    weight_map = (
-        _weight_map(index) if index else dict.fromkeys(open_shard(path.name).tensors, path.name)
-    )
-    held = {name: shard for name, shard in weight_map.items() if is_index or shard == path.name}
-    a_tensor_by_shard = {shard: name for name, shard in held.items()} or {path.name: ""}
-    files = [open_shard(_present_shard(path, n, shard)) for shard, n in a_tensor_by_shard.items()]
 
+def entries_of(path: Path, open_files: ExitStack) -> dict[str, Entry]:
+    """What `path` holds. One shard gives the layers whose values lie in it, each of them whole.
+
+    Links are not followed to find the config: in Hugging Face's cache they lead out of the folder.
+    """
+    path = _entry_point(path) if path.is_dir() else path
+    shards = _Shards(path, open_files)
+    config = Config() if shards.stands_alone else read_config(path.parent)
+    is_index = path == shards.index
+    held = {name: each for name, each in shards.weight_map.items() if is_index or each == path.name}
+    files = {shard: shards.file_of(name) for name, shard in held.items()}
+    files = files or {path.name: shards.open(path.name)}  # an empty file has a manifest to check
+
+    # First come the matrices that `save` stored in parts. An index may list either name.
     entries: dict[str, Entry] = {}
-    for file in filter(native.wrote, files):
+    others = set(shards.weight_map)
+    for file in filter(native.wrote, files.values()):
         for name, (entry, parts) in native.described(file).items():
             if file.path.name in (held.get(name), held.get(entry.values.name)):
                 entries[name] = entry
-                for each in (name, *parts):
-                    weight_map.pop(each, None)
-    plain = [name for name in held if name in weight_map]
+                others -= {name, *parts}
+    tensors = [shards.find(name) for name in held if name in others]
 
-    if not config and all(map(native.wrote, files)):
+    if not config and all(map(native.wrote, files.values())):
         # Whatever their names, these are the arrays that `save` was given.
-        return entries | {name: Entry(find(name), find(name).read) for name in plain}
-    is_partial = not index and path.match(_SHARD_PATTERN)
-    for name, entry in foreign.Checkpoint(weight_map, find, config, is_partial).entries(plain):
+        return entries | {tensor.name: Entry(tensor, tensor.read) for tensor in tensors}
+    is_partial = not shards.index and path.match(_SHARD_PATTERN)
+    for name, entry in foreign.Checkpoint(others, shards.find, config, is_partial).entries(tensors):
         if name in entries:
             raise entry.values.error(f"and {name!r} both hold the same weight. Remove one.")
         entries[name] = entry
@@ -113,11 +136,3 @@ def _weight_map(index: Path) -> dict[str, str]:
                 index, name, f"has the illegal shard {shard!r}. Name a file beside the index."
             )
     return weight_map
-
-
-def _present_shard(index: Path, name: str, shard: str) -> str:
-    if not (index.parent / shard).is_file():
-        raise FileNotFoundError(
-            f"{index}: tensor {name!r} lies in the shard {shard}, which is missing. Fetch it."
-        )
-    return shard

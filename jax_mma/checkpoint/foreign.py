@@ -74,7 +74,7 @@ _COMPANION = re.compile(r"(.+?)[._](weight_)?scale(s|_inv|_2)?")
 def may_be_quantized(tensor: StoredTensor) -> bool:
     """Whether a config could give the tensor another meaning."""
     part = _split(tensor.name)[1]
-    is_codes = ":" not in part and len(tensor.shape) > 1 and holds_codes(tensor.dtype)
+    is_codes = (part == "weight" or part.endswith("blocks")) and holds_codes(tensor.dtype)
     return is_codes or _TELLTALE_PART.fullmatch(part) is not None
 
 
@@ -107,16 +107,16 @@ class Checkpoint:
             match[1]: name for name in names if (match := _COMPANION.fullmatch(name))
         }
 
-    def entries(self, names: Iterable[str]) -> Iterator[tuple[str, Entry]]:
-        """The results whose main tensors have these names."""
-        for name in names:
-            tensor, (prefix, part) = self.find(name), _split(name)
+    def entries(self, tensors: Iterable[StoredTensor]) -> Iterator[tuple[str, Entry]]:
+        """The results whose main tensors are among these."""
+        for tensor in tensors:
+            prefix, part = _split(tensor.name)
             parts = self.parts[prefix]
             if experts := gpt_oss.experts_of(tensor, self.names, self.find):
                 if experts.main is tensor:
                     yield experts.name, self._entry(experts, gpt_oss.read_experts)
             elif part not in parts or not self._is_compressed(prefix, parts):
-                yield name, Entry(tensor, partial(self._read_plain, tensor))
+                yield tensor.name, Entry(tensor, partial(self._read_plain, tensor))
             elif part == main_part(parts):
                 layer = Layer(prefix, {each: self.find(prefix + each) for each in parts})
                 yield f"{prefix}weight", self._entry(layer, self._read_layer)

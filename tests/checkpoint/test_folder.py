@@ -182,6 +182,11 @@ def test_our_own_matrices_need_no_config_and_take_no_second_scale(tmp_path):
         jax_mma.load(tmp_path)
 
 
+def test_a_file_of_our_own_may_lie_in_a_models_folder(tmp_path, shards):
+    jax_mma.save(tmp_path / "samples.safetensors", {"tokens": W.astype(np.int8)})
+    assert_exact(jax_mma.load(tmp_path / "samples.safetensors")["tokens"], W, "int8")
+
+
 def test_a_missing_shard_or_index_is_named(tmp_path, shards):
     shards["p.weight_scale"].unlink()
     with pytest.raises(FileNotFoundError, match=r"'p.weight_scale'.*00002-of-00002.*missing"):
