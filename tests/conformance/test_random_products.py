@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import jax_mma
 from jax_mma.isa.target import TARGETS
-from tests.conformance.test_types import NARROW, WIDE
 from tests.emulator import emulate
+from tests.support.operands import NARROW, WIDE
 from tests.support.oracle import dtype_named, normal
 
 

@@ -5,23 +5,10 @@ import numpy as np
 import pytest
 
 import jax_mma
-from tests.support.oracle import assert_exact, dtype_named, f64, masked, normal, small_integers
+from tests.support.operands import quantized
+from tests.support.oracle import assert_exact, dtype_named, f64, normal, small_integers
 
 F32 = {"preferred_element_type": jnp.float32}
-
-
-def quantized(random, shape, dtype, scale_shape, *, sparse_axis=None, scale_dtype="float32"):
-    """The operand, and its value in float64."""
-    values = small_integers(random, shape, dtype)
-    values = values if sparse_axis is None else masked(random, values, sparse_axis)
-    scale = np.asarray(2.0 ** random.integers(-2, 3, scale_shape)).astype(dtype_named(scale_dtype))
-    exact = f64(scale)
-    for axis, count in enumerate(scale_shape):
-        exact = np.repeat(exact, shape[axis] // count, axis)
-    given = values
-    if sparse_axis is not None:
-        given = jax_mma.compress(values.astype(np.float32), sparse_axis).astype(values.dtype)
-    return jax_mma.Quantized(given, scale), f64(values) * exact
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])

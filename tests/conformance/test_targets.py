@@ -9,8 +9,8 @@ import pytest
 
 import jax_mma
 from jax_mma.plan.warp_mma import TILES
-from tests.conformance.test_scales import quantized
 from tests.support.backends import pinned_tile, running_on
+from tests.support.operands import quantized
 from tests.support.oracle import (
     assert_exact,
     dtype_named,

@@ -9,46 +9,14 @@ import numpy as np
 import pytest
 
 import jax_mma
-from tests.support.oracle import assert_exact, f64, masked, small_integers
+from tests.support.operands import f32, plain, trainable, weight_of
+from tests.support.oracle import assert_exact, f64, small_integers
 
 F32 = {"preferred_element_type": jnp.float32}
 
 
-def f32(tree):
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), tree)
-
-
 def count_products(function, *arguments):
     return str(jax.make_jaxpr(function)(*arguments)).count("jax_mma_matmul")
-
-
-def weight_of(kind, random, shape):
-    """A weight of small dyadic numbers."""
-    w = masked(random, small_integers(random, shape))
-    if kind == "dense":
-        return jnp.asarray(w)
-    if kind == "sparse":
-        return jax_mma.compress(w)
-    groups = 1 if kind == "channel scales" else shape[-2] // 32
-    scale = np.float32(2.0 ** random.integers(-1, 1, (*shape[:-2], groups, shape[-1])))
-    values = jax_mma.compress(w).astype("int4") if kind == "sparse groups" else w.astype(np.int8)
-    return jax_mma.Quantized(values, scale)
-
-
-def dense(w):
-    return jnp.asarray(w.todense() if hasattr(w, "todense") else w, jnp.float32)
-
-
-def plain(x, w, *, bias=0, c=0, alpha=1, beta=1, activation=lambda x: x):
-    product = jnp.matmul(f32(x), dense(w), precision="highest")
-    return activation(alpha * product + beta * f32(c) + f32(bias))
-
-
-def trainable(w):
-    """The float leaf of a weight, and the function that rebuilds the weight from it."""
-    if isinstance(w, jax_mma.Quantized):
-        return w.scale, lambda scale: jax_mma.Quantized(w.values, scale)
-    return (w.values, w.with_values) if isinstance(w, jax_mma.SparseMatrix) else (w, lambda w: w)
 
 
 KINDS = ["dense", "sparse", "channel scales", "groups", "sparse groups"]

@@ -9,6 +9,7 @@ import pytest
 from jax.lax import DotAlgorithmPreset as Preset
 
 import jax_mma
+from tests.support.operands import FP8, INTEGERS, NARROW, WIDE
 from tests.support.oracle import (
     assert_exact,
     dtype_named,
@@ -18,11 +19,6 @@ from tests.support.oracle import (
     normal,
     small_integers,
 )
-
-WIDE = ["float32", "float16", "bfloat16"]
-INTEGERS = ["int8", "uint8", "int4"]
-FP8 = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
-NARROW = [*INTEGERS, *FP8, "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"]
 
 
 def promised_dtype(a, b):

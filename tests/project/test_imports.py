@@ -64,3 +64,9 @@ def test_device_layers():
         for included in re.findall(r'#include "(\w+)/', text):
             assert included in below[layer] | {layer}, path
         assert layer == "arch" or not re.search(r"\basm\b|__builtin_|#include <", text), path
+
+
+def test_no_test_module_imports_another():
+    for path in (ROOT / "tests").rglob("*.py"):
+        for library, *rest in imports(path):
+            assert library != "tests" or not any(name.startswith("test_") for name in rest), path

@@ -12,10 +12,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_mma
-from tests.conformance.test_epilogue import FUSED
-from tests.conformance.test_transformations import dense, plain, trainable, weight_of
 from tests.emulator import emulate, launch_count
+from tests.support.activations import FUSED
 from tests.support.described_gpu import compile_for_gpu, described_h100s, operations
+from tests.support.operands import dense, plain, trainable, weight_of
 from tests.support.oracle import W, X, assert_exact, f64, masked, small_integers
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
