@@ -39,6 +39,7 @@ S16 = NumberType("int16", "s16", "int16_t", 16, 15, integer=True)
 S8 = NumberType("int8", "s8", "int8_t", 8, 7, integer=True)
 U8 = NumberType("uint8", "u8", "uint8_t", 8, 8, integer=True)
 S4 = NumberType("int4", "s4", "int4_t", 4, 3, integer=True)
+U4 = NumberType("uint4", "u4", "uint4_t", 4, 4, integer=True)
 
 OPERAND_TYPES = (
     F64,
@@ -55,8 +56,10 @@ OPERAND_TYPES = (
     S8,
     U8,
     S4,
+    U4,
 )
 RESULT_TYPES = (F64, F32, F16, BF16, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, S32, S16, S8)
 TERM_TYPES = (F64, F32, F16, BF16, E8M0, S32)  # of bias, c, alpha, beta and scales
+GROUP_SCALE_TYPES = (*TERM_TYPES, E4M3)
 
 BY_NAME = {each.name: each for each in OPERAND_TYPES + RESULT_TYPES + TERM_TYPES}

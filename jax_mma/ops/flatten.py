@@ -17,12 +17,20 @@ from jax_mma.arrays.base import Operand, bits_of, todense
 from jax_mma.arrays.blocked import BlockedMatrix
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.sparse import SparseMatrix
-from jax_mma.isa.dtypes import BY_NAME, F64, OPERAND_TYPES, RESULT_TYPES, TERM_TYPES, NumberType
-from jax_mma.ops.dtypes import is_inexact
+from jax_mma.isa.dtypes import (
+    BY_NAME,
+    F64,
+    GROUP_SCALE_TYPES,
+    OPERAND_TYPES,
+    RESULT_TYPES,
+    TERM_TYPES,
+    NumberType,
+)
+from jax_mma.ops.dtypes import has_wide_range, is_inexact
 from jax_mma.ops.spec import Inputs, Labels, Spec, align, extra_pass, values_of
 from jax_mma.plan import problem as planned
 from jax_mma.plan.config import Config
-from jax_mma.plan.problem import GroupScales, Layout, Problem, Term, Unsupported, identity
+from jax_mma.plan.problem import GroupScales, Layout, Problem, Term, Unsupported, ceil_div, identity
 
 
 class _Side(NamedTuple):
@@ -76,11 +84,16 @@ def flatten(spec: Spec, inputs: Inputs) -> tuple[Problem, Inputs, Callable[[jax.
     a_stack, a_planned = _stack("a", a, labels.contracted, size(a.free), k, a_strides)
     b_stack, b_planned = _stack("b", b, labels.contracted, size(b.free), k, b_strides)
 
+    def with_codes_marked(name: str, operand: planned.Operand, other: Operand) -> planned.Operand:
+        is_scaled = operand.scales is not None or name in spec.scale_terms
+        holds_codes = is_scaled and operand.type.bits <= 8 and has_wide_range(other.dtype)
+        return replace(operand, holds_codes=holds_codes)
+
     output_type, last_type = BY_NAME.get(spec.result_dtype.name), BY_NAME[steps[-1].type]
     is_storable = output_type in RESULT_TYPES and (output_type == F64) == (last_type == F64)
     problem = Problem(
-        a_planned,
-        b_planned,
+        with_codes_marked("a", a_planned, b_stack),
+        with_codes_marked("b", b_planned, a_stack),
         sum_type=BY_NAME[spec.sum_dtype.name],
         epilogue=steps,
         output_type=output_type if output_type and is_storable else last_type,
@@ -90,6 +103,7 @@ def flatten(spec: Spec, inputs: Inputs) -> tuple[Problem, Inputs, Callable[[jax.
             )
             for term, own, at in zip(terms, term_labels, term_strides, strict=True)
         ),
+        scale_terms=len(spec.scale_terms),
         batch=extents,
         precision=spec.precision,
         output_m_major=output_m_major,
@@ -193,7 +207,7 @@ def _with_k_last(operand: Operand, own: str, outer: str, contracted: str) -> Ope
     if not isinstance(operand, Quantized):
         return values
     k_axis = own.index(contracted[-1])
-    scale, zero_point = jax.tree.map(merged, _scales_for_each_row(operand, k_axis))
+    scale, zero_point = jax.tree.map(merged, _repeated_scales(operand, {k_axis}))
     short_group = (None,) * operand.ndim + operand.uneven_block
     return operand.replace(
         values=values,
@@ -203,11 +217,10 @@ def _with_k_last(operand: Operand, own: str, outer: str, contracted: str) -> Ope
     )
 
 
-def _scales_for_each_row(operand: Quantized, k_axis: int) -> tuple[jax.Array, jax.Array | None]:
-    """The scales and zero points, with the operand's sizes along all axes but `k_axis`."""
-    others = tuple(axis for axis in range(operand.ndim) if axis != k_axis)
-    shape = list(operand.shape)
-    shape[k_axis] = operand.scale.shape[k_axis]
+def _repeated_scales(operand: Quantized, kept: set[int]) -> tuple[jax.Array, jax.Array | None]:
+    """The scales and zero points, with the operand's sizes along all axes but the `kept` ones."""
+    others = tuple(axis for axis in range(operand.ndim) if axis not in kept)
+    shape = [(operand.scale if i in kept else operand).shape[i] for i in range(operand.ndim)]
     return jax.tree.map(
         lambda per_block: jnp.broadcast_to(operand.repeated(per_block, others), shape),
         (operand.scale, operand.zero_point),
@@ -284,8 +297,8 @@ def _stack(
     # A single row is contiguous along K either way.
     dense_layout = Layout.MN_MAJOR if side.mn_major and mn > 1 else Layout.K_MAJOR
 
-    def stacked(array: jax.Array) -> jax.Array:
-        shape = (-1, mn) if dense_layout is Layout.MN_MAJOR else (mn, -1)
+    def stacked(array: jax.Array, rows: int = mn) -> jax.Array:
+        shape = (-1, rows) if dense_layout is Layout.MN_MAJOR else (rows, -1)
         return array.reshape(matrices, *shape)
 
     if isinstance(values, BlockedMatrix):
@@ -300,15 +313,24 @@ def _stack(
         return values, planned.Operand(element, layout, mn, k, strides)
 
     k_axis = side.labels.index(contracted) if side.mn_major else operand.ndim - 1
+    kept, group_rows = {k_axis}, 1
+    if side.free:
+        row_axis = side.labels.index(side.free[-1])
+        rows, block_rows = operand.shape[row_axis], operand.block_shape[row_axis]
+        # Where several axes merge into the rows, a short block would come in their midst.
+        if rows == mn or rows % block_rows == 0:
+            kept, group_rows = {k_axis, row_axis}, block_rows
     with extra_pass(f"the scales of {name} are copied: repeated for each row"):
-        scale, zero_point = jax.tree.map(stacked, _scales_for_each_row(operand, k_axis))
-    if _number_type(scale) not in TERM_TYPES:
+        scale, zero_point = jax.tree.map(
+            lambda each: stacked(each, ceil_div(mn, group_rows)), _repeated_scales(operand, kept)
+        )
+    if _number_type(scale) not in GROUP_SCALE_TYPES:
         with extra_pass(f"the scales of {name} are copied: converted to float32"):
             scale = scale.astype(jnp.float32)
     group_size = operand.block_shape[k_axis]
-    if zero_point is not None or k % group_size:
-        raise Unsupported("no kernel takes zero points or a short last group")
-    scales = GroupScales(BY_NAME[scale.dtype.name], group_size, dense_layout)
+    scales = GroupScales(
+        BY_NAME[scale.dtype.name], group_size, dense_layout, zero_point is not None, group_rows
+    )
     stack = operand.replace(values=values, scale=scale, zero_point=zero_point)
     return stack, planned.Operand(element, layout, mn, k, strides, scales)
 
@@ -330,13 +352,36 @@ def kernel_buffers(config: Config, inputs: Inputs) -> dict[str, jax.Array]:
         role = "a" if name == a_name else "b"
         given, wanted = getattr(problem, role), getattr(config, role)
         buffers |= _operand_buffers(role, name, values_of(getattr(inputs, name)), given, wanted)
-    if (given := problem.a.scales) and (wanted := config.a.scales):
-        with extra_pass(f"the scales of {a_name} are copied: transposed"):
-            scale = getattr(inputs, a_name).scale
-            scale = scale if wanted.layout is given.layout else scale.mT
-        with extra_pass(f"the scales of {a_name} are copied: converted to {wanted.type.name}"):
-            buffers["scales"] = scale.astype(wanted.type.name)
+    if problem.a.scales:
+        buffers |= _scale_buffers(a_name, getattr(inputs, a_name), problem.a, config.a)
     return buffers | {f"term{i}": inputs.terms[i] for i in range(len(problem.terms))}
+
+
+def _scale_buffers(
+    name: str, operand: Quantized, given: planned.Operand, wanted: planned.Operand
+) -> dict[str, jax.Array]:
+    """A config may want another type or layout of scales, or one for each row."""
+    have, want = given.scales, wanted.scales
+    assert have and want
+
+    def copy(change: str) -> Any:
+        return extra_pass(f"the scales of {name} are copied: {change}")
+
+    def laid_out(array: jax.Array) -> jax.Array:
+        if want.group_rows != have.group_rows:
+            axis = 1 if have.layout is Layout.K_MAJOR else 2
+            with copy("repeated for each row"):
+                array = jnp.repeat(array, have.group_rows, axis)
+                array = lax.slice_in_dim(array, 0, given.mn, axis=axis)
+        with copy("transposed"):
+            return array if want.layout is have.layout else array.mT
+
+    scale = laid_out(operand.scale)
+    with copy(f"converted to {want.type.name}"):
+        buffers = {"scales": scale.astype(want.type.name)}
+    if have.has_zero_points:
+        buffers["zero_points"] = laid_out(operand.zero_point)
+    return buffers
 
 
 def _operand_buffers(

@@ -89,7 +89,7 @@ def shrunk(config: GpuConfig) -> GpuConfig:
     shared, own = (0,) * (outer_axes + 1), (0,) * outer_axes + (1,)
     small = replace(
         problem,
-        a=replace(problem.a, mn=m, k=k, batch_strides=own),
+        a=replace(problem.a, scales=config.a.scales, mn=m, k=k, batch_strides=own),
         b=replace(problem.b, mn=n, k=k, batch_strides=own),
         batch=(1,) * outer_axes + (_BATCH,),
         terms=tuple(term._replace(batch_strides=shared) for term in problem.terms),

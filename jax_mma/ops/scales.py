@@ -118,6 +118,7 @@ def outer_scales_as_terms(spec: Spec, inputs: Inputs) -> tuple[Spec, Inputs]:
         labels=labels._replace(terms=scale_labels + labels.terms),
         epilogue=after_scales(len(scales), spec.epilogue, spec.sum_dtype),
         sum_dtype=unscaled_sum_dtype(spec, Inputs(a, b)),
+        scale_terms="a" * len(a_scales) + "b" * len(b_scales),
     )
     return spec, Inputs(a, b, arrays + inputs.terms)
 

@@ -84,6 +84,8 @@ class Spec:
     # caller's type.
     cotangent_dtype: DType | None = None
     backward: bool = False  # whether the product is part of the gradient of the caller's
+    # For each of the first terms, the operand whose scale it is: "a" or "b".
+    scale_terms: str = ""
 
     backend: str = "auto"
     instruction: str | None = None

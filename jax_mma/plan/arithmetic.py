@@ -6,7 +6,7 @@ Every conversion chosen here is exact, except that f32 is cut to the precision t
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jax_mma.isa.dtypes import BF16, E5M2, E5M2_FNUZ, F16, F32, F64, S4, S8, TF32, NumberType
+from jax_mma.isa.dtypes import BF16, E5M2, E5M2_FNUZ, F16, F32, F64, S4, S8, TF32, U4, NumberType
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
 from jax_mma.plan.problem import Precision, Problem, Unsupported, ceil_div
@@ -45,6 +45,9 @@ def choose_arithmetic(
     problem: Problem, target: Target, instructions: Sequence[Instruction]
 ) -> tuple[Arithmetic, list[Instruction]]:
     """The best arithmetic that any of `instructions` can do, and those that can do it."""
+    a = problem.a
+    if a.has_zero_points or a.k % (a.group_size or 1) or U4 in (a.type, problem.b.type):
+        raise Unsupported("no GPU kernel takes uint4, zero points or a short last group")
     accepts_short_sums = problem.precision in (Precision.DEFAULT, Precision.FAST_FP8)
     too_deep: list[Instruction] = []
     for arithmetic in _fastest_first(problem, target, instructions):

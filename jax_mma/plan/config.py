@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from jax_mma.isa.dtypes import F32, NumberType
+from jax_mma.isa.dtypes import E4M3, F32, NumberType
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
 from jax_mma.plan.arithmetic import Arithmetic
@@ -187,7 +187,7 @@ class GpuConfig(Config):
         }
         along_m, along_n = self.cluster_grid
         return {
-            "scales": _scale_array(problem.a),
+            "scales": _scale_array(with_row_scales(problem.a)),
             "terms": terms or [unused_term],  # C++ has no empty arrays.
             "a_batch": batch_map(problem.a.batch_strides),
             "b_batch": batch_map(problem.b.batch_strides),
@@ -210,6 +210,14 @@ def overlapped(*limits: float, exposed: float) -> float:
     """The time of kinds of work that run together. A share of the lesser ones stays `exposed`."""
     longest, *others = sorted(limits, reverse=True)
     return longest + exposed * sum(others)
+
+
+def with_row_scales(a: Operand) -> Operand:
+    """The kernels read a scale for each row, and none in e4m3."""
+    if a.scales is None:
+        return a
+    element = F32 if a.scales.type == E4M3 else a.scales.type
+    return replace(a, scales=a.scales._replace(type=element, group_rows=1))
 
 
 def _scale_array(a: Operand) -> Parameter:

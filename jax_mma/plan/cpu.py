@@ -73,6 +73,8 @@ class CpuConfig(Config):
         if a.type not in WEIGHT_TYPES:
             known = ", ".join(map(str, WEIGHT_TYPES))
             raise Unsupported(f"the CPU kernel takes no {a.type} weights, only {known}")
+        if a.has_zero_points or a.k % (a.group_size or 1):
+            raise Unsupported("the CPU kernel takes no zero points or short last group")
         if a.group_size % _min_group_size(a.type):
             raise Unsupported(
                 f"the CPU kernel needs {a.type} scaled in groups of a multiple of "
@@ -90,7 +92,7 @@ class CpuConfig(Config):
             and self.problem.n <= self.instruction_set.max_fp8_n
         )
         widens = a.type.bits <= 8 and not a.type.integer and not readable
-        scales = a.scales and a.scales._replace(type=F32, layout=Layout.MN_MAJOR)
+        scales = a.scales and a.scales._replace(type=F32, layout=Layout.MN_MAJOR, group_rows=1)
         return replace(a, type=BF16 if widens else a.type, scales=scales)
 
     @property

@@ -84,11 +84,17 @@ class Term(NamedTuple):
 
 
 class GroupScales(NamedTuple):
-    """One scale for each row of an operand and each `group_size` elements along K."""
+    """One scale for each `group_rows` rows of an operand and `group_size` elements along K.
+
+    The last group along either axis may be short. Zero points have the type of the operand's
+    values, and are laid out like the scales.
+    """
 
     type: NumberType
     group_size: int
     layout: Layout
+    has_zero_points: bool = False
+    group_rows: int = 1
 
 
 @dataclass(frozen=True)
@@ -102,6 +108,9 @@ class Operand:
     batch_strides: tuple[int, ...] = (0,)  # in matrices; 0 where the operand is broadcast
     scales: GroupScales | None = None
     parts: int = 1  # Each matrix is stored as the sum of this many bf16 matrices.
+    # Whether the values are narrow codes with scales, and the other operand is bf16 or f32. The
+    # sums of such codes can overflow where the scaled sums do not.
+    holds_codes: bool = False
 
     @property
     def sparse(self) -> bool:
@@ -111,6 +120,10 @@ class Operand:
     def group_size(self) -> int:
         """This is 0 without group scales."""
         return self.scales.group_size if self.scales else 0
+
+    @property
+    def has_zero_points(self) -> bool:
+        return self.scales is not None and self.scales.has_zero_points
 
     @property
     def block_k(self) -> int:
@@ -146,6 +159,9 @@ class Problem:
     epilogue: Steps
     output_type: NumberType
     terms: tuple[Term, ...] = ()
+    # So many of the first terms are the operands' scales that are constant along K. The epilogue
+    # begins by multiplying the sum by each of them in turn.
+    scale_terms: int = 0
     batch: tuple[int, ...] = (1,)  # at least one axis
     precision: Precision = Precision.DEFAULT
     output_m_major: bool = False  # whether the output is stored as [batch, n, m]
@@ -189,7 +205,7 @@ class Problem:
 
     def without_epilogue(self) -> "Problem":
         steps = identity(self.sum_type.name)
-        return replace(self, terms=(), epilogue=steps, output_type=self.sum_type)
+        return replace(self, terms=(), scale_terms=0, epilogue=steps, output_type=self.sum_type)
 
 
 def block_values(bits: int) -> int:

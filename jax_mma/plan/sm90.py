@@ -12,7 +12,7 @@ from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.nvidia import WGMMA
 from jax_mma.isa.target import Target
 from jax_mma.plan.arithmetic import MAX_INTERVAL_K, Arithmetic, choose_arithmetic
-from jax_mma.plan.config import MAX_SIZE, GpuConfig, Members, overlapped
+from jax_mma.plan.config import MAX_SIZE, GpuConfig, Members, overlapped, with_row_scales
 from jax_mma.plan.launch import Launch, Parameter, Pointer, TensorMap
 from jax_mma.plan.problem import (
     METADATA_WORD_K,
@@ -181,7 +181,7 @@ class Sm90Config(GpuConfig):
 
     @cached_property
     def a(self) -> Operand:
-        return self.problem.a.aligned()
+        return with_row_scales(self.problem.a).aligned()
 
     @cached_property
     def b(self) -> Operand:

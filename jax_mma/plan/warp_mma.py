@@ -12,7 +12,7 @@ from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
 from jax_mma.isa.tile import can_repeat, warp_tile
 from jax_mma.plan.arithmetic import MAX_INTERVAL_K, Arithmetic, choose_arithmetic
-from jax_mma.plan.config import MAX_SIZE, GpuConfig, Members, overlapped
+from jax_mma.plan.config import MAX_SIZE, GpuConfig, Members, overlapped, with_row_scales
 from jax_mma.plan.launch import Launch, Parameter, Pointer
 from jax_mma.plan.problem import (
     METADATA_WORD_K,
@@ -177,7 +177,9 @@ class WarpMmaConfig(GpuConfig):
 
     @cached_property
     def staged_a(self) -> _Staging:
-        return _staging(self.problem.a, self.arithmetic.a_type, self.arithmetic.a_parts)
+        return _staging(
+            with_row_scales(self.problem.a), self.arithmetic.a_type, self.arithmetic.a_parts
+        )
 
     @cached_property
     def staged_b(self) -> _Staging:
