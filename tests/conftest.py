@@ -21,10 +21,19 @@ import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from tests.support.backends import BACKENDS, KERNEL_BACKENDS, VECTOR_BACKENDS  # noqa: E402
+from tests.support.sampling import thin_out  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+
+
+@pytest.hookimpl(tryfirst=True)  # This must come before `-m` selects.
+def pytest_collection_modifyitems(items):
+    thin_out(items)
+    for item in items:
+        if item.get_closest_marker("share"):
+            item.add_marker("sweep")
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from jax import lax
 import jax_mma
 from tests.emulator import emulate, launch_count
 from tests.support.oracle import assert_exact, f64, masked, small_integers
+from tests.support.sampling import examples
 
 MATRICES = (((1,), (0,)), ((), ()))
 TYPES = [
@@ -43,9 +44,13 @@ def contractions(draw):
 
 
 @pytest.mark.parametrize("target", [None, "sm_90", "gfx942"])
-@settings(max_examples=30)
-@given(contraction=contractions(), types=st.sampled_from(TYPES))
-def test_against_lax(target, contraction, types):
+@examples(10, 30)
+def test_against_lax(target, count):
+    check = given(st.just(target), contractions(), st.sampled_from(TYPES))(check_against_lax)
+    settings(max_examples=count)(check)()
+
+
+def check_against_lax(target, contraction, types):
     (lhs_shape, rhs_shape, numbers), (dtype, preferred) = contraction, types
     random = np.random.default_rng(0)
     factor = 20 if "int" in dtype else 1  # so that narrow integers wrap
@@ -59,9 +64,12 @@ def test_against_lax(target, contraction, types):
     assert_exact(actual, f64(expected), expected.dtype.name)
 
 
-@settings(max_examples=15)
-@given(contraction=contractions())
-def test_gradients_against_lax(contraction):
+@examples(4, 15)
+def test_gradients_against_lax(count):
+    settings(max_examples=count)(given(contractions())(check_gradients_against_lax))()
+
+
+def check_gradients_against_lax(contraction):
     *shapes, numbers = contraction
     lhs, rhs = (small_integers(np.random.default_rng(0), shape, "float32") for shape in shapes)
 

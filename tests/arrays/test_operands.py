@@ -119,6 +119,7 @@ def test_sizes():
     assert bits(lambda w: jax_mma.quantize(w, "float4_e2m1fn", **mx)) == 4.25
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", QUANTIZED_TYPES)
 @pytest.mark.parametrize(
     ("axis", "group", "sparse"), [(-2, None, False), (-1, 16, False), (-2, 32, True)]

@@ -121,8 +121,8 @@ def test_the_compiler_is_the_one_that_reports_inserted_fences():
     list(
         swept(
             (case for case in products(["sm_90"]) if case[1] != "f64"),
-            product_features,
-            lambda _, kind, sparse: kind == "bf16" or (kind, sparse) == ("int4 groups", True),
+            lambda _, kind, sparse: [(kind, sparse and kind == "bf16")],
+            lambda _, kind, sparse: (kind, sparse) == ("int4 groups", True),
         )
     ),
 )

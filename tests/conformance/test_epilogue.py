@@ -122,6 +122,7 @@ def test_an_activation_may_capture_a_tracer(backend):
     assert jax.jit(jax.value_and_grad(layer))(2.0) == (18, 9)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("sparse_side", ["a", "b"])
 @pytest.mark.parametrize(
     "shape", [(), (72,), (33, 1), (33, 72), (3, 1, 72), (3, 33, 1), (3, 1, 1), (3, 33, 72)]
@@ -191,6 +192,7 @@ def test_an_integer_epilogue_never_wraps(backend, options, expected):
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("result", INTEGERS)
 @pytest.mark.parametrize(
     ("x_type", "w_type"),

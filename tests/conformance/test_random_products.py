@@ -11,6 +11,7 @@ from jax_mma.isa.target import TARGETS
 from tests.emulator import emulate
 from tests.support.operands import NARROW, WIDE
 from tests.support.oracle import dtype_named, normal
+from tests.support.sampling import examples
 
 
 @st.composite
@@ -72,10 +73,10 @@ def check(call, target):
     jax_mma.testing.assert_matmul_close(result, a, b, **options)
 
 
-@settings(max_examples=16)
-@given(calls(), st.sampled_from(["sm_90", "sm_80", "gfx950"]))
-def test_a_few(call, target):
-    check(call, target)
+@examples(6, 16)
+def test_a_few(count):
+    targets = st.sampled_from(["sm_90", "sm_80", "gfx950"])
+    settings(max_examples=count)(given(calls(), targets)(check))()
 
 
 @pytest.mark.sweep

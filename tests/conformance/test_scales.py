@@ -11,6 +11,7 @@ from tests.support.oracle import assert_exact, dtype_named, f64, normal, small_i
 F32 = {"preferred_element_type": jnp.float32}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
 @pytest.mark.parametrize("sparse_axis", [None, -2])
 @pytest.mark.parametrize(
@@ -22,6 +23,7 @@ def test_scales_outside_the_sum(backend, random, dtype, sparse_axis, token_scale
     assert_exact(backend.matmul(x, w, bias=np.float32(1)), exact_x @ exact_w + 1, "float32")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "group", "scale_dtype"),

@@ -23,6 +23,7 @@ def operands(random, a_shape, b_shape, sparse, dtype="bfloat16"):
     return a, b, a, b
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("sparse", [None, "a", "b"])
 @pytest.mark.parametrize(
     ("m", "n", "k"),
@@ -47,6 +48,7 @@ def test_empty_products_still_have_their_epilogue(backend, random, sparse, m, n,
     assert_exact(result, np.zeros((m, n)) + np.maximum(np.arange(n) - 1, 0), "bfloat16")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("sparse", [None, "a", "b"])
 @pytest.mark.parametrize("transpose_a", [False, True])
 @pytest.mark.parametrize("transpose_b", [False, True])
@@ -75,6 +77,7 @@ def test_transposes_inside_jit(backend, random):
     assert_exact(scaled, f64(a).mT @ (f64(b) * np.repeat(scale, 20, 1)).T)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("sparse", [None, "a", "b"])
 @pytest.mark.parametrize(
     ("a_batch", "b_batch"),

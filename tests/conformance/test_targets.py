@@ -62,6 +62,7 @@ def lacks_bf16(target):
     return target in ("sm_70", "sm_75")
 
 
+@pytest.mark.sampled
 @on_targets(USUAL + OTHERS)
 @pytest.mark.parametrize("sparse", [False, True])
 def test_a_fused_layer(matmul, random, target, sparse):
@@ -72,6 +73,7 @@ def test_a_fused_layer(matmul, random, target, sparse):
     jax_mma.testing.assert_matmul_close(matmul(x, w, **options), x, w, **options)
 
 
+@pytest.mark.sampled
 @on_targets()
 @pytest.mark.parametrize("dtype", ["float16", "int8"])
 @pytest.mark.parametrize("form", ["a.T", "b.T", "sparse a"])
@@ -84,6 +86,7 @@ def test_layouts(matmul, random, target, form, dtype):
     assert_exact(result, f64(a) @ f64(b))
 
 
+@pytest.mark.sampled
 @on_targets(["sm_80", "gfx950"])
 @pytest.mark.parametrize("sparse", [False, True])
 @on_tiles((128, 8), (128, 32), (64, 64), (256, 128), (256, 256))
@@ -101,6 +104,7 @@ def test_tiles_and_splits(matmul, random, target, tile, sparse):
             assert_exact(matmul(x, given, **options), (f64(x) @ f64(w) + 0.5).clip(0))
 
 
+@pytest.mark.sampled
 @on_targets(["sm_70", "gfx942"])
 @pytest.mark.parametrize("layout", ["[K, N]", "[N, K]", "sparse"])
 @pytest.mark.parametrize(
@@ -128,6 +132,7 @@ def test_every_weight_value_is_widened_exactly(matmul, random, target, weight_ty
     assert_exact(matmul(identity, given, transpose_b=layout == "[N, K]", **F32), f64(w))
 
 
+@pytest.mark.sampled
 @on_targets(["gfx950"])
 @pytest.mark.parametrize("token_type", ["float16", "bfloat16"])
 @pytest.mark.parametrize(
@@ -141,6 +146,7 @@ def test_infinite_and_nan_weights_stay_so(matmul, target, weight_type, token_typ
     assert_exact(result, f64(w))
 
 
+@pytest.mark.sampled
 @on_targets()
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize(("a_type", "b_type"), [("int8", "int4"), ("uint8", "uint8")])
@@ -150,6 +156,7 @@ def test_integer_sums_past_two_to_the_24_are_exact(matmul, random, target, a_typ
     assert_exact(matmul(a, jax_mma.compress(b) if sparse else b), f64(a) @ f64(b), "int32")
 
 
+@pytest.mark.sampled
 @on_targets()
 @pytest.mark.parametrize("sparse_axis", [None, -2])
 @pytest.mark.parametrize(
@@ -173,6 +180,7 @@ def test_group_scales(matmul, random, target, token_type, dtype, group, scale_dt
     assert_exact(matmul(x, w, **F32), f64(x) @ exact)
 
 
+@pytest.mark.sampled
 @on_targets(["gfx942"])
 @pytest.mark.parametrize("sparse_axis", [None, -2])
 @on_tiles((128, 16), (128, 64), (256, 64))
@@ -186,6 +194,7 @@ def test_group_scales_on_every_tile(matmul, random, target, tile, sparse_axis):
         assert_exact(matmul(x, w, **F32), f64(x) @ exact)
 
 
+@pytest.mark.sampled
 @on_targets(["sm_80", "gfx942", "gfx1201"])
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize(("precision", "bits"), [(None, 10), ("highest", 21)])

@@ -38,6 +38,7 @@ def check(
     assert_exact(result, (f64(x) @ f64(w) + bias).clip(0))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize(("rows", "tokens"), TILES)
 def test_tiles(kernel_backend, random, rows, tokens, sparse):
@@ -59,6 +60,7 @@ def test_tiles(kernel_backend, random, rows, tokens, sparse):
         )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("swap_ab", [False, True])
 @pytest.mark.parametrize(
@@ -71,6 +73,7 @@ def test_clusters(kernel_backend, random, tile, cluster, swap_ab, sparse):
     check(kernel_backend, random, (*tile, *cluster), swap_ab=swap_ab, sparse=sparse, **sizes)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn", "int4", "float32"])
 @pytest.mark.parametrize("shape", [(64, 64, 2, 2, 2), (128, 128, 2, 2, 1), (128, 32, 1, 1, 2)])

@@ -22,6 +22,7 @@ def count_products(function, *arguments):
 KINDS = ["dense", "sparse", "channel scales", "groups", "sparse groups"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["dense", "sparse", "sparse groups"])
 @pytest.mark.parametrize("axes", list(product([None, 0], repeat=3))[1:])
 def test_vmap_over_any_operands(backend, random, kind, axes):
@@ -91,6 +92,7 @@ def test_gradients_pass_through_prune(backend, random):
     assert_exact(gradient(jnp.asarray(w, jnp.bfloat16)), kept * f64(x).sum(0)[:, None])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     "options", [{}, {"alpha": -2.0}, {"beta": 0.5}, {"activation": lambda x: x * 4}]

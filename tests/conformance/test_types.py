@@ -39,6 +39,7 @@ def check_pair(backend, random, a_type, b_type, sparse):
     assert_exact(result, f64(a) @ f64(b), promised_dtype(a_type, b_type))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize(
     ("a_type", "b_type"),
@@ -65,6 +66,7 @@ def test_every_pair_of_types(backend, random, a_type, b_type, sparse):
     check_pair(backend, random, a_type, b_type, sparse)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("token_type", "layout"),
     [("bfloat16", "[K, N]"), ("float16", "[N, K]"), ("bfloat16", "sparse"), ("float16", "sparse")],
@@ -130,6 +132,7 @@ def test_integer_sums_saturate_in_a_narrow_result(backend):
     assert_exact(result, [[32767, -32768], [-32768, 32767]], "int16")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize(
     ("precision", "bits"),

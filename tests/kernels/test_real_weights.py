@@ -54,6 +54,7 @@ def first_mlp():
         return x, read("h.0.mlp.c_fc.weight"), read("h.0.mlp.c_fc.bias")
 
 
+@pytest.mark.share
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_pruned_layer_matches_float64(kernel_backend, first_mlp, dtype):
     x, dense, bias = (each.astype(dtype_named(dtype)) for each in first_mlp)

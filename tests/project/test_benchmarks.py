@@ -92,6 +92,7 @@ def test_a_peer_that_lost_a_worker_is_left_out_of_like_rows():
     assert ["peer" in errors for errors in job.rows.values()] == [True, True, False]
 
 
+@pytest.mark.share
 def test_a_hung_kernel_loses_only_its_row(tmp_path):
     options = "--weights 128x256 --tokens 1 --cases dense_bf16 sparse_bf16"
     options += " --plant-hang dense_bf16 --kernel-seconds 3"
@@ -122,6 +123,7 @@ def test_sound():
 """
 
 
+@pytest.mark.share
 def test_a_hang_or_a_fault_loses_only_its_test(tmp_path):
     (tmp_path / "test_suite.py").write_text(SUITE)
     outcomes = tmp_path / "outcomes.jsonl"

@@ -82,6 +82,7 @@ def check_collectives(compiled, expected):
     return [result for name, result in found if name == "all-gather"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
@@ -108,6 +109,7 @@ def test_layouts(random, kind, emulated, layout, axis_type):
         )
 
 
+@pytest.mark.share
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts_on_described_gpus(random, layout, axis_type):
@@ -145,6 +147,7 @@ def test_integer_partial_sums_travel_as_int32(random, axis_type):
     assert_exact(compiled(*arguments), f64(x) @ f64(w) / 2)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT, (AUTO, EXPLICIT), (EXPLICIT, AUTO)])
 @pytest.mark.parametrize("layout", ["tokens and columns", "depth", "fsdp", "fsdp and depth"])
 @pytest.mark.parametrize("kind", ["sparse", "sparse groups", "channel scales"])
@@ -280,6 +283,7 @@ def test_inside_shard_map(random, check_vma, emulated):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("manual", [False, True])
 @pytest.mark.parametrize("name", FUSED)
 def test_activations_stay_fused_on_a_mesh(name, manual):

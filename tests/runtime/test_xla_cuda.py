@@ -79,6 +79,7 @@ CALLS = {
 }
 
 
+@pytest.mark.share
 @pytest.mark.parametrize("name", CALLS)
 def test_a_call_is_one_custom_call_and_nothing_else(name):
     program = compiled(*CALLS[name]())
@@ -87,6 +88,7 @@ def test_a_call_is_one_custom_call_and_nothing_else(name):
     assert program.memory_analysis().temp_size_in_bytes == 0
 
 
+@pytest.mark.share
 def test_an_unaligned_call_pads_only_what_explain_names():
     x, w = array(8, 100), sparse(100, 50)
     padded = {
@@ -99,6 +101,7 @@ def test_an_unaligned_call_pads_only_what_explain_names():
     )
 
 
+@pytest.mark.share
 def test_a_training_step_runs_all_three_products_on_our_kernels():
     def step(x, w, bias):
         return jax.grad(lambda *each: layer(*each).astype(jnp.float32).sum(), (0, 1, 2))(x, w, bias)
@@ -136,6 +139,7 @@ def test_lowering_for_a_device_that_a_mesh_names(platform, kind, has_kernel):
     assert ("@jax_mma_launch(" in text, "dot_general" in text) == (has_kernel, not has_kernel)
 
 
+@pytest.mark.share
 def test_equal_layers_share_one_copy_of_the_binary():
     def network(x, w, bias):
         for _ in range(6):

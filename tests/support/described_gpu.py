@@ -29,6 +29,7 @@ runtime_version { major: 13 }  dnn_version_info { major: 9 minor: 12 }
 @cache
 def described_h100s():
     """Eight of them."""
+    pytest.importorskip("jax_cuda13_plugin", reason="it needs JAX's CUDA plugin, as .ci/run adds")
     if os.environ.get("JAX_PLATFORMS") != "cpu":
         pytest.skip("describing a GPU needs JAX_PLATFORMS=cpu")
     xla_bridge._discover_and_register_pjrt_plugins()
