@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 
 import jax_mma
-from jax_mma.bench import Contender, check, random_array, rotation, turns, wall_clock
+from jax_mma.bench import check
 from jax_mma.runtime.cpu import supported_instruction_sets
 from jax_mma.settings import cpu_vectors
+from jax_mma.timing import Contender, random_array, rotation, turns, wall_clock
 
 TOKEN_COUNTS = (1, 4, 16, 64, 512)
 _LEAST_ROUNDS = 2

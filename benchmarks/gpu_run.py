@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import report
-from benchmarks.run import results_name, write_json
+from benchmarks.run import results_name, table_name, write_json
 
 _ROOT = Path(__file__).resolve().parents[1]
 _INSTALLED = _ROOT / "build" / "installed"
@@ -43,6 +43,7 @@ _SUITES = {
     "memcheck": "tests/conformance",
     "racecheck": "tests/conformance",
 }
+_RESULT_NAMES = {"benchmarks": results_name, "tuning": table_name}
 _SANITIZERS = ("memcheck", "racecheck")
 _SANITIZER_FINDING = re.compile(r"========= (?!COMPUTE-SANITIZER)(\S.*)")
 _MOST_TEST_PROCESSES = 16
@@ -77,9 +78,8 @@ class Run:
             print(_describe(stage, records[stage]), flush=True)
             if stage == "build" and records[stage]["status"] != "passed":
                 break
-        for stage in ("tuning", "benchmarks"):
-            if "seconds" in records.get(stage, {}) and self._results(stage).exists():
-                print("\n" + report.table(json.loads(self._results(stage).read_text())))
+        if "seconds" in records.get("benchmarks", {}) and self._results("benchmarks").exists():
+            print("\n" + report.table(json.loads(self._results("benchmarks").read_text())))
         return all(record["status"] == "passed" for record in records.values())
 
     def _stage(self, stage: str, seconds: float) -> dict[str, Any]:
@@ -104,8 +104,8 @@ class Run:
         return record
 
     def _results(self, stage: str) -> Path:
-        if stage in ("benchmarks", "tuning"):
-            return self.folder / results_name(stage == "tuning", self.arguments.emulate)
+        if stage in _RESULT_NAMES:
+            return self.folder / _RESULT_NAMES[stage](self.arguments.emulate)
         return self.folder / f"{stage}.jsonl"
 
     def _command(self, stage: str, seconds: float) -> list[str]:
@@ -118,8 +118,9 @@ class Run:
             return [*module, f"benchmarks.{stage}", *emulate]
         if stage in ("benchmarks", "tuning"):
             options = [f"--seconds={seconds - _WIND_DOWN_SECONDS:.0f}", *emulate]
-            options += ["--tune"] * (stage == "tuning") + shlex.split(arguments.benchmark_options)
-            return [*module, "benchmarks.run", str(self.folder), *options]
+            options += shlex.split(arguments.benchmark_options)
+            program = "benchmarks.tuning" if stage == "tuning" else "benchmarks.run"
+            return [*module, program, str(self.folder), *options]
 
         slow = arguments.emulate or stage in _SANITIZERS
         backend = "emulator" if arguments.emulate else "gpu"

@@ -15,7 +15,6 @@ Errors = dict[str, str]  # by the step's name
 @dataclass
 class Job:
     rows: dict[Row, Errors]  # in order, each with the steps that ended an earlier worker
-    tune: bool
     emulate: bool
     planted_hang: str | None
     kernel_seconds: float

@@ -9,12 +9,12 @@ from benchmarks.rows import Row
 _MOST_SECONDS = 25
 
 
-def precompile(rows: list[Row], every_tile: bool) -> None:
+def precompile(rows: list[Row]) -> None:
     """What fails or is not reached here is compiled by its row, which also reports the error."""
     deadline = time.monotonic() + _MOST_SECONDS
     cores = min(len(os.sched_getaffinity(0)), len(rows))
     with get_context("spawn").Pool(cores, _stay_off_the_gpu) as pool:
-        pending = [pool.apply_async(_compile, (row, every_tile)) for row in rows]
+        pending = [pool.apply_async(_compile, (row,)) for row in rows]
         for each in pending:
             each.wait(max(deadline - time.monotonic(), 0))
 
@@ -23,13 +23,10 @@ def _stay_off_the_gpu() -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"
 
 
-def _compile(row: Row, every_tile: bool) -> None:
+def _compile(row: Row) -> None:
     import jax_mma
-    from benchmarks.workloads import format_of, shapes_of
-    from jax_mma.compiler.binary import binary_for
-    from jax_mma.compiler.render import render
+    from benchmarks.workloads import format_of
 
     if chosen := format_of(row.case):
-        ranking = jax_mma.explain(*shapes_of(row, chosen), target="sm_90", **chosen.options).ranking
-        for config in ranking if every_tile else ranking[:1]:
-            binary_for(render(config), config.target)
+        operands = chosen.shapes(row.m, row.n, row.k)
+        jax_mma.explain(*operands, target="sm_90", backend="mma", **chosen.options).compile()

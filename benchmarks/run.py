@@ -1,4 +1,4 @@
-"""Runs the benchmarks, or with --tune every tiling, and writes each row as it arrives.
+"""Runs the benchmarks, and writes each row as it arrives.
 
 A hung CUDA call ends only with its process. So a worker measures, and when one of its steps hangs,
 crashes or breaks the device, a new worker carries on without that step.
@@ -11,7 +11,7 @@ import random
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
@@ -21,7 +21,7 @@ from typing import Any
 from benchmarks import report
 from benchmarks.job import IMPORT_SECONDS, OURS, SETUP, Job
 from benchmarks.precompile import precompile
-from benchmarks.rows import Row, benchmark_rows, tuning_rows, weight_shapes
+from benchmarks.rows import Row, Weight, benchmark_rows, weight_shapes
 
 _ENVIRONMENT = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # PyTorch needs memory too
@@ -29,17 +29,19 @@ _ENVIRONMENT = {
 }
 
 
-def results_name(tune: bool, emulate: bool) -> str:
-    return "rehearsal_" * emulate + ("tuning.json" if tune else "h100.json")
+def results_name(emulate: bool) -> str:
+    return "rehearsal_h100.json" if emulate else "h100.json"
+
+
+def table_name(emulate: bool) -> str:
+    return "rehearsal_tuning.json" if emulate else "tuning.json"
 
 
 def main() -> None:
-    parser = _parser()
+    parser = argument_parser("python -m benchmarks.run", __doc__)
     arguments = parser.parse_args()
     deadline = time.monotonic() + arguments.seconds
-    rows = _rows(arguments)
-    if not rows:
-        parser.error("no row has these cases and token counts; benchmarks/rows.py lists them")
+    rows = chosen_rows(parser, arguments, benchmark_rows)
     if arguments.plant_hang and not arguments.emulate:
         parser.error("--plant-hang needs --emulate")
     os.environ.update(_ENVIRONMENT)
@@ -48,7 +50,7 @@ def main() -> None:
     if arguments.emulate:
         os.environ["JAX_PLATFORMS"] = "cpu"
     else:
-        precompile(rows, every_tile=arguments.tune)
+        precompile(rows)
 
     results = {
         "device": None,
@@ -60,10 +62,9 @@ def main() -> None:
         "errors": {},
         "rows": [],
     }
-    path = arguments.folder / results_name(arguments.tune, arguments.emulate)
+    path = arguments.folder / results_name(arguments.emulate)
     job = Job(
         {row: {} for row in rows},
-        arguments.tune,
         arguments.emulate,
         arguments.plant_hang,
         arguments.kernel_seconds,
@@ -86,8 +87,8 @@ def write_json(path: Path, content: Any) -> None:
     partial.replace(path)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
+def argument_parser(program: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=program, description=description)
     add = parser.add_argument
     add("folder", type=Path, help="for the results")
     add("--seconds", type=float, default=float("inf"), help="stop after this long")
@@ -96,7 +97,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--weights", nargs="+", type=_weight, metavar="NxK", help="instead of the standard ones")
     add("--seed", type=int, default=random.randrange(10**6), help="for the two drawn weights")
     add("--commit", help="to record, where git cannot tell")
-    add("--tune", action="store_true", help="time every legal tiling beside the planner's pick")
     add("--kernel-seconds", type=float, default=10, help="after which a kernel counts as hung")
     add("--emulate", action="store_true", help="rehearse on the emulator, with tiny weights")
     add("--plant-hang", metavar="CASE", help="in a rehearsal, make this case's kernels hang")
@@ -108,13 +108,19 @@ def _weight(text: str) -> tuple[int, int]:
     return n, k
 
 
-def _rows(arguments: argparse.Namespace) -> list[Row]:
-    weights = arguments.weights or weight_shapes(arguments.seed, arguments.emulate)
-    return [
+def chosen_rows(
+    parser: argparse.ArgumentParser,
+    arguments: argparse.Namespace,
+    rows_for: Callable[[list[Weight]], list[Row]],
+) -> list[Row]:
+    rows = [
         row
-        for row in (tuning_rows if arguments.tune else benchmark_rows)(weights)
+        for row in rows_for(arguments.weights or weight_shapes(arguments.seed, arguments.emulate))
         if row.case in (arguments.cases or [row.case]) and row.m in (arguments.tokens or [row.m])
     ]
+    if not rows:
+        parser.error("no row has these cases and token counts; benchmarks/rows.py lists them")
+    return rows
 
 
 def _commit() -> str:

@@ -16,7 +16,8 @@ import torch
 
 from benchmarks.rows import Row
 from benchmarks.workloads import Entrants, format_of, tokens_for, weights_for, with_zeros
-from jax_mma.bench import Contender, Format, rotation, sums_per_call
+from jax_mma.bench import Format
+from jax_mma.timing import Contender, rotation, sums_per_call
 
 _INT4_INNER_TILES = 8
 

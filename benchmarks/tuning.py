@@ -1,43 +1,32 @@
-"""The planner's candidates for a product as peers of its pick, to fit the cost model to."""
+"""Tunes the benchmarks' products on this device, and saves the table after each one."""
 
-from dataclasses import replace
+import time
+from contextlib import nullcontext
 from functools import partial
+from importlib import import_module
 
 import jax_mma
-from benchmarks.job import OURS
-from benchmarks.rows import Row
-from benchmarks.workloads import Workload, ours, shapes_of, workload_for
-from jax_mma.bench import FORMATS, Contender
-from jax_mma.plan.config import GpuConfig
-from jax_mma.settings import pinned
+from benchmarks.rows import tuning_rows
+from benchmarks.run import argument_parser, chosen_rows, table_name
+from jax_mma.bench import FORMATS
 
 
-def tuning_workload(row: Row) -> Workload:
-    chosen = FORMATS[row.case]
-    ranking = jax_mma.explain(*shapes_of(row, chosen), backend="mma", **chosen.options).ranking
-
-    def contender(config: GpuConfig) -> Contender:
-        with pinned(**config.choices):
-            return ours(row, chosen)
-
-    # A tile that is three quarters empty could not win.
-    configs = {
-        _name(config): config
-        for config in ranking
-        if config.problem == ranking[0].problem and config.tile_n <= 4 * max(config.problem.n, 16)
-    }
-    workload = workload_for(row)
-    entrants = {name: partial(contender, config) for name, config in configs.items()}
-    cycles = {name: round(config.cycles) for name, config in configs.items()}
-    return replace(
-        workload,
-        entrants={OURS: workload.entrants[OURS], **entrants},
-        details={"pick": _name(ranking[0]), "modelled_cycles": cycles},
-    )
+def main() -> None:
+    parser = argument_parser("python -m benchmarks.tuning", __doc__)
+    arguments = parser.parse_args()
+    deadline = time.monotonic() + arguments.seconds
+    table = jax_mma.Tuning()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    with import_module("tests.emulator").emulate("sm_90") if arguments.emulate else nullcontext():
+        for row in chosen_rows(parser, arguments, tuning_rows):
+            if time.monotonic() > deadline:
+                break
+            chosen = FORMATS[row.case]
+            product = partial(jax_mma.matmul, **chosen.options)
+            table |= jax_mma.tune(product, *chosen.shapes(row.m, row.n, row.k), progress=False)
+            table.save(arguments.folder / table_name(arguments.emulate))
+    print(table)
 
 
-def _name(config: GpuConfig) -> str:
-    return (
-        f"{config.tile_m}x{config.tile_n} cluster {config.cluster_m}x{config.cluster_n} "
-        f"split {config.split_k}"
-    )
+if __name__ == "__main__":
+    main()

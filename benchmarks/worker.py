@@ -16,9 +16,8 @@ import jax
 from benchmarks import hardware
 from benchmarks.job import BASELINE, IMPORT_SECONDS, OURS, SETUP, SLOW_STEP_SECONDS, Errors, Job
 from benchmarks.rows import Row
-from benchmarks.tuning import tuning_workload
 from benchmarks.workloads import Workload, workload_for
-from jax_mma import bench
+from jax_mma import bench, timing
 
 _MOST_ERROR_CHARACTERS = 600
 _negate_in_place = jax.jit(jax.lax.neg, donate_argnums=0)
@@ -53,12 +52,12 @@ def work(job: Job, connection: Connection) -> None:
     if device is None:
         connection.send(("device lost", steps.errors[SETUP]))
         return
-    torch_peers = None if job.tune else steps.take("torch", _torch_peers, IMPORT_SECONDS)
+    torch_peers = steps.take("torch", _torch_peers, IMPORT_SECONDS)
     clock_name, clock = _clock(job, steps)
     connection.send(("started", {"device": device, "clock": clock_name, "errors": steps.errors}))
 
     def workload(row: Row) -> Workload:
-        own = tuning_workload(row) if job.tune else workload_for(row)
+        own = workload_for(row)
         peers = torch_peers.entrants_for(row) if torch_peers else {}
         return replace(own, entrants=own.entrants | peers)
 
@@ -80,16 +79,16 @@ def _torch_peers() -> Any:
     return module
 
 
-def _clock(job: Job, steps: Steps) -> tuple[str, bench.Clock]:
+def _clock(job: Job, steps: Steps) -> tuple[str, timing.Clock]:
     """One clock for all contenders: only one profiler can hold CUPTI."""
     candidates = {
-        "kernel time, through JAX": lambda: bench.try_clock(bench.kernel_clock),
-        "kernel time, through PyTorch": lambda: bench.try_clock(_torch_peers().profiler_clock),
+        "kernel time, through JAX": lambda: timing.try_clock(timing.kernel_clock),
+        "kernel time, through PyTorch": lambda: timing.try_clock(_torch_peers().profiler_clock),
     }
     for name, candidate in () if job.emulate else candidates.items():
         if clock := steps.take(name, candidate):
             return name, clock
-    return "wall time, which includes host overhead", bench.wall_clock
+    return "wall time, which includes host overhead", timing.wall_clock
 
 
 def _backend(job: Job, row: Row) -> AbstractContextManager[None]:
@@ -103,7 +102,7 @@ def _backend(job: Job, row: Row) -> AbstractContextManager[None]:
 
 
 def _measure(
-    job: Job, steps: Steps, workload_of: Callable[[Row], Workload], clock: bench.Clock
+    job: Job, steps: Steps, workload_of: Callable[[Row], Workload], clock: timing.Clock
 ) -> dict[str, Any]:
     start = time.monotonic()
     workload = steps.take(SETUP, lambda: _settled(workload_of(steps.row)))
@@ -119,7 +118,7 @@ def _measure(
             # Its memory is reused, and a later tiling that left elements unwritten would pass.
             _negate_in_place(result)
 
-    for name in bench.turns(contenders, 1 if job.emulate else bench.ROUNDS):
+    for name in timing.turns(contenders, 1 if job.emulate else timing.ROUNDS):
         steps.take(name, lambda name=name: contenders[name].take_turn(clock), job.kernel_seconds)
     times = {
         name: round(contender.microseconds, 2)

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import jax_mma
 from benchmarks.job import BASELINE, OURS
 from benchmarks.rows import Row
-from jax_mma.bench import FORMATS, Contender, Format, random_array, rotation
+from jax_mma.bench import FORMATS, Format
+from jax_mma.timing import Contender, random_array, rotation
 
 _BF16 = FORMATS["dense_bf16"]
 _BATCH = 8
@@ -35,13 +36,6 @@ class Workload:
 def format_of(case: str) -> Format | None:
     """None unless the case is a plain product."""
     return FORMATS.get(case.removeprefix("odd_"))
-
-
-def shapes_of(row: Row, chosen: Format) -> tuple[Any, Any]:
-    """A plain product's operands, for `explain`."""
-    shape = (row.n, row.k) if chosen.transposed else (row.k, row.n)
-    weight = jax.eval_shape(chosen.store, jax.ShapeDtypeStruct(shape, chosen.plain.weight))
-    return jax.ShapeDtypeStruct((row.m, row.k), chosen.tokens), weight
 
 
 def workload_for(row: Row) -> Workload:

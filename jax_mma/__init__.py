@@ -9,11 +9,13 @@ from jax_mma.checkpoint import load, save
 from jax_mma.explanation import Explanation
 from jax_mma.ops.primitive import products_saveable
 from jax_mma.runtime.device import export_checks
+from jax_mma.tuning import Tuning, tune
 
 __all__ = [
     "Explanation",
     "Quantized",
     "SparseMatrix",
+    "Tuning",
     "compress",
     "dot_general",
     "explain",
@@ -29,4 +31,5 @@ __all__ = [
     "save",
     "shardings",
     "testing",
+    "tune",
 ]

@@ -1,37 +1,30 @@
 """Times `jax_mma.matmul` beside `jnp.matmul`, on any device. docs/performance.md has the method."""
 
-import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import cache, partial
-from itertools import cycle
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
 from math import inf
-from statistics import median
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
 
 from jax_mma.api import explain, matmul
 from jax_mma.arrays.base import Operand, bits_of, todense
 from jax_mma.arrays.quantized import quantize
 from jax_mma.arrays.sparse import prune
-from jax_mma.compat import kernel_milliseconds
+from jax_mma.timing import (
+    Contender,
+    best_clock,
+    kernel_clock,
+    random_array,
+    rotation,
+    turns,
+    wall_clock,
+)
 
-_ROTATED_BYTES = 256 * 2**20  # five times an H100's L2
-_MAX_COPIES = 128
-ROUNDS = 3
-_MAX_CALLS_PER_TURN = 9
-_TURN_SECONDS = 0.1
-_RANDOM_PERIOD = 1_048_573  # a prime, so that no two rows or tiles are alike
 _FAST_FP8 = lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32_FAST_ACCUM
-
-# Makes a number of calls, each of which waits for its result, and gives their microseconds.
-Clock = Callable[[Callable[[], object], int], list[float]]
 
 
 @dataclass(frozen=True)
@@ -75,6 +68,11 @@ class Format:
             return 2**-12
         # Fast fp8 sums are cut to 13 bits at every step.
         return 2**-5 + (k * 2**-17 if self.precision is _FAST_FP8 else 0)
+
+    def shapes(self, m: int, n: int, k: int) -> tuple[Any, Any]:
+        """The operands as `jax.eval_shape` gives them."""
+        dense = jax.ShapeDtypeStruct((n, k) if self.transposed else (k, n), self.plain.weight)
+        return jax.ShapeDtypeStruct((m, k), self.tokens), jax.eval_shape(self.store, dense)
 
     def random_tokens(self, m: int, k: int) -> jax.Array:
         return random_array((m, k), self.tokens, 32 if self.tokens == "int8" else 1, seed=1)
@@ -122,15 +120,6 @@ FORMATS = {
 DEFAULT_FORMATS = ("dense_bf16", "sparse_bf16")
 
 
-def random_array(shape: tuple[int, ...], dtype: DTypeLike, spread: float, seed: int) -> jax.Array:
-    """Normal values. They are made on the host, where a new shape costs no compilation."""
-    count = int(np.prod(shape))
-    values = np.random.default_rng(seed).standard_normal(min(count, _RANDOM_PERIOD), np.float32)
-    values = np.clip(spread * values, -127, 127).astype(dtype)
-    repeated = np.resize(values.view(f"u{values.itemsize}"), shape)
-    return jax.device_put(repeated.view(dtype))
-
-
 @jax.jit
 def _worst_error(actual: jax.Array, expected: jax.Array) -> jax.Array:
     """As a share of the element's own magnitude plus the typical one."""
@@ -149,103 +138,6 @@ def check(actual: Any, expected: Any, tolerance: float) -> None:
         )
 
 
-def wall_clock(call: Callable[[], object], calls: int) -> list[float]:
-    times = []
-    for _ in range(calls):
-        start = time.perf_counter()
-        call()
-        times.append(1e6 * (time.perf_counter() - start))
-    return times
-
-
-def kernel_clock(call: Callable[[], object], calls: int) -> list[float]:
-    """Adds up the times of each call's kernels."""
-    milliseconds = kernel_milliseconds(lambda: deque((call() for _ in range(calls)), maxlen=0))
-    return sums_per_call([1e3 * each for each in milliseconds], calls)
-
-
-def sums_per_call(kernel_times: list[float], calls: int) -> list[float]:
-    kernels, surplus = divmod(len(kernel_times), calls)
-    if surplus or not kernels:
-        raise RuntimeError(f"The profiler recorded {len(kernel_times)} kernels in {calls} calls.")
-    return [sum(kernel_times[kernels * call : kernels * (call + 1)]) for call in range(calls)]
-
-
-def try_clock(clock: Clock) -> Clock:
-    """Raises unless the clock works here, and goes on working after its first turn."""
-    ones = jnp.ones(1024)
-
-    def call() -> None:
-        jnp.negative(ones).block_until_ready()
-
-    call()
-    if min(clock(call, 2) + clock(call, 2)) <= 0:
-        raise RuntimeError("The clock does not advance.")
-    return clock
-
-
-@cache
-def _best_clock() -> Clock:
-    try:
-        return try_clock(kernel_clock)
-    except (ImportError, RuntimeError):  # not an NVIDIA GPU, or another profiler holds it
-        return wall_clock
-
-
-def rotation(weight: Any, copy: Callable[[Any], Any] = jnp.copy) -> Iterator[Any]:
-    """Copies of a weight without end, each of which has left the caches before it comes again."""
-    parts = weight if isinstance(weight, tuple) else (weight,)
-    count = min(-(-_ROTATED_BYTES // sum(part.nbytes for part in parts)), _MAX_COPIES)
-    copies = [jax.tree.map(copy, weight) for _ in range(count - 1)]
-    return cycle([weight, *jax.block_until_ready(copies)])
-
-
-@dataclass
-class Contender:
-    """`run` takes a weight and waits for its result.
-
-    Each call is thus alone on the device: XLA cannot merge or hoist it, and its kernels overlap no
-    other call's.
-    """
-
-    run: Callable[[Any], Any]
-    weights: Iterator[Any]
-    to_jax: Callable[[Any], Any] = lambda result: result
-    times: list[float] = field(default_factory=list)
-
-    @classmethod
-    def compiled(
-        cls, function: Callable[..., Any], fixed: Any, weights: Iterator[Any]
-    ) -> "Contender":
-        """For the JAX function `function(fixed, weight)`."""
-        executable = jax.jit(function).lower(fixed, next(weights)).compile()
-        return cls(lambda weight: jax.block_until_ready(executable(fixed, weight)), weights)
-
-    def result(self) -> Any:
-        return self.to_jax(self._call())
-
-    def take_turn(self, clock: Clock) -> None:
-        # The first call wakes the device, and tells how many more fit in a turn.
-        [first] = wall_clock(self._call, 1)
-        calls = min(max(int(1e6 * _TURN_SECONDS / first), 1), _MAX_CALLS_PER_TURN)
-        self.times += clock(self._call, calls)
-
-    @property
-    def microseconds(self) -> float:
-        return median(self.times)
-
-    def _call(self) -> Any:
-        return self.run(next(self.weights))
-
-
-def turns(names: Iterable[str], rounds: int = ROUNDS) -> Iterator[str]:
-    """Each round starts with another contender, so that none always meets a cool device."""
-    order = list(names)
-    for _ in range(rounds):
-        yield from order
-        order = order[1:] + order[:1]
-
-
 class Comparison(NamedTuple):
     format: str
     backend: str  # "mma" for our kernel, or "xla"
@@ -260,16 +152,20 @@ class Comparison(NamedTuple):
 
 def compare(m: int, n: int, k: int, *formats: str) -> list[Comparison]:
     """Checks and times `x[m, k] @ w[k, n]` in the named `FORMATS`, on the default device."""
+    formats = formats or DEFAULT_FORMATS
+    check_sizes(m, n, k, formats)
+    return [_compare(m, n, k, name) for name in formats]
+
+
+def check_sizes(m: int, n: int, k: int, formats: Iterable[str]) -> None:
     if min(m, n, k) < 1:
         raise ValueError(f"Sizes must be positive, but {m=}, {n=} and {k=}.")
-    formats = formats or DEFAULT_FORMATS
     for name in formats:
         if name not in FORMATS:
             raise ValueError(f"Unknown format {name!r}. Use one of {', '.join(FORMATS)}.")
         group = FORMATS[name].group_size or (4 if FORMATS[name].sparse else 1)
         if k % group:
             raise ValueError(f"{name} has groups of {group} along k. Use k={k + -k % group}.")
-    return [_compare(m, n, k, name) for name in formats]
 
 
 def _compare(m: int, n: int, k: int, name: str) -> Comparison:
@@ -285,7 +181,7 @@ def _compare(m: int, n: int, k: int, name: str) -> Comparison:
 
     explanation = explain(tokens, weight, **chosen.options)
     [device] = tokens.devices()
-    clock = _best_clock() if device.platform == "gpu" else wall_clock
+    clock = best_clock() if device.platform == "gpu" else wall_clock
     contenders = {"ours": ours, "jnp": theirs}
     for turn in turns(contenders):
         contenders[turn].take_turn(clock)

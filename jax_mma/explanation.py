@@ -8,13 +8,14 @@ import jax
 from jax.extend.core import Literal
 
 from jax_mma import compat
-from jax_mma.ops.call import choose, multiply_with
+from jax_mma.ops.call import Source, choose, multiply_with
 from jax_mma.ops.primitive import matmul_p
 from jax_mma.ops.reference import contract
 from jax_mma.ops.spec import PASS_PREFIX, Spec
 from jax_mma.plan.config import Config, GpuConfig
 from jax_mma.plan.evidence import describe_evidence
-from jax_mma.runtime.device import Device
+from jax_mma.plan.select import Ranking
+from jax_mma.runtime.device import Device, with_vectors
 
 _RESHAPES = {"reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "pvary"}
 
@@ -25,7 +26,8 @@ class Explanation:
 
     device: Device
     reason: str
-    ranking: tuple[Config, ...]  # the chosen config and those after it; none if XLA runs
+    source: Source  # of the choice
+    ranking: Ranking  # the chosen config and those after it; none if XLA runs
     passes: tuple[str, ...]  # what XLA does beside the kernel, such as a copy or padding
 
     @property
@@ -74,18 +76,21 @@ def explain_traced(call: Any, device: Device, without_primitive: str) -> Explana
     equation = next((each for each in call.eqns if each.primitive is matmul_p), None)
     if equation is None:
         passes = _passes(call.jaxpr, None, on_kernel=False)
-        return Explanation(device, without_primitive, (), passes)
+        return Explanation(device, without_primitive, "pin", (), passes)
 
     spec: Spec = equation.params["spec"]
-    ranking: tuple[Config, ...] = ()
+    if device.target.name == "cpu":
+        device = with_vectors(device, spec.cpu_vectors)
+    ranking: Ranking = ()
     reason: str | None = None
+    source: Source = "model"
 
     def on_device(*leaves: jax.Array) -> jax.Array:
-        nonlocal ranking, reason
+        nonlocal ranking, reason, source
         inputs = spec.inputs(leaves)
-        ranking, reason = choose(spec, inputs, device.target)
+        ranking, reason, source = choose(spec, inputs, device)
         if not ranking:
-            return contract(spec, inputs)
+            return contract(spec, inputs, target=device.target)
         if device.prover:
             # The compiler is here too, and may reject configs that spill.
             ranking = ranking[ranking.index(device.compile_best(ranking)[0]) :]
@@ -93,7 +98,7 @@ def explain_traced(call: Any, device: Device, without_primitive: str) -> Explana
 
     lowered = jax.make_jaxpr(on_device)(*(each.aval for each in equation.invars))
     passes = _passes(call.jaxpr, lowered.jaxpr, on_kernel=bool(ranking))
-    return Explanation(device, reason or _why_a_kernel(ranking[0]), ranking, passes)
+    return Explanation(device, reason or _why_a_kernel(ranking[0]), source, ranking, passes)
 
 
 def _why_a_kernel(config: Config) -> str:

@@ -13,11 +13,15 @@ import jax
 # cache key.
 cpu_vectors = jax.make_user_context(os.environ.get("JAX_MMA_CPU_VECTORS") or None)
 
-pin = jax.make_user_context(())
+# The Tuning of the innermost `with table:`. Outside any, the one in this file applies.
+tuning = jax.make_user_context(None)
+TUNING_FILE = os.environ.get("JAX_MMA_TUNING") or None
+
+pin = jax.make_user_context(None)
 
 
 def pinned(**choices: Any) -> AbstractContextManager[None]:
-    """For tests: within it, the planner offers only configs that have these `choices`."""
+    """For tests: within it, a kernel with these `choices` runs wherever one fits."""
     return pin(tuple(choices.items()))
 
 

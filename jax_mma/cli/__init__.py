@@ -5,12 +5,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-from jax_mma.cli import bench, check, info, layout
+from jax_mma.cli import bench, check, info, layout, tune
 
 _COMMANDS = {
     "info": (info, "show the device, the toolchain, and what is supported on what evidence"),
     "check": (check, "prove every kernel on this device, and write a report for a bug"),
     "bench": (bench, "time a product beside jnp.matmul"),
+    "tune": (tune, "time the candidates of products on this device, and write a table"),
     "layout": (layout, "show which lane and register hold each element of an instruction"),
 }
 

@@ -12,6 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("m", type=int, help="tokens: the rows of x in x[m, k] @ w[k, n]")
     parser.add_argument("n", type=int, help="the weight's output size")
     parser.add_argument("k", type=int, help="the contracted size")
+    add_formats_argument(parser)
+
+
+def add_formats_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--formats",
         nargs="+",

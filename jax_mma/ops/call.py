@@ -1,9 +1,9 @@
 """One device's share of a product: our kernel if one fits, else plain JAX."""
 
+import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial, reduce
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,51 +17,96 @@ from jax_mma.ops.reference import contract
 from jax_mma.ops.scales import outer_scales_as_terms
 from jax_mma.ops.spec import Inputs, Spec, extra_pass
 from jax_mma.plan.config import Config
-from jax_mma.plan.problem import Unsupported
-from jax_mma.plan.select import rank
-from jax_mma.runtime.cpu import call_cpu_kernel, instruction_set
+from jax_mma.plan.problem import Problem, Unsupported
+from jax_mma.plan.select import Ranking, rank, why_xla_is_faster
+from jax_mma.runtime.cpu import call_cpu_kernel
 from jax_mma.runtime.device import Device
+from jax_mma.runtime.table import XLA, Entry, describe_choices, describe_problem
+
+Source = Literal["model", "table", "pin"]
 
 # It takes the kernel's buffers by name, and the shape and type of its output.
 KernelCall = Callable[[dict[str, jax.Array], jax.ShapeDtypeStruct], jax.Array]
 
 
-def choose(spec: Spec, inputs: Inputs, target: Target) -> tuple[tuple[Config, ...], str | None]:
-    """The ranking of our configs, or none and the reason why XLA runs the product.
-
-    Raises ValueError if the caller insists on a kernel and none fits.
-    """
+def problem_of(spec: Spec, inputs: Inputs) -> Problem:
+    """Raises Unsupported if the product is none that a kernel could take."""
     sizes = spec.labels.sizes(inputs).values()
-    if any(isinstance(size, int) and size == 0 for size in sizes):
-        return (), "There is nothing to multiply."
+    if not all(isinstance(size, int) for size in sizes):
+        raise Unsupported("a kernel is planned for known sizes, and these are symbolic")
+    if 0 in sizes:
+        raise Unsupported("there is nothing to multiply")
+    problems = []
+    # Only shapes are wanted here, and no reshape or copy may enter the program.
+    jax.eval_shape(lambda each: problems.append(flatten(*_for_kernels(spec, each))[0]), inputs)
+    return problems[0]
+
+
+def choose(spec: Spec, inputs: Inputs, device: Device) -> tuple[Ranking, str | None, Source]:
+    """Our configs with the chosen one first, or none if XLA runs; the reason; and who decided.
+
+    A pin comes before the tuning table, and the table before the cost model. Nothing is timed here,
+    so all hosts that have one table agree. Raises ValueError if the caller insists on a kernel and
+    none fits.
+    """
+    is_empty = any(isinstance(size, int) and size == 0 for size in inputs.a.shape + inputs.b.shape)
     # A sparse product has dense gradients, which the CPU leaves to XLA.
-    insists = spec.needs_kernel and not (spec.backward and target.name == "cpu")
-    if target.name == "cpu":
-        target = replace(target, vectors=instruction_set(spec.cpu_vectors))
+    insists = spec.needs_kernel and not (
+        is_empty or (spec.backward and device.target.name == "cpu")
+    )
+    source: Source = "model" if spec.instruction is None and spec.pin is None else "pin"
     try:
-        if not all(isinstance(size, int) for size in sizes):
-            raise Unsupported("a kernel is planned for known sizes, and these are symbolic")
-        problem, _, _ = flatten(*_for_kernels(spec, inputs))
-        ranking = rank(problem, target, spec.instruction, spec.pin)
+        problem = problem_of(spec, inputs)
+        ranking = rank(problem, device.target, spec.instruction, spec.pin or ())
     except Unsupported as error:
         reason = str(error)
         if not insists:
-            return (), f"{reason[0].upper()}{reason[1:]}."
+            return (), f"{reason[0].upper()}{reason[1:]}.", source
         remedy = "Leave out `instruction`" if spec.instruction else 'Use backend="auto"'
         raise ValueError(
             f"Cannot multiply {inputs.a.dtype}{list(inputs.a.shape)} by "
-            f"{inputs.b.dtype}{list(inputs.b.shape)} with jax_mma's kernels on {target}: {reason}. "
-            f"{remedy} to let jax_mma choose."
+            f"{inputs.b.dtype}{list(inputs.b.shape)} with jax_mma's kernels on {device.target}: "
+            f"{reason}. {remedy} to let jax_mma choose."
         ) from None
-    if not insists and (advantage := ranking[0].xla_is_faster_because):
-        return (), f"XLA is faster, because {advantage}."
-    return ranking, None
+    if source == "pin":
+        return ranking, None, source
+
+    entry = spec.tuning and spec.tuning.entry_for(problem, device.target.name, device.kind)
+    if entry and (tuned := _as_tuned(entry, ranking, insists)) is not None:
+        return tuned, f"The tuning table chose this, from times on {entry.device_kind}.", "table"
+    if not insists and (advantage := why_xla_is_faster(ranking[0])):
+        return (), f"XLA is faster, because {advantage}.", source
+    return ranking, None, source
+
+
+def _as_tuned(entry: Entry, ranking: Ranking, insists: bool) -> Ranking | None:
+    """The ranking that a table's entry asks for, or None if the entry cannot decide."""
+    chosen = entry.chosen
+    if chosen == XLA:
+        if not insists:
+            return ()
+        kernels = [each for each in entry.timings if each.choices != XLA]
+        if not kernels:
+            return None
+        chosen = min(kernels, key=lambda each: each.microseconds).choices
+    for config in ranking:
+        if config.choices == dict(chosen):
+            return (config, *(other for other in ranking if other is not config))
+    warnings.warn(
+        f"The tuning table asks for {describe_choices(chosen)}, which no longer fits "
+        f"{describe_problem(entry.problem)}, and is ignored. Tune again.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return None
 
 
 # Under jit, equal layers share one plan, and one copy of the binary in the program.
 @partial(jax.jit, static_argnums=(0, 1))
 def multiply_on_device(spec: Spec, device: Device, inputs: Inputs) -> jax.Array:
-    ranking, _ = choose(spec, inputs, device.target)
+    if spec.tuning is not None:
+        spec.tuning.notice(spec, device, inputs)
+    ranking, _, _ = choose(spec, inputs, device)
     if ranking and device.target.vendor == "cpu":
         best: Any = ranking[0]
         return multiply_with(best, partial(call_cpu_kernel, best), spec, inputs)
@@ -70,7 +115,11 @@ def multiply_on_device(spec: Spec, device: Device, inputs: Inputs) -> jax.Array:
         if passes_proof(config, device, binary, insists=spec.needs_kernel):
             call = partial(device.call, config.launch(), binary)
             return multiply_with(config, call, spec, inputs)
-    return spec.finish(contract(spec, inputs), inputs.terms)
+    return multiply_in_jax(spec, device.target, inputs)
+
+
+def multiply_in_jax(spec: Spec, target: Target, inputs: Inputs) -> jax.Array:
+    return spec.finish(contract(spec, inputs, target=target), inputs.terms)
 
 
 def _for_kernels(spec: Spec, inputs: Inputs) -> tuple[Spec, Inputs]:

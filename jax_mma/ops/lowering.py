@@ -94,7 +94,7 @@ def _multiply_plainly(spec: Spec, sharding: Any, *leaves: jax.Array) -> jax.Arra
 
 def _device(platform: str, ctx: Any, spec: Spec) -> Device:
     if platform == "cpu":
-        return spec.stand_in or Device(TARGETS["cpu"])
+        return spec.stand_in or devices.with_vectors(Device(TARGETS["cpu"]), spec.cpu_vectors)
     gpu = _known_gpu(ctx, spec)
     if gpu is None or (gpu.target.name in TARGETS and devices.platform_of(gpu.target) != platform):
         return Device(devices.unknown_target(f"an unnamed device of {platform}"))
@@ -105,7 +105,7 @@ def _device(platform: str, ctx: Any, spec: Spec) -> Device:
 
 def _known_gpu(ctx: Any, spec: Spec) -> Device | None:
     if spec.stand_in:
-        return Device(spec.stand_in.target)
+        return Device(spec.stand_in.target, kind=spec.stand_in.kind)
     assigned = compat.assigned_devices(ctx)
     if assigned and assigned[0].platform == "gpu":
         return devices.device_of(assigned[0])

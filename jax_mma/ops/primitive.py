@@ -155,7 +155,7 @@ def _transpose(cotangent: Any, *leaves: Any, spec: Spec, needs_devices: Any) -> 
         cotangent_dtype=None,
         backward=True,
         instruction=None,
-        pin=(),
+        pin=None if spec.pin is None else (),
     )
     # Scales that followed the sums come before the backward product, which contracts along them.
     result = spec.labels.result

@@ -22,6 +22,7 @@ from jax_mma.ops.primitive import bind, result_aval, vary_alike
 from jax_mma.ops.reference import contract
 from jax_mma.ops.spec import Inputs, Labels, Spec, extra_pass, values_of
 from jax_mma.runtime.device import current_stand_in
+from jax_mma.runtime.table import Tuning, table_at
 
 # From the type that the activation returns to the result's.
 ResultDType = Callable[[DType], DType]
@@ -126,11 +127,18 @@ def describe(
         stand_in=current_stand_in(),
         cpu_vectors=settings.cpu_vectors.value,
         pin=settings.pin.value,
+        tuning=_current_tuning(),
     )
     result_dtype = partial(
         dtypes.result_dtype, natural, preferred, epilogue_dtype, activated=bool(activation)
     )
     return spec, jax.tree.unflatten(structure, vary_alike(leaves)), result_dtype
+
+
+def _current_tuning() -> Tuning | None:
+    if settings.tuning.value is None and settings.TUNING_FILE:
+        return table_at(settings.TUNING_FILE)
+    return settings.tuning.value
 
 
 def sums_may_wrap(sum_dtype: DType, labels: Labels, inputs: Inputs) -> bool:

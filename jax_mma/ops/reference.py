@@ -10,31 +10,47 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_mma.arrays.base import Operand, bits_of
 from jax_mma.arrays.quantized import Quantized, widened
+from jax_mma.isa.target import Target
 from jax_mma.ops.dtypes import DType, has_wide_range, is_inexact, is_narrow
 from jax_mma.ops.scales import Labelled, split_outer_scales, unscaled_sum_dtype
 from jax_mma.ops.spec import Inputs, Labels, Spec, align, beside, extra_pass
+from jax_mma.plan.problem import Precision
 
+_SHORT_SUMS = (Precision.DEFAULT, Precision.FAST_FP8)
 _F32_EXPONENT = 0x7F800000
 # This leaves room for any sum, and two such powers keep the smallest code a normal bf16.
 _MIN_POWER = 2.0**-50
 
 
-def contract(spec: Spec, inputs: Inputs, sharding: NamedSharding | None = None) -> jax.Array:
+def contract(
+    spec: Spec,
+    inputs: Inputs,
+    sharding: NamedSharding | None = None,
+    *,
+    target: Target | None = None,
+) -> jax.Array:
+    """Where the `target` is known, XLA gets the types that are fastest and still right there."""
     labels = spec.labels
     a, a_scales = split_outer_scales(inputs.a, labels.a, labels.result)
     b, b_scales = split_outer_scales(inputs.b, labels.b, labels.result)
     unscaled = unscaled_sum_dtype(spec, Inputs(a, b)) if a_scales or b_scales else spec.sum_dtype
     common = _common_dtype(_dense_dtype(a), _dense_dtype(b), unscaled)
+    if target and target.flushes_f16 and common == jnp.float16 and not spec.precision.allows_f16:
+        common = jnp.dtype(jnp.float32)
+    # Scaled values are f32, and only an operand that is f32 itself entitles XLA to round them.
+    scaled = isinstance(a, Quantized) or isinstance(b, Quantized)
+    has_f32 = any(each.dtype == jnp.float32 for each in (a, b))
+    is_fast = spec.precision.allows_tf32 and (has_f32 or not scaled)
+    is_fp8 = a.dtype == b.dtype == jnp.float8_e4m3fn and unscaled == jnp.float32 and not scaled
+    if is_fp8 and target and target.is_nvidia_from(89) and spec.precision in _SHORT_SUMS:
+        # To XLA, the highest precision means fp8 sums that are promoted to f32.
+        common, is_fast = a.dtype, spec.precision is Precision.FAST_FP8
+
     with extra_pass(f"a is expanded to {common}"):
         lhs, a_scales = _expanded(a, labels.a, a_scales, common, has_wide_range(b.dtype))
     with extra_pass(f"b is expanded to {common}"):
         rhs, b_scales = _expanded(b, labels.b, b_scales, common, has_wide_range(a.dtype))
-
-    # Scaled values are f32, and only an operand that is f32 itself entitles XLA to round them.
-    scaled = isinstance(a, Quantized) or isinstance(b, Quantized)
-    has_f32 = any(each.dtype == jnp.float32 for each in (a, b))
-    may_round = spec.precision.allows_tf32 and (has_f32 or not scaled)
-    precision = lax.Precision.DEFAULT if may_round else lax.Precision.HIGHEST
+    precision = lax.Precision.DEFAULT if is_fast else lax.Precision.HIGHEST
     sums = _dot(lhs, rhs, labels, sharding, precision=precision, preferred_element_type=unscaled)
     sums = sums.astype(spec.sum_dtype)
     for scale, own in a_scales + b_scales:
@@ -107,7 +123,11 @@ def _dot(
 
 
 def _dense_dtype(operand: Operand) -> DType:
-    return jnp.dtype(jnp.float32) if isinstance(operand, Quantized) else operand.dtype
+    if not isinstance(operand, Quantized):
+        return operand.dtype
+    # bf16 holds any narrow code times a power of two.
+    only_exponents = operand.scale.dtype == jnp.float8_e8m0fnu and operand.global_scale is None
+    return jnp.dtype(jnp.bfloat16 if only_exponents and is_narrow(operand.dtype) else jnp.float32)
 
 
 def _common_dtype(a: DType, b: DType, sum_dtype: DType) -> DType:

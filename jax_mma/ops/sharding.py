@@ -251,7 +251,7 @@ def multiply_on_auto_mesh(
     # The program holds only the address of the callback. Where JAX leaves that out of its
     # persistent cache's key, two different products would share an entry unless something else told
     # them apart.
-    identity = repr((spec, device.target, device.call_name, package_digest()))
+    identity = repr((spec, device.target, device.call_name, device.kind, package_digest()))
     with set_xla_metadata(jax_mma=hashlib.sha256(identity.encode()).hexdigest()):
         return product(*leaves)
 

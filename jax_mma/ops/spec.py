@@ -19,6 +19,7 @@ from jax_mma.ops.epilogue import Epilogue, evaluate
 from jax_mma.plan.problem import Precision
 from jax_mma.plan.select import Pin
 from jax_mma.runtime.device import Device
+from jax_mma.runtime.table import Tuning
 
 PASS_PREFIX = "jax_mma pass: "
 
@@ -92,7 +93,8 @@ class Spec:
     # These are settings as they were while the call was traced. It may be lowered much later.
     stand_in: Device | None = None
     cpu_vectors: str | None = None
-    pin: Pin = ()
+    pin: Pin | None = None
+    tuning: Tuning | None = None
 
     @property
     def needs_kernel(self) -> bool:

@@ -1,16 +1,18 @@
-"""The planner: one loop that ranks the candidates of the kernel families."""
+"""The planner: one loop ranks the kernel families' candidates, and the best is held against XLA."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
 from jax_mma.isa import CATALOG
+from jax_mma.isa.dtypes import BF16, E8M0, S4, S8
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
-from jax_mma.plan.config import Config
+from jax_mma.plan.config import Config, GpuConfig
 from jax_mma.plan.cpu import CpuConfig
-from jax_mma.plan.problem import Problem, Unsupported
+from jax_mma.plan.problem import Layout, Operand, Problem, Unsupported
 from jax_mma.plan.sm90 import Sm90Config
 from jax_mma.plan.warp_mma import WarpMmaConfig, preference
 
@@ -19,14 +21,26 @@ FAMILIES: tuple[type[Config], ...] = (Sm90Config, WarpMmaConfig, CpuConfig)
 
 # Some of a config's `choices`, as pairs of name and value.
 Pin = tuple[tuple[str, Any], ...]
+Ranking = tuple[Config, ...]
 
 _NARROW = 64
+
+# Under this many cycles, a product is bound by its launch, however much of the chip it fills.
+_SHORT_CYCLES = 15_000
+_MIN_SHARE_OF_SMS = 0.6
+_MAX_TILE_OVER_MATRIX = 4
+# For the pass that expands a weight: in bytes a cycle for each SM, and the cycles of its launch.
+_EXPANSION_RATE = 10
+_EXPANSION_LAUNCH = 4000
+_MODEL_ERROR = 1.1
+# XLA's dense rate over ours, where it has a faster instruction.
+_XLA_SPEEDUPS = {"sm_100": 2.5}
 
 
 @lru_cache(maxsize=512)
 def rank(
     problem: Problem, target: Target, instruction: str | None = None, pin: Pin = ()
-) -> tuple[Config, ...]:
+) -> Ranking:
     """The legal configs, the best first. Raises Unsupported if there is none.
 
     The ranking depends on nothing but the arguments, so every host arrives at the same one.
@@ -60,6 +74,66 @@ def rank(
             return tuple(config for _, config in sorted(ranked, key=lambda each: each[0]))
         refusal = refusals[0] if refusals else refusal
     raise refusal
+
+
+def why_xla_is_faster(config: Config) -> str | None:
+    """The cautious default: XLA runs unless our best config has nothing against it."""
+    if not isinstance(config, GpuConfig) or config.xla_is_faster_because:
+        return config.xla_is_faster_because
+    a, b = config.problem.a, config.problem.b
+    is_compressed = a.layout.blocked or a.scales or a.type.bits < max(b.type.bits, 8)
+    return _why_expanding_is_faster(config) if is_compressed else _why_not_dense(config)
+
+
+def _why_not_dense(config: GpuConfig) -> str | None:
+    problem, sms = config.problem, config.target.cores
+    if config.target.name in _XLA_SPEEDUPS:
+        return f"the kernel does not use the fastest instructions of {config.target.name}"
+
+    tile = config.tile_m * config.tile_n * config.tile_k
+    used = min(problem.m, config.tile_m) * min(problem.k, config.tile_k)
+    used *= min(max(problem.n, 16), config.tile_n)  # No instruction gains by fewer columns.
+    if problem.batch_size > 1 and tile >= _MAX_TILE_OVER_MATRIX * used:
+        return "each of these small matrices would fill little of a tile"
+
+    b_is_padded = (config.b.mn, config.b.k) != (problem.n, problem.k)
+    if config.a != problem.a or (b_is_padded and problem.n > problem.m):
+        return "the kernel needs a padded copy of the weight, to align its contiguous axis"
+
+    ctas = config.cluster_tiles * config.cluster_ctas
+    if ctas < _MIN_SHARE_OF_SMS * sms and config.cycles > _SHORT_CYCLES:
+        return f"the kernel would keep only {ctas} of {sms} SMs busy"
+    return None
+
+
+def _why_expanding_is_faster(config: GpuConfig) -> str | None:
+    """XLA's product of the expanded A is taken to cost what our own would."""
+    problem, target = config.problem, config.target
+    a, b = problem.a, problem.b
+    # XLA keeps scaled values exact, and only a power of two leaves them within bf16.
+    exact_in_bf16 = a.scales and a.scales.type == E8M0 and b.type.significant_bits <= 8
+    if problem.n <= _NARROW or b.scales or b.layout.blocked or (a.scales and not exact_in_bf16):
+        return None
+    if a.type.bits > 16 or b.type.bits > 16:
+        return None
+    is_native = not a.scales and (
+        b.type.bits > 8 or a.type == b.type or (a.type, b.type) == (S4, S8)
+    )
+    element = b.type if is_native and b.type.bits >= 8 else BF16
+    dense_a = Operand(element, Layout.K_MAJOR, a.mn, a.k, a.batch_strides)
+    try:
+        dense = rank(replace(problem, a=dense_a, b=replace(b, type=element)), target)[0]
+    except Unsupported:
+        return None
+    assert isinstance(dense, GpuConfig)
+
+    rows = problem.matrices(a) * a.mn
+    moved = a.nbytes(rows, a.k) + dense_a.nbytes(rows, a.k)
+    expansion = _EXPANSION_LAUNCH + moved / (_EXPANSION_RATE * target.cores)
+    xla = expansion + dense.cycles / _XLA_SPEEDUPS.get(target.name, 1)
+    if config.cycles > _MODEL_ERROR * xla:
+        return f"{problem.n} tokens repay expanding the weight once"
+    return None
 
 
 def _orientations(problem: Problem) -> list[Problem]:

@@ -72,8 +72,8 @@ _SMEM_RATE = 128
 _REMOTE_SMEM_RATE = 24
 _MEMORY_LATENCY = 1800  # of a copy while the memory is busy
 _INTERVAL_LATENCY = 130  # from an interval's first wgmma to the end of its wait
-_CLUSTER_BARRIER = 250
-_SHORTEST_WGMMA = 16
+_CLUSTER_BARRIER_CYCLES = 250
+_MIN_WGMMA_CYCLES = 16
 _CONVERSION_CYCLES = 32  # to convert the A of one wgmma
 _OUTPUTS_PER_CYCLE = 12
 
@@ -315,7 +315,7 @@ class Sm90Config(GpuConfig):
         a_bytes, metadata_bytes, _ = self._tile_bytes
         a_fragments = self.tile_m // _WGMMA_M * self.tile_k // self.instruction.k
         wgmmas = a_fragments * arithmetic.products
-        tensor = wgmmas * max(self.tile_n / 2, _SHORTEST_WGMMA)
+        tensor = wgmmas * max(self.tile_n / 2, _MIN_WGMMA_CYCLES)
 
         a_reads = a_bytes * (1 if self.a_in_registers else arithmetic.products) + metadata_bytes
         b_reads = wgmmas * self.tile_n * (64 if self.instruction.sparse else 32)
@@ -356,8 +356,10 @@ class Sm90Config(GpuConfig):
         outputs = self.tile_m * min(self.tile_n, problem.n)
         epilogue = outputs / _OUTPUTS_PER_CYCLE / self.split_k
         if self.split_k > 1:
-            epilogue += _CLUSTER_BARRIER + 4 * outputs * (1 / _SMEM_RATE + 1 / _REMOTE_SMEM_RATE)
-        fixed = 2 * _CLUSTER_BARRIER if self.cluster_ctas > 1 else 0
+            epilogue += _CLUSTER_BARRIER_CYCLES + 4 * outputs * (
+                1 / _SMEM_RATE + 1 / _REMOTE_SMEM_RATE
+            )
+        fixed = 2 * _CLUSTER_BARRIER_CYCLES if self.cluster_ctas > 1 else 0
         return overlapped(compute, l2, memory, exposed=1 / 8) + waves * epilogue + fixed
 
     @property

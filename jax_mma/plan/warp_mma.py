@@ -52,7 +52,7 @@ _MEMORY_RATE = 10
 _L2_RATE = 32
 _SMEM_RATE = 128
 _MEMORY_LATENCY = 1200
-_SECOND_KERNEL = 6000  # to launch the one that adds up the splits
+_SECOND_KERNEL_CYCLES = 6000  # to launch the one that adds up the splits
 _MATRIX_UNITS = 4  # of an SM
 _VECTOR_LANES = 64
 _PRODUCTS_PER_CYCLE = 256  # of 16-bit values in one unit, where the catalog has no cycle count
@@ -405,7 +405,7 @@ class WarpMmaConfig(GpuConfig):
         reduction = 0.0
         if self.split_k > 1:
             partial_bytes = 4 * self.split_k * problem.batch_size * problem.m * problem.n
-            reduction = _SECOND_KERNEL + 2 * partial_bytes / (_MEMORY_RATE * sms)
+            reduction = _SECOND_KERNEL_CYCLES + 2 * partial_bytes / (_MEMORY_RATE * sms)
         return overlapped(compute, l2, memory, exposed=1 / 8) + reduction
 
     @property

@@ -16,7 +16,7 @@ from jax_mma.isa.target import TARGETS, Target
 from jax_mma.plan.config import Config, GpuConfig
 from jax_mma.plan.launch import Launch
 from jax_mma.runtime import record
-from jax_mma.runtime.cpu import CPU_CALL, register_cpu_call
+from jax_mma.runtime.cpu import CPU_CALL, instruction_set, register_cpu_call
 
 _CALL = "jax_mma_launch"
 _PLATFORMS = {"nvidia": "cuda", "amd": "rocm"}
@@ -45,6 +45,7 @@ class Device:
     call_name: str = _CALL
     compiler: Callable[[KernelSource], bytes] | None = None  # in place of the vendor's
     prover: Any = None  # the local jax.Device on which a kernel proves itself before its first use
+    kind: str | None = None  # what tuning tables call it, if more than its target is known
 
     def compile(self, source: KernelSource) -> Binary:
         if self.compiler:
@@ -79,6 +80,12 @@ class Device:
         return call(*buffers.values(), record=launch_record, binary=binary)
 
 
+def with_vectors(cpu: Device, forced: str | None) -> Device:
+    """The CPU with the instruction set that its kernel would use."""
+    vectors = instruction_set(forced)
+    return replace(cpu, target=replace(cpu.target, vectors=vectors), kind=f"CPU with {vectors}")
+
+
 def unknown_target(name: str) -> Target:
     """One for which there is no kernel."""
     return Target(name, "cpu", 1, 0)
@@ -93,7 +100,7 @@ def device_of(device: Any) -> Device:
     if name not in TARGETS:
         return Device(unknown_target(device.device_kind))
     target = replace(TARGETS[name], cores=getattr(device, "core_count", TARGETS[name].cores))
-    return Device(target, prover=_local_gpu(device.device_kind))
+    return Device(target, prover=_local_gpu(device.device_kind), kind=device.device_kind)
 
 
 def device_of_kind(kind: str, cores: int | None) -> Device:
@@ -103,7 +110,7 @@ def device_of_kind(kind: str, cores: int | None) -> Device:
     words = re.findall(r"\w+", kind)
     for name, target in TARGETS.items():
         if any(word in words for word in (name, *_PRODUCTS.get(name, ()))):
-            return Device(replace(target, cores=cores or target.cores))
+            return Device(replace(target, cores=cores or target.cores), kind=kind)
     return Device(unknown_target(kind))
 
 
@@ -172,7 +179,9 @@ def stand_in(
     platform = platform_of(target)
     _register_stand_in(platform, driver_library)
     prover = jax.local_devices(backend="cpu")[0] if prove else None
-    return _stand_in(Device(target, _stand_in_call(platform), compile, prover))
+    return _stand_in(
+        Device(target, _stand_in_call(platform), compile, prover, f"emulated {target}")
+    )
 
 
 def _stand_in_call(platform: str) -> str:

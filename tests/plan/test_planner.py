@@ -154,8 +154,8 @@ def test_explain_lists_a_pass_that_nobody_described(monkeypatch):
     monkeypatch.setattr(call, "kernel_buffers", with_a_copy)
     passes = jax_mma.explain(array(16, 4096), array(4096, 4096), target="sm_90").passes
     assert passes == (
-        "XLA computes bfloat16[1,4096,4096] by neg",
         "XLA computes bfloat16[1,16,4096] by neg",
+        "XLA computes bfloat16[1,4096,4096] by neg",
     )
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks import gpu_run, report, rows, run
 from benchmarks.job import Job
-from jax_mma import bench
+from jax_mma import Tuning, bench, timing
 from tests.emulator.build import machine_library
 from tests.support.paths import ROOT
 
@@ -49,16 +49,16 @@ def test_one_wrong_element_fails_the_check(wrong):
 
 def test_weights_rotate_through_several_caches():
     weight = jnp.zeros(2**26, jnp.uint8)
-    addresses = [each.unsafe_buffer_pointer() for each in islice(bench.rotation(weight), 8)]
+    addresses = [each.unsafe_buffer_pointer() for each in islice(timing.rotation(weight), 8)]
     assert len(set(addresses)) == 4
     assert addresses[:4] == addresses[4:]
 
 
 def test_kernel_records_are_divided_among_calls():
-    assert bench.sums_per_call([1, 2, 10, 20], 2) == [3, 30]
+    assert timing.sums_per_call([1, 2, 10, 20], 2) == [3, 30]
     for records in ([], [1, 2, 10]):
         with pytest.raises(RuntimeError, match="recorded"):
-            bench.sums_per_call(records, 2)
+            timing.sums_per_call(records, 2)
 
 
 def test_every_format_has_a_row_and_every_target_all_weights():
@@ -149,6 +149,5 @@ def test_every_stage_and_every_case(tmp_path):
 def test_tuning_times_the_pick_among_the_others(tmp_path):
     options = "--benchmark-options=--weights 256x512 --tokens 16 --cases sparse_bf16"
     rehearse(tmp_path, "--stages", "tuning", options)
-    [row] = json.loads((tmp_path / "rehearsal_tuning.json").read_text())["rows"]
-    assert row["pick"] in row["peers_us"]
-    assert row["peers_us"].keys() == row["modelled_cycles"].keys()
+    [entry] = Tuning.load(tmp_path / "rehearsal_tuning.json")
+    assert entry.microseconds(entry.default) and len(entry.timings) > 4

@@ -15,6 +15,8 @@ BELOW = {
     "compiler": {"plan", "isa", "settings"},
     "runtime": {"compiler", "plan", "isa", "settings"},
     "ops": {"compat", "runtime", "compiler", "arrays", "plan", "isa", "settings"},
+    "timing": {"compat"},
+    "tuning": {"timing", "ops", "runtime", "compiler", "arrays", "plan"},
     "explanation": {"compat", "ops", "runtime", "plan"},
     "api": {"explanation", "ops", "runtime", "arrays", "isa"},
 }

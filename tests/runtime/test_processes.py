@@ -36,6 +36,18 @@ def output(process):
     return printed.splitlines()[-1]
 
 
+def on_two_hosts(code):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    hosts = [start(code, address, index) for index in range(2)]
+    try:
+        return [output(host) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+
+
 def test_importing_starts_no_backend_and_loads_no_driver():
     code = """
         import jax_mma, jax._src.xla_bridge as bridge
@@ -100,15 +112,54 @@ def test_two_hosts_split_k():
             assert_exact(result.addressable_data(0), (f64(x) @ f64(w) + 1).clip(0))
         print(launch_count())
     """
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    hosts = [start(code, address, index) for index in range(2)]
-    try:
-        assert [output(host) for host in hosts] == ["4", "4"]
-    finally:
-        for host in hosts:
-            host.kill()
+    assert on_two_hosts(code) == ["4", "4"]
+
+
+def test_hosts_whose_clocks_disagree_get_one_table_and_one_program():
+    code = """
+        import hashlib, sys, jax, jax.numpy as jnp
+        address, index = sys.argv[1], int(sys.argv[2])
+        jax.distributed.initialize(address, 2, index, coordinator_bind_address=address)
+        import jax_mma
+        from jax.sharding import PartitionSpec as P
+        from tests.support.clocks import clock_that_favours
+
+        product, clock = jax.jit(jax_mma.matmul), clock_that_favours(["xla", "cpu"][index], 0.5)
+        x, w = jax.device_get((jnp.ones((4, 128)), jax_mma.prune(jnp.ones((128, 32)))))
+        with jax.set_mesh(jax.make_mesh((2,), ("model",))):
+            w = jax.device_put(w, P("model"))
+            with jax_mma.tune(product, x, w, clock=clock) as table:
+                program = product.lower(x, w).as_text()
+                assert (jax.device_get(product(x, w)) == 64).all()
+        digest = hashlib.sha256((table.to_json() + program).encode()).hexdigest()
+        print(len(table), "jax_mma_multiply" in program, digest)
+    """
+    first, second = on_two_hosts(code)
+    assert first == second and first.startswith("1 False ")
+
+
+def test_a_table_from_the_environment_is_part_of_the_persistent_caches_key(tmp_path):
+    code = """
+        import sys, jax, jax.numpy as jnp, jax_mma
+        from jax.sharding import AxisType, PartitionSpec as P
+        from tests.support.clocks import clock_that_favours
+        jax.config.update("jax_num_cpu_devices", 2)
+        with jax.set_mesh(jax.make_mesh((2,), ("model",), (AxisType.Auto,))):
+            x = jnp.ones((1, 32))
+            w = jax.device_put(jax_mma.prune(jnp.ones((32, 4))), P("model"))
+            program = jax.jit(jax_mma.matmul).lower(x, w).compile().as_text()
+            if len(sys.argv) > 1:
+                clock = clock_that_favours("xla", 0.5)
+                jax_mma.tune(jax_mma.matmul, x, w, clock=clock).save(sys.argv[1])
+        print("jax_mma_multiply" in program)
+    """
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": tmp_path / "cache",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
+        "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY": True,
+    }
+    assert output(start(code, tmp_path / "table.json", **cache)) == "True"
+    assert output(start(code, JAX_MMA_TUNING=tmp_path / "table.json", **cache)) == "False"
 
 
 def test_eight_threads_make_their_first_products_at_once():

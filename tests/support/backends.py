@@ -68,8 +68,9 @@ def _cpu_with_vectors(name):
 
 @contextmanager
 def _emulator(target="sm_90"):
+    # The empty pin keeps `auto` from handing a product to XLA as faster.
     # With few cores, small problems make a block go through several tiles.
-    with _cpu(), emulate(target, cores=8):
+    with _cpu(), emulate(target, cores=8), pinned():
         yield Backend("emulator", "cpu", runs_kernels=True)
 
 
@@ -77,7 +78,8 @@ def _emulator(target="sm_90"):
 def _gpu():
     if not local_gpus():
         pytest.skip("there is no GPU")
-    yield Backend("gpu", "gpu", runs_kernels=True)
+    with pinned():
+        yield Backend("gpu", "gpu", runs_kernels=True)
 
 
 @contextmanager
