@@ -1,5 +1,8 @@
 """Conversion to a result's or a quantized value's type."""
 
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -18,6 +21,12 @@ def convert(values: jax.Array, dtype: DTypeLike) -> jax.Array:
     dtype = np.dtype(dtype)
     if values.dtype == dtype or dtype == np.bool_ or not saturates(dtype):
         return values.astype(dtype)
+    return _saturated(values, dtype)
+
+
+# Outside jit each bound would be a transfer to the device, which a transfer guard refuses.
+@partial(jax.jit, static_argnums=1, inline=True)
+def _saturated(values: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
     if not jnp.issubdtype(dtype, jnp.integer):
         largest = float(ml_dtypes.finfo(dtype).max)
         wide = values if values.dtype == jnp.float64 else values.astype(jnp.float32)

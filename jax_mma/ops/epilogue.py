@@ -46,16 +46,7 @@ class Epilogue:
 
     def with_terms(self, sums: jax.Array, terms: Sequence[jax.Array]) -> jax.Array:
         """What the activation gets. Integers saturate."""
-        named = dict(zip(self.term_names, terms, strict=True))
-        values = _combined(sums, named, self.dtype)
-        if not named or is_inexact(self.dtype):
-            return values
-        # Integers wrap, but stay right modulo their range, so an estimate in floats shows overflow.
-        lost = _combined(sums, named, np.dtype(np.float32)) - values.astype(jnp.float32)
-        limits = jnp.iinfo(self.dtype)
-        half_range = 2.0 ** (limits.bits - 1)
-        values = jnp.where(lost > half_range, self.dtype.type(limits.max), values)
-        return jnp.where(lost < -half_range, self.dtype.type(limits.min), values)
+        return _with_terms(sums, dict(zip(self.term_names, terms, strict=True)), self.dtype)
 
     def traced(self, sums: Any) -> "Epilogue":
         """With its steps, for sums of that JAX type. Raises NotFusable if no kernel can run it."""
@@ -135,6 +126,20 @@ def evaluate(steps: Steps, inputs: Sequence[jax.Array]) -> jax.Array:
                 value = getattr(lax, step.operation)(*arguments)
         values.append(value)
     return values[-1]
+
+
+# Outside jit each constant would be a transfer to the device, which a transfer guard refuses.
+@partial(jax.jit, static_argnums=2, inline=True)
+def _with_terms(sums: jax.Array, terms: dict[str, jax.Array], dtype: DType) -> jax.Array:
+    values = _combined(sums, terms, dtype)
+    if not terms or is_inexact(dtype):
+        return values
+    # Integers wrap, but stay right modulo their range, so an estimate in floats shows overflow.
+    lost = _combined(sums, terms, np.dtype(np.float32)) - values.astype(jnp.float32)
+    limits = jnp.iinfo(dtype)
+    half_range = 2.0 ** (limits.bits - 1)
+    values = jnp.where(lost > half_range, dtype.type(limits.max), values)
+    return jnp.where(lost < -half_range, dtype.type(limits.min), values)
 
 
 def _combined(sums: jax.Array, terms: dict[str, jax.Array], dtype: DType) -> jax.Array:

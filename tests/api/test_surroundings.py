@@ -63,3 +63,14 @@ def test_the_first_use_proof_works_under_a_strict_setting(tmp_path, monkeypatch,
         result = jax_mma.matmul(x, w, bias=bias, activation=jax.nn.relu, backend="mma")
     assert_exact(result, np.full((4, 32), 449))
     assert list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+@pytest.mark.parametrize("backend_name", ["auto", "xla"])
+def test_an_eager_epilogue_in_plain_jax_moves_no_constant_to_the_device(backend_name, dtype):
+    # The result is too large for the jitted route, and no kernel can run this activation.
+    x, w, c = jnp.ones((2100, 4), dtype), jnp.ones((4, 32), dtype), jnp.ones((2100, 32), dtype)
+    options = {"c": c, "beta": jnp.asarray(125, dtype), "activation": lambda v: jax.lax.rev(v, [1])}
+    with jax.transfer_guard("disallow"):
+        y = jax_mma.matmul(x, w, **options, preferred_element_type="int8", backend=backend_name)
+    assert_exact(y, np.full((2100, 32), 127), "int8")
