@@ -1,1 +1,1 @@
-"""The benchmarks and the one-command GPU run. docs/performance.md has the commands."""
+"""The benchmarks and the one-command GPU run. README.md here has the commands."""

@@ -1,4 +1,4 @@
-"""Times `load` from the page cache for each format, and prints the table of docs/file-format.md.
+"""Times `load` from the page cache for each format, for the figures in docs/file-format.md.
 
 Run it as `python -m benchmarks.files`, on an idle Linux machine. Arguments choose formats by name.
 """
