@@ -13,7 +13,7 @@ from jax_mma.isa.target import Target
 from jax_mma.isa.tile import run_length
 from jax_mma.plan.config import GpuConfig, Members
 from jax_mma.plan.launch import Launch
-from jax_mma.plan.problem import Layout, Problem
+from jax_mma.plan.problem import Layout
 
 _MAIN = """\
 #include "instruction.cuh"
@@ -43,7 +43,7 @@ _LAYOUTS = {
 
 @lru_cache(maxsize=1024)
 def render(config: GpuConfig) -> KernelSource:
-    members = config.common_members() | _output_members(config.kernel_problem) | config.members()
+    members = config.common_members() | _output_members(config) | config.members()
     write_header = wgmma_header if config.instruction.family == "wgmma" else warp_instruction_header
     header = write_header(config.instruction, **config.instruction_options)
     launch = config.launch()
@@ -101,10 +101,13 @@ def _literal(value: int) -> str:
     return str(value).lower()
 
 
-def _output_members(problem: Problem) -> Members:
+def _output_members(config: GpuConfig) -> Members:
+    problem = config.kernel_problem
+    folded = problem.a.scale_terms if config.arithmetic.folds_powers else ()
     terms = (
-        f"Term<{term.type.cpp}, {_literal(term.varies_along_m)}, {_literal(term.varies_along_n)}>"
-        for term in problem.terms
+        f"Term<{term.type.cpp}, {_literal(term.varies_along_m)}, {_literal(term.varies_along_n)}, "
+        f"{_literal(index in folded)}>"
+        for index, term in enumerate(problem.terms)
     )
     steps = problem.epilogue
     return {

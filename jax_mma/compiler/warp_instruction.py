@@ -3,6 +3,7 @@
 `multiply<kSet, kBlock>(c, a, b, index)` takes A and B as the words of their registers. kSet selects
 the sparse index set, and kBlock is the block of A that a multi-block MFMA broadcasts, if any.
 A third parameter overrides AMD's cbsz, which otherwise broadcasts to all blocks or to none.
+Only a header `with_scales` reads the two further arguments, whose low bytes are e8m0 scales.
 """
 
 from jax_mma.compiler.asm import Asm
@@ -30,7 +31,7 @@ struct Instruction {{
 
   template <uint32_t kSet, int32_t kBlock, uint32_t kCbsz = (kBlock < 0 ? 0 : {whole_broadcast})>
   static JAX_MMA_DEVICE void multiply(Accumulator& c, Words<kAWords> a, Words<kBWords> b,
-                                      uint32_t index) {{
+                                      uint32_t index, uint32_t a_scale = 0, uint32_t b_scale = 0) {{
     {multiply}
   }}
 {more}}};
@@ -64,11 +65,11 @@ _REGISTERS = {F64: ("double", "d"), F32: ("float", "f"), S32: ("int32_t", "r")}
 _WORD = ("uint32_t", "r")
 
 
-def warp_instruction_header(instruction: Instruction) -> str:
+def warp_instruction_header(instruction: Instruction, *, with_scales: bool = False) -> str:
     a_words, b_words, c_words = register_words(instruction)
     if instruction.builtin:
         accumulator = _vector(instruction, instruction.c_type, c_words)
-        multiply, more = _builtin_call(instruction, a_words, b_words), ""
+        multiply, more = _builtin_call(instruction, a_words, b_words, with_scales), ""
     else:
         c_registers = c_words // 2 if instruction.c_type == F64 else c_words
         accumulator = f"Array<{_REGISTERS.get(instruction.c_type, _WORD)[0]}, {c_registers}>"
@@ -185,9 +186,8 @@ def _vector(instruction: Instruction, element: NumberType, words: int) -> str:
     return f"arch::Vector<{scalar}, {length}>" if length > 1 else scalar
 
 
-def _builtin_call(instruction: Instruction, a_words: int, b_words: int) -> str:
-    assert instruction.builtin
-    scaled = "_scale_" in instruction.builtin
+def _builtin_call(instruction: Instruction, a_words: int, b_words: int, with_scales: bool) -> str:
+    scaled = bool(instruction.scale_k)
 
     def operand(name: str, element: NumberType, words: int) -> str:
         if scaled:  # it takes eight words, and ignores those that a narrow format leaves
@@ -210,7 +210,8 @@ def _builtin_call(instruction: Instruction, a_words: int, b_words: int) -> str:
         formats = (
             str(SCALED_FORMATS.index(each)) for each in (instruction.a_type, instruction.b_type)
         )
-        arguments += [*formats, "0", "0", "0", "0"]
+        a_scale, b_scale = ("a_scale", "b_scale") if with_scales else ("0", "0")
+        arguments += [*formats, "0", a_scale, "0", b_scale]
     elif instruction.family == "rdna":
         if instruction.a_type.integer:
             arguments.append("false")  # The accumulator wraps, and does not saturate.

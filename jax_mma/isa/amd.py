@@ -132,6 +132,7 @@ def _scaled_mfma(m: int, a: NumberType, b: NumberType) -> Instruction:
         c_type=F32,
         targets=_CDNA4,
         short_sums=eight_bit,
+        scale_k=32,
         cycles=2 * m if eight_bit else m,
         builtin=builtin,
         a_layout=a_layout,

@@ -32,6 +32,7 @@ class Instruction:
     # lanes that are read, and AMD's abid the bits.
     index_sets: int = 1
     short_sums: bool = False  # it adds with only about 13 fraction bits
+    scale_k: int = 0  # If it can apply e8m0 scales to both operands, each covers so much of k.
     cycles: int | None = None  # where the vendor states them
     builtin: str | None = None  # AMD's, after __builtin_amdgcn_
     a_layout: LaneLayout | None = field(default=None, repr=False, compare=False)

@@ -129,6 +129,7 @@ def _for_kernels(spec: Spec, inputs: Inputs) -> tuple[Spec, Inputs]:
 
 def multiply_with(config: Config, call: KernelCall, spec: Spec, inputs: Inputs) -> jax.Array:
     """Calls the kernel, with whatever XLA has to do before and after it."""
+    unscaled = spec, inputs
     spec, inputs = _for_kernels(spec, inputs)
     problem, flat_inputs, restore = flatten(spec, inputs)
     kernel_problem, count = config.kernel_problem, config.partial_outputs
@@ -142,6 +143,8 @@ def multiply_with(config: Config, call: KernelCall, spec: Spec, inputs: Inputs) 
     result = restore(output)
 
     if kernel_problem.epilogue != problem.epilogue:
+        if kernel_problem.scale_terms:
+            spec, inputs = unscaled
         with extra_pass("the epilogue is applied to the kernel's sums"):
             return spec.finish(result, inputs.terms)
     if result.dtype != spec.result_dtype:

@@ -14,7 +14,7 @@ from jax.extend.core import Literal, jaxpr_as_fun
 from jax_mma.compat import called_jaxpr
 from jax_mma.compiler.epilogue import can_render
 from jax_mma.ops.dtypes import DType, is_inexact
-from jax_mma.plan.problem import Step, Steps, ValueType, identity
+from jax_mma.plan.problem import Step, Steps, ValueType, identity, scaling_steps
 
 Activation = Callable[[jax.Array], jax.Array]
 
@@ -79,11 +79,8 @@ def after_scales(count: int, epilogue: Epilogue | None, dtype: DType) -> Epilogu
     """
     old = epilogue.steps if epilogue else identity(dtype.name)
     value_type = old[0].type
-    steps = [Step("input", value_type, number=number) for number in range(1 + count)]
-    scaled = 0
-    for scale in range(1, 1 + count):
-        scaled = _append(steps, Step("mul", value_type, (scaled, scale)))
-    moved = [scaled]
+    steps = list(scaling_steps(count, value_type))
+    moved = [len(steps) - 1]
     for step in old[1:]:
         number = step.number + count if step.operation == "input" else step.number
         arguments = tuple(moved[each] for each in step.arguments)

@@ -29,8 +29,18 @@ from jax_mma.isa.dtypes import (
 from jax_mma.ops.dtypes import has_wide_range, is_inexact
 from jax_mma.ops.spec import Inputs, Labels, Spec, align, extra_pass, values_of
 from jax_mma.plan import problem as planned
+from jax_mma.plan.arithmetic import MAX_INTERVAL_K
 from jax_mma.plan.config import Config
-from jax_mma.plan.problem import GroupScales, Layout, Problem, Term, Unsupported, ceil_div, identity
+from jax_mma.plan.problem import (
+    GroupScales,
+    Layout,
+    Problem,
+    Term,
+    Unsupported,
+    ceil_div,
+    identity,
+    round_up,
+)
 
 
 class _Side(NamedTuple):
@@ -85,9 +95,10 @@ def flatten(spec: Spec, inputs: Inputs) -> tuple[Problem, Inputs, Callable[[jax.
     b_stack, b_planned = _stack("b", b, labels.contracted, size(b.free), k, b_strides)
 
     def with_codes_marked(name: str, operand: planned.Operand, other: Operand) -> planned.Operand:
-        is_scaled = operand.scales is not None or name in spec.scale_terms
+        own_terms = tuple(i for i, owner in enumerate(spec.scale_terms) if owner == name)
+        is_scaled = operand.scales is not None or bool(own_terms)
         holds_codes = is_scaled and operand.type.bits <= 8 and has_wide_range(other.dtype)
-        return replace(operand, holds_codes=holds_codes)
+        return replace(operand, holds_codes=holds_codes, scale_terms=own_terms)
 
     output_type, last_type = BY_NAME.get(spec.result_dtype.name), BY_NAME[steps[-1].type]
     is_storable = output_type in RESULT_TYPES and (output_type == F64) == (last_type == F64)
@@ -328,6 +339,8 @@ def _stack(
         with extra_pass(f"the scales of {name} are copied: converted to float32"):
             scale = scale.astype(jnp.float32)
     group_size = operand.block_shape[k_axis]
+    if group_size >= k:
+        group_size = round_up(k, MAX_INTERVAL_K)  # A lone group then fits every instruction.
     scales = GroupScales(
         BY_NAME[scale.dtype.name], group_size, dense_layout, zero_point is not None, group_rows
     )
@@ -349,16 +362,17 @@ def kernel_buffers(config: Config, inputs: Inputs) -> dict[str, jax.Array]:
     a_name = "b" if problem.swap_ab else "a"
     buffers: dict[str, jax.Array] = {}
     for name in "ab":
-        role = "a" if name == a_name else "b"
+        role, operand = "a" if name == a_name else "b", getattr(inputs, name)
         given, wanted = getattr(problem, role), getattr(config, role)
-        buffers |= _operand_buffers(role, name, values_of(getattr(inputs, name)), given, wanted)
-    if problem.a.scales:
-        buffers |= _scale_buffers(a_name, getattr(inputs, a_name), problem.a, config.a)
+        buffers |= _operand_buffers(role, name, values_of(operand), given, wanted)
+        if given.scales:
+            buffer = "scales" if role == "a" else "b_scales"
+            buffers |= _scale_buffers(buffer, name, operand, given, wanted)
     return buffers | {f"term{i}": inputs.terms[i] for i in range(len(problem.terms))}
 
 
 def _scale_buffers(
-    name: str, operand: Quantized, given: planned.Operand, wanted: planned.Operand
+    buffer: str, name: str, operand: Quantized, given: planned.Operand, wanted: planned.Operand
 ) -> dict[str, jax.Array]:
     """A config may want another type or layout of scales, or one for each row."""
     have, want = given.scales, wanted.scales
@@ -378,7 +392,7 @@ def _scale_buffers(
 
     scale = laid_out(operand.scale)
     with copy(f"converted to {want.type.name}"):
-        buffers = {"scales": scale.astype(want.type.name)}
+        buffers = {buffer: scale.astype(want.type.name)}
     if have.has_zero_points:
         buffers["zero_points"] = laid_out(operand.zero_point)
     return buffers

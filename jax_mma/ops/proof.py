@@ -9,10 +9,12 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import reduce
-from typing import Any
+from math import gcd
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from jax_mma.arrays.base import Operand
@@ -21,11 +23,12 @@ from jax_mma.arrays.convert import convert
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.sparse import prune
 from jax_mma.compiler import cache
-from jax_mma.isa.dtypes import F32, F64, U8, NumberType
+from jax_mma.isa.dtypes import F32, F64, U4, U8, NumberType
 from jax_mma.ops.epilogue import evaluate
 from jax_mma.ops.flatten import kernel_buffers, output_of
 from jax_mma.ops.spec import Inputs
 from jax_mma.plan import problem as planned
+from jax_mma.plan.arithmetic import MAX_INTERVAL_K
 from jax_mma.plan.config import GpuConfig
 from jax_mma.plan.problem import Layout, Precision, Problem, ceil_div, round_up
 from jax_mma.runtime.device import Device
@@ -51,7 +54,9 @@ def passes_proof(config: GpuConfig, device: Device, binary: bytes, *, insists: b
         return True
     small, kind = shrunk(config), device.prover.device_kind
     shape = config.cluster_m, config.cluster_n, config.split_k, small.problem.m, small.problem.n
-    key = ("proof", hashlib.sha256(binary).hexdigest(), shape, kind)
+    # Only the launch says how many rows share a scale.
+    shares_scales = any(each.scales and each.scales.group_rows > 1 for each in (config.a, config.b))
+    key = ("proof", hashlib.sha256(binary).hexdigest(), shape, shares_scales, kind)
     if key not in _failures:
         if cache.read(*key) == _PASSED:
             return True
@@ -83,13 +88,16 @@ def shrunk(config: GpuConfig) -> GpuConfig:
     m, n = (m - raggedness, n - 3) if problem.output_m_major else (m - 3, n - raggedness)
     # Every split needs an iteration.
     missing_iterations = max(0, config.split_k - ceil_div(_K, config.iteration_k))
-    k = round_up(_K + missing_iterations * config.iteration_k, problem.a.group_size or 1)
+    k = _K + missing_iterations * config.iteration_k
+    # Whether K ends inside an interval can shape the main loop, so that stays too.
+    interval_k = gcd(problem.a.group_size or 1, MAX_INTERVAL_K)
+    k = k if problem.k % interval_k else round_up(k, interval_k)
 
     outer_axes = len(problem.batch) - 1
     shared, own = (0,) * (outer_axes + 1), (0,) * outer_axes + (1,)
     small = replace(
         problem,
-        a=replace(problem.a, scales=config.a.scales, mn=m, k=k, batch_strides=own),
+        a=replace(problem.a, mn=m, k=k, batch_strides=own),
         b=replace(problem.b, mn=n, k=k, batch_strides=own),
         batch=(1,) * outer_axes + (_BATCH,),
         terms=tuple(term._replace(batch_strides=shared) for term in problem.terms),
@@ -104,14 +112,14 @@ def _count_wrong(config: GpuConfig, device: Device, binary: bytes) -> tuple[int,
     b = _example(random, problem.b, density=_NONZEROS_IN_B / problem.k)
     if problem.precision not in (Precision.BF16, Precision.F16_SUMS):
         # f32 gets second bf16 parts. No two of them meet, since a kernel may drop that product.
-        for parity, (operand, (values, _)) in enumerate([(problem.a, a), (problem.b, b)]):
+        for parity, (operand, example) in enumerate([(problem.a, a), (problem.b, b)]):
             if operand.type == F32:
-                values[..., parity::2] *= 1 + 2.0**-8
+                example.values[..., parity::2] *= 1 + 2.0**-8
 
     def as_stored(array: Array) -> Array:
         return array.swapaxes(1, 2).copy() if problem.output_m_major else array
 
-    sums = as_stored(_scaled(*a) @ _scaled(*b).swapaxes(1, 2))
+    sums = as_stored(_scaled(problem.a, a) @ _scaled(problem.b, b).swapaxes(1, 2))
     terms = []
     for term in problem.terms:
         shape = (
@@ -123,7 +131,7 @@ def _count_wrong(config: GpuConfig, device: Device, binary: bytes) -> tuple[int,
 
     @jax.jit
     def actual_and_expected(a: Any, b: Any, terms: Any, sums: Any) -> tuple[jax.Array, jax.Array]:
-        a, b = _stored(problem.a, *a), _stored(problem.b, *b)
+        a, b = _stored(problem.a, a), _stored(problem.b, b)
         inputs = Inputs(b, a, terms) if problem.swap_ab else Inputs(a, b, terms)
         buffers = kernel_buffers(config, inputs)
         outputs = device.call(config.launch(), binary, buffers, output_of(config))
@@ -153,24 +161,44 @@ def random_pattern(random: np.random.Generator, shape: tuple[int, ...]) -> Array
     return random.permuted(groups, axis=-1).reshape(shape)
 
 
-def _example(
-    random: np.random.Generator, operand: planned.Operand, density: float
-) -> tuple[Array, Array]:
-    """Values, which every operand type holds, and scales, both as [matrix, m or n, k]."""
+class _Example(NamedTuple):
+    """An operand as [matrix, m or n, k], with any scales and zero points for its groups."""
+
+    values: Any  # less their zero points
+    scale: Any = None
+    zero_point: Any = None
+
+
+def _example(random: np.random.Generator, operand: planned.Operand, density: float) -> _Example:
+    """Every operand type holds its codes."""
     shape = (_BATCH, operand.mn, operand.k)
-    choices = [1, 2] if operand.type == U8 else [-2, -1, 1, 2]
+    is_unsigned = operand.type in (U8, U4)
+    choices = [1, 2] if is_unsigned and not operand.has_zero_points else [-2, -1, 1, 2]
     values = random.choice(np.array(choices, np.float32), shape)
     values *= random.random(shape) < density
     if operand.sparse:
         values *= random_pattern(random, shape)
     if operand.scales is None:
-        return values, np.ones((1, 1, 1), np.float32)
-    groups = operand.k // operand.group_size
-    return values, _powers_of_two(random, operand.scales.type, (*shape[:2], groups))
+        return _Example(values)
+    groups = (_BATCH, *operand.scales.shape(operand))
+    scale = _powers_of_two(random, operand.scales.type, groups)
+    if not operand.has_zero_points:
+        return _Example(values, scale)
+    info = ml_dtypes.iinfo(operand.type.name)
+    zero_point = random.integers(info.min + 2, info.max - 1, groups).astype(np.float32)
+    return _Example(values, scale, zero_point)
 
 
-def _scaled(values: Array, scale: Array) -> Array:
-    return values * np.repeat(scale.astype(np.float32), values.shape[2] // scale.shape[2], axis=2)
+def _for_each_element(operand: planned.Operand, per_group: Any) -> Any:
+    assert operand.scales
+    rows = np.arange(operand.mn) // operand.scales.group_rows
+    return per_group[:, rows][:, :, np.arange(operand.k) // operand.group_size]
+
+
+def _scaled(operand: planned.Operand, example: _Example) -> Array:
+    if operand.scales is None:
+        return example.values
+    return example.values * _for_each_element(operand, example.scale.astype(np.float32))
 
 
 def _powers_of_two(
@@ -179,18 +207,24 @@ def _powers_of_two(
     return random.choice([1, 2] if element.integer else [0.25, 0.5, 1], shape).astype(element.name)
 
 
-def _stored(operand: planned.Operand, values: jax.Array, scale: jax.Array) -> Operand:
+def _stored(operand: planned.Operand, example: _Example) -> Operand:
     def laid_out(array: jax.Array, layout: Layout) -> jax.Array:
         return array.mT if layout is Layout.MN_MAJOR else array
 
+    codes, dtype = example.values, np.dtype(operand.type.name)
+    if operand.has_zero_points:
+        codes += _for_each_element(operand, example.zero_point)
     stored: Operand
-    dtype = np.dtype(operand.type.name)
     if operand.layout is Layout.SPARSE:
-        stored = prune(values, axis=-1).astype(dtype)
+        stored = prune(codes, axis=-1, scores=jnp.abs(example.values)).astype(dtype)
     elif operand.layout is Layout.PACKED:
-        stored = pack(values, dtype, axis=-1)
+        stored = pack(codes, dtype, axis=-1)
     else:
-        stored = laid_out(values, operand.layout).astype(dtype)
+        stored = laid_out(codes, operand.layout).astype(dtype)
     if operand.scales is None:
         return stored
-    return Quantized(stored, 1.0).replace(scale=laid_out(scale, operand.scales.layout))
+    layout = operand.scales.layout
+    quantized = Quantized(stored, 1.0).replace(scale=laid_out(example.scale, layout))
+    if not operand.has_zero_points:
+        return quantized
+    return quantized.replace(zero_point=laid_out(example.zero_point, layout).astype(dtype))

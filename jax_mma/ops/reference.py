@@ -12,14 +12,11 @@ from jax_mma.arrays.base import Operand, bits_of
 from jax_mma.arrays.quantized import Quantized, widened
 from jax_mma.isa.target import Target
 from jax_mma.ops.dtypes import DType, has_wide_range, is_inexact, is_narrow
-from jax_mma.ops.scales import Labelled, split_outer_scales, unscaled_sum_dtype
+from jax_mma.ops.scales import Labelled, split_outer_scales, unscaled_sum_dtype, with_powers_folded
 from jax_mma.ops.spec import Inputs, Labels, Spec, align, beside, extra_pass
 from jax_mma.plan.problem import Precision
 
 _SHORT_SUMS = (Precision.DEFAULT, Precision.FAST_FP8)
-_F32_EXPONENT = 0x7F800000
-# This leaves room for any sum, and two such powers keep the smallest code a normal bf16.
-_MIN_POWER = 2.0**-50
 
 
 def contract(
@@ -61,22 +58,11 @@ def contract(
 def _expanded(
     operand: Operand, own: str, scales: list[Labelled], dtype: DType, faces_wide_range: bool
 ) -> tuple[jax.Array, list[Labelled]]:
-    """The operand as an array of `dtype`, and the scales that are left for its sums.
-
-    Codes can be far larger than the numbers for which they stand, and would make the sums of huge
-    values overflow. So they take over a small scale's power of two, which changes no other bit.
-    """
+    """The operand as an array of `dtype`, and the scales that are left for its sums."""
     dense = widened(operand, dtype)
     if not faces_wide_range or dtype == jnp.float64:
         return dense, scales
-    remaining = []
-    for scale, labels in scales:
-        scale = scale.astype(jnp.float32)
-        exponent = lax.bitcast_convert_type(lax.stop_gradient(scale), jnp.int32) & _F32_EXPONENT
-        power = jnp.clip(lax.bitcast_convert_type(exponent, jnp.float32), _MIN_POWER, 1)
-        dense *= beside(dense, own, power, labels).astype(dtype)
-        remaining.append((scale / power, labels))
-    return dense, remaining
+    return with_powers_folded(dense, own, scales)
 
 
 def contract_on_cpu(spec: Spec, inputs: Inputs) -> jax.Array:

@@ -5,18 +5,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import PartitionSpec
 
-from jax_mma.arrays.base import Operand
+from jax_mma.arrays.base import Operand, todense
 from jax_mma.arrays.blocked import BlockedMatrix
 from jax_mma.arrays.quantized import Quantized
+from jax_mma.arrays.sparse import SparseMatrix
 from jax_mma.ops import dtypes
 from jax_mma.ops.dtypes import DType
 from jax_mma.ops.epilogue import after_scales
-from jax_mma.ops.spec import Inputs, Spec, align, extra_pass, values_of, without_unit_axes
+from jax_mma.ops.spec import Inputs, Spec, align, beside, extra_pass, values_of, without_unit_axes
 
 # An array, with a label for each of its axes.
 Labelled = tuple[jax.Array, str]
+
+_F32_EXPONENT = 0x7F800000
+# This leaves room for any sum, and two such powers keep the smallest code a normal bf16.
+_MIN_POWER = 2.0**-50
 
 
 def at_full_rank(operand: Quantized) -> Quantized:
@@ -104,12 +110,46 @@ def split_outer_scales(operand: Operand, own: str, result: str) -> tuple[Operand
     return inner, [without_unit_axes(scale, own, result) for scale in outer]
 
 
+def with_powers_folded(
+    codes: jax.Array, own: str, scales: list[Labelled]
+) -> tuple[jax.Array, list[Labelled]]:
+    """The codes, in a type with f32's range, and the scales that are left for their sums.
+
+    Codes can be far larger than the numbers for which they stand, and would make the sums of huge
+    values overflow. So they take over a small scale's power of two, which changes no other bit.
+    """
+    remaining = []
+    for scale, labels in scales:
+        scale = scale.astype(jnp.float32)
+        exponent = lax.bitcast_convert_type(lax.stop_gradient(scale), jnp.int32) & _F32_EXPONENT
+        power = jnp.clip(lax.bitcast_convert_type(exponent, jnp.float32), _MIN_POWER, 1)
+        codes *= beside(codes, own, power, labels).astype(codes.dtype)
+        remaining.append((scale / power, labels))
+    return codes, remaining
+
+
+def _as_partner(
+    name: str, operand: Operand, own: str, scales: list[Labelled], other: Operand
+) -> tuple[Operand, list[Labelled]]:
+    """A kernel adjusts the codes of only one operand, and XLA widens those of its partner."""
+    other_comes_first = isinstance(other, SparseMatrix | Quantized)
+    are_codes = bool(scales) and dtypes.is_narrow(operand.dtype)
+    if not (are_codes and other_comes_first and dtypes.has_wide_range(other.dtype)):
+        return operand, scales
+    if isinstance(operand, SparseMatrix | Quantized):
+        return operand, scales
+    with extra_pass(f"{name} is copied: converted to bfloat16"):
+        return with_powers_folded(todense(operand).astype(jnp.bfloat16), own, scales)
+
+
 def outer_scales_as_terms(spec: Spec, inputs: Inputs) -> tuple[Spec, Inputs]:
     """The same product, with an epilogue that begins by applying those scales."""
     labels = spec.labels
     with extra_pass("scales are repeated for each row"):
         a, a_scales = split_outer_scales(inputs.a, labels.a, labels.result)
         b, b_scales = split_outer_scales(inputs.b, labels.b, labels.result)
+    a, a_scales = _as_partner("a", a, labels.a, a_scales, b)
+    b, b_scales = _as_partner("b", b, labels.b, b_scales, a)
     if not (scales := a_scales + b_scales):
         return spec, inputs
     arrays, scale_labels = zip(*scales, strict=True)

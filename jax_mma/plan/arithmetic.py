@@ -6,7 +6,20 @@ Every conversion chosen here is exact, except that f32 is cut to the precision t
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jax_mma.isa.dtypes import BF16, E5M2, E5M2_FNUZ, F16, F32, F64, S4, S8, TF32, U4, NumberType
+from jax_mma.isa.dtypes import (
+    BF16,
+    E5M2,
+    E5M2_FNUZ,
+    E8M0,
+    F16,
+    F32,
+    F64,
+    S4,
+    S8,
+    TF32,
+    U4,
+    NumberType,
+)
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
 from jax_mma.plan.problem import Precision, Problem, Unsupported, ceil_div
@@ -22,6 +35,9 @@ _SIGNIFICANT_BITS = {
 # products of 8-bit integers exactly. So accumulators are promoted at least this often.
 MAX_INTERVAL_K = 128
 
+# Codes are converted in pairs, which in a 2:4 operand stand for so many elements of one group.
+_QUAD = 4
+
 
 class Arithmetic(NamedTuple):
     """The types that the instruction gets. An f32 operand may be a sum of several bf16 parts."""
@@ -33,6 +49,10 @@ class Arithmetic(NamedTuple):
     max_order: int = 0  # Parts i and j are multiplied if i + j is at most this.
     # Whether each interval's accumulators leave the matrix unit, for ordinary arithmetic to add up.
     promotes: bool = False
+    # Whether A's codes take over their scales' powers of two as they are converted, so that their
+    # sums cannot overflow before the scaled sums would.
+    folds_powers: bool = False
+    mma_scales: bool = False  # whether the instruction applies both operands' group scales itself
 
     @property
     def products(self) -> int:
@@ -46,8 +66,10 @@ def choose_arithmetic(
 ) -> tuple[Arithmetic, list[Instruction]]:
     """The best arithmetic that any of `instructions` can do, and those that can do it."""
     a = problem.a
-    if a.has_zero_points or a.k % (a.group_size or 1) or U4 in (a.type, problem.b.type):
-        raise Unsupported("no GPU kernel takes uint4, zero points or a short last group")
+    if (a.has_zero_points or a.holds_codes) and a.group_size % _QUAD:
+        raise Unsupported(f"the group size must be a multiple of {_QUAD}")
+    if a.has_zero_points and a.type.bits > 8:
+        raise Unsupported(f"no kernel subtracts zero points from {a.type}")
     accepts_short_sums = problem.precision in (Precision.DEFAULT, Precision.FAST_FP8)
     too_deep: list[Instruction] = []
     for arithmetic in _fastest_first(problem, target, instructions):
@@ -57,9 +79,14 @@ def choose_arithmetic(
             if (each.a_type, each.b_type) == (arithmetic.a_type, arithmetic.b_type)
             and (accepts_short_sums or not each.short_sums)
         ]
-        # A scale applies to whole instructions.
-        if fitting := [each for each in typed if problem.a.group_size % each.k == 0]:
-            return arithmetic._replace(promotes=_promotes(problem, arithmetic, fitting[0])), fitting
+        if fitting := [each for each in typed if _takes_scales(each, problem)]:
+            return arithmetic._replace(mma_scales=True), fitting
+        # Any other scale applies to whole instructions.
+        if fitting := [each for each in typed if a.group_size % each.k == 0]:
+            return arithmetic._replace(
+                promotes=_promotes(problem, arithmetic, fitting[0]),
+                folds_powers=a.holds_codes and arithmetic.a_type != F16,
+            ), fitting
         too_deep = typed or too_deep
     if too_deep:
         multiple = min(each.k for each in too_deep)
@@ -68,6 +95,13 @@ def choose_arithmetic(
     raise Unsupported(
         f"no instruction here multiplies {problem.a.type.name} by {problem.b.type.name} with "
         f"{problem.precision.value}; they take {native}, and the narrower types that those hold"
+    )
+
+
+def _takes_scales(instruction: Instruction, problem: Problem) -> bool:
+    return bool(instruction.scale_k) and all(
+        scales and scales.type == E8M0 and scales.group_size % instruction.scale_k == 0
+        for scales in (problem.a.scales, problem.b.scales)
     )
 
 
@@ -90,7 +124,9 @@ def _fastest_first(
         yield Arithmetic(a, b)
         return
     if not wide_types:
-        yield Arithmetic(S8 if a == S4 else a, S8 if b == S4 else b)
+        # An 8-bit code less its zero point needs nine bits.
+        if not (problem.a.has_zero_points and a.bits == 8):
+            yield Arithmetic(S8 if a in (S4, U4) else a, S8 if b in (S4, U4) else b)
         # Widening to f16 takes the fewest instructions. But there the smallest e5m2 values are
         # subnormal, and gfx90a would flush them.
         if not {a, b} & {E5M2, E5M2_FNUZ}:

@@ -2,21 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from math import prod
 from typing import Any, ClassVar, Self
 
-from jax_mma.isa.dtypes import E4M3, F32, NumberType
+from jax_mma.isa.dtypes import F32, NumberType
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
 from jax_mma.plan.arithmetic import Arithmetic
 from jax_mma.plan.launch import Launch, Parameter, Pointer
-from jax_mma.plan.problem import Layout, Operand, Problem, ceil_div
+from jax_mma.plan.problem import GroupScales, Layout, Operand, Problem, Unsupported, ceil_div
 
 # The members of a kernel's C++ struct Config. compiler/render.py says how each value is declared.
 Members = dict[str, Any]
 
 # Coordinates are signed 32-bit numbers, and to TMA a row of f32 blocks counts as four words.
 MAX_SIZE = 2**28
+MAX_SCALES = 2**32 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +111,7 @@ class GpuConfig(Config):
 
     @abstractmethod
     def launch(self) -> Launch:
-        """It names the buffers a, metadata, scales, b, term0, term1 and so on, and output."""
+        """It names the buffers of `kernel_buffers`, and output."""
 
     @property
     def instruction_options(self) -> dict[str, bool]:
@@ -157,16 +159,22 @@ class GpuConfig(Config):
         return self.problem.m if self.a.pads_only_metadata else self.a.mn
 
     def common_members(self) -> Members:
-        scales = self.a.scales
         return {
             "kTileM": self.tile_m,
             "kTileN": self.tile_n,
             "kTileK": self.tile_k,
             "kPromotes": self.arithmetic.promotes,
             "kMaxOrder": self.arithmetic.max_order,
-            "kGroupSize": self.a.group_size,
-            "ScaleElement": (scales.type if scales else F32).cpp,
+            "AScales": _scale_members(self.a, folds_powers=self.arithmetic.folds_powers),
+            "BScales": _scale_members(self.b),
             "Accumulator": self.accumulator_type.cpp,
+        }
+
+    def scale_parameters(self) -> dict[str, Parameter]:
+        """The last members of every kernel's Parameters."""
+        return {
+            "a_scales": _scale_array(self.problem.a, "scales"),
+            "b_scales": _scale_array(self.problem.b, "b_scales"),
         }
 
     def common_parameters(self, raster_width: int) -> dict[str, Parameter]:
@@ -187,7 +195,6 @@ class GpuConfig(Config):
         }
         along_m, along_n = self.cluster_grid
         return {
-            "scales": _scale_array(with_row_scales(problem.a)),
             "terms": terms or [unused_term],  # C++ has no empty arrays.
             "a_batch": batch_map(problem.a.batch_strides),
             "b_batch": batch_map(problem.b.batch_strides),
@@ -206,28 +213,41 @@ class GpuConfig(Config):
         }
 
 
+def check_sizes(problem: Problem) -> None:
+    """Raises Unsupported if the GPU kernels' 32-bit indices cannot reach everything."""
+    if max(problem.m, problem.n, problem.k, problem.batch_size) > MAX_SIZE:
+        raise Unsupported(f"the kernel takes no size above {MAX_SIZE}")
+    for operand in (problem.a, problem.b):
+        if operand.scales and prod(operand.scales.shape(operand)) > MAX_SCALES:
+            raise Unsupported(f"the kernel takes no more than {MAX_SCALES} scales for one matrix")
+
+
 def overlapped(*limits: float, exposed: float) -> float:
     """The time of kinds of work that run together. A share of the lesser ones stays `exposed`."""
     longest, *others = sorted(limits, reverse=True)
     return longest + exposed * sum(others)
 
 
-def with_row_scales(a: Operand) -> Operand:
-    """The kernels read a scale for each row, and none in e4m3."""
-    if a.scales is None:
-        return a
-    element = F32 if a.scales.type == E4M3 else a.scales.type
-    return replace(a, scales=a.scales._replace(type=element, group_rows=1))
-
-
-def _scale_array(a: Operand) -> Parameter:
-    if a.scales is None:
-        return {"data": Pointer(None), "groups": 0, "group_stride": 0, "m_stride": 0}
-    groups = ceil_div(a.k, a.group_size)
-    k_major = a.scales.layout is Layout.K_MAJOR
+def _scale_members(operand: Operand, *, folds_powers: bool = False) -> Members:
     return {
-        "data": Pointer("scales"),
-        "groups": groups,
-        "group_stride": 1 if k_major else a.mn,
-        "m_stride": groups if k_major else 1,
+        "Element": (operand.scales.type if operand.scales else F32).cpp,
+        "kGroupSize": operand.group_size,
+        "kZeroPointBits": operand.type.bits if operand.has_zero_points else 0,
+        "kFoldsPowers": folds_powers,
+    }
+
+
+def _scale_array(operand: Operand, buffer: str) -> Parameter:
+    scales = operand.scales or GroupScales(F32, operand.k, Layout.K_MAJOR)
+    rows, groups = scales.shape(operand)
+    k_major = scales.layout is Layout.K_MAJOR
+    return {
+        "data": Pointer(buffer if operand.scales else None),
+        "zero_points": Pointer("zero_points" if scales.has_zero_points else None),
+        "size": rows * groups,
+        "group_rows": scales.group_rows,
+        "row_stride": groups if k_major else 1,
+        "group_stride": 1 if k_major else rows,
+        "rows": operand.mn,
+        "k": operand.k,
     }

@@ -62,6 +62,8 @@ class CpuConfig(Config):
                 "the CPU kernel needs an operand that is 2:4 along the contracted axis, and leaves "
                 "dense products to XLA"
             )
+        if problem.b.scales:
+            raise Unsupported("the CPU kernel takes group scales only on the sparse operand")
         if target.vectors is None:
             reason = "the CPU extension is missing or out of date, so install jax_mma again"
             warnings.warn(f"Sparse products are slow: {reason}.", RuntimeWarning, stacklevel=1)

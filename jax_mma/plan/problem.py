@@ -74,6 +74,14 @@ def identity(type_name: str) -> Steps:
     return (Step("input", cast(ValueType, type_name)),)
 
 
+def scaling_steps(count: int, value_type: ValueType) -> Steps:
+    """They multiply the sum by each of the first `count` terms in turn."""
+    steps = [Step("input", value_type, number=number) for number in range(1 + count)]
+    for scale in range(1, 1 + count):
+        steps.append(Step("mul", value_type, (0 if scale == 1 else len(steps) - 1, scale)))
+    return tuple(steps)
+
+
 class Term(NamedTuple):
     """A contiguous array that the epilogue reads, broadcast against the output."""
 
@@ -96,6 +104,10 @@ class GroupScales(NamedTuple):
     has_zero_points: bool = False
     group_rows: int = 1
 
+    def shape(self, operand: "Operand") -> tuple[int, int]:
+        """How many scales one of the operand's matrices has, along its rows and along K."""
+        return ceil_div(operand.mn, self.group_rows), ceil_div(operand.k, self.group_size)
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -111,6 +123,7 @@ class Operand:
     # Whether the values are narrow codes with scales, and the other operand is bf16 or f32. The
     # sums of such codes can overflow where the scaled sums do not.
     holds_codes: bool = False
+    scale_terms: tuple[int, ...] = ()  # those of the problem's terms that are this one's scales
 
     @property
     def sparse(self) -> bool:
@@ -205,7 +218,16 @@ class Problem:
 
     def without_epilogue(self) -> "Problem":
         steps = identity(self.sum_type.name)
-        return replace(self, terms=(), scale_terms=0, epilogue=steps, output_type=self.sum_type)
+        a, b = (replace(each, scale_terms=()) for each in (self.a, self.b))
+        return replace(
+            self, a=a, b=b, terms=(), scale_terms=0, epilogue=steps, output_type=self.sum_type
+        )
+
+    def with_only_scales(self) -> "Problem":
+        """Without the steps of the epilogue that come after the scales."""
+        steps = scaling_steps(self.scale_terms, cast(ValueType, self.sum_type.name))
+        terms = self.terms[: self.scale_terms]
+        return replace(self, terms=terms, epilogue=steps, output_type=self.sum_type)
 
 
 def block_values(bits: int) -> int:

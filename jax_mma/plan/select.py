@@ -146,12 +146,19 @@ def _orientations(problem: Problem) -> list[Problem]:
     both = [usual, usual.swapped()]
     if usual.m <= _NARROW and usual.m < usual.n:
         both.reverse()
-    possible = [each for each in both if not each.b.sparse and not each.b.scales]
+    possible = [each for each in both if _can_be_b(each.b, each.a)]
     if not possible:
         raise Unsupported(
-            "a kernel takes group scales only on the sparse operand, or on one of two dense ones"
+            "a kernel takes zero points and group scales on the sparse operand, or on one of two "
+            "dense ones; the other may only have scales in the same groups"
         )
     return possible
+
+
+def _can_be_b(b: Operand, a: Operand) -> bool:
+    """Only A's codes are adjusted by a kernel, and B's scales are applied together with A's."""
+    needs_conversion = b.sparse or b.has_zero_points or b.holds_codes
+    return not needs_conversion and b.group_size in (0, a.group_size)
 
 
 def _copied_rows(config: Config) -> int:

@@ -12,7 +12,7 @@ from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.nvidia import WGMMA
 from jax_mma.isa.target import Target
 from jax_mma.plan.arithmetic import MAX_INTERVAL_K, Arithmetic, choose_arithmetic
-from jax_mma.plan.config import MAX_SIZE, GpuConfig, Members, overlapped, with_row_scales
+from jax_mma.plan.config import MAX_SIZE, GpuConfig, Members, check_sizes, overlapped
 from jax_mma.plan.launch import Launch, Parameter, Pointer, TensorMap
 from jax_mma.plan.problem import (
     METADATA_WORD_K,
@@ -41,6 +41,7 @@ TILES = (
 )
 
 _WGMMA_M = 64
+_WARP_THREADS = 32
 _WARPGROUP_THREADS = 128
 _SM_REGISTERS = 65536
 _SM_SMEM_BYTES = 228 * 1024
@@ -95,8 +96,7 @@ class Sm90Config(GpuConfig):
         instructions = [each for each in instructions if each.family == "wgmma"]
         if not instructions:
             return
-        if max(problem.m, problem.n, problem.k, problem.batch_size) > MAX_SIZE:
-            raise Unsupported(f"the kernel takes no size above {MAX_SIZE}")
+        check_sizes(problem)
         matching = [each for each in instructions if each.sparse == problem.a.sparse]
         if not matching:
             raise Unsupported("a sparse operand needs the sparse form of wgmma")
@@ -141,8 +141,9 @@ class Sm90Config(GpuConfig):
                 interval_k=tile_k,
                 ctas_per_sm=ctas_per_sm,
             )
-            if tile_k >= min_tile_k and config.stages >= min_stages:
-                yield from config._with_intervals_that_fit()
+            if tile_k >= min_tile_k:
+                fitting = config._with_intervals_that_fit()
+                yield from (each for each in fitting if each.stages >= min_stages)
 
     def _with_intervals_that_fit(self) -> Iterator[Self]:
         interval_k = self.tile_k
@@ -181,7 +182,7 @@ class Sm90Config(GpuConfig):
 
     @cached_property
     def a(self) -> Operand:
-        return with_row_scales(self.problem.a).aligned()
+        return self.problem.a.aligned()
 
     @cached_property
     def b(self) -> Operand:
@@ -245,8 +246,11 @@ class Sm90Config(GpuConfig):
 
         for_each_row = sum(not term.varies_along_n for term in self.problem.terms)
         if a.scales:
-            # A row has a pointer, and the scales of this stage and of the next.
-            for_each_row += 2 + 2 * self.tile_k // self.interval_k
+            # A row has a pointer, and what it loads for this stage and for the next.
+            loads = 2 if a.has_zero_points else 1
+            for_each_row += 2 + 2 * loads * self.tile_k // self.interval_k
+        if self.arithmetic.folds_powers or a.has_zero_points:
+            for_each_row += 2 if a.scales else 1  # for the constants of its conversion
         return accumulators + fragments + 2 * subtiles * for_each_row
 
     # Shared memory holds the stages, their barriers, and each consumer's output buffers.
@@ -261,7 +265,10 @@ class Sm90Config(GpuConfig):
 
     @cached_property
     def _stage_bytes(self) -> int:
-        return sum(round_up(each, _TILE_ALIGNMENT) for each in self._tile_bytes)
+        a_bytes, metadata_bytes, b_bytes = self._tile_bytes
+        b_scales = self.tile_k // self.interval_k * round_up(self.tile_n, _WARP_THREADS)
+        last_bytes = metadata_bytes + (4 * b_scales if self.problem.b.scales else 0)
+        return sum(round_up(each, _TILE_ALIGNMENT) for each in (a_bytes, b_bytes, last_bytes))
 
     @property
     def _chunk_n(self) -> int:
@@ -326,7 +333,8 @@ class Sm90Config(GpuConfig):
         if self.a_in_registers:
             alu += a_fragments * arithmetic.a_parts * _CONVERSION_CYCLES
         if arithmetic.promotes:
-            alu += self.tile_k // self.interval_k * self.tile_m * self.tile_n / 128
+            operations = 2 if self.problem.b.scales else 1
+            alu += operations * self.tile_k // self.interval_k * self.tile_m * self.tile_n / 128
         return max(tensor, smem, alu, self._stage_bytes / _INTAKE_RATE)
 
     @property
@@ -449,6 +457,7 @@ class Sm90Config(GpuConfig):
             "output": {"data": Pointer("output"), "aligned": int(aligned)},
             **self.common_parameters(raster_width),
             "a_is_read_once": int(self.cluster_grid[1] == 1 and not a_is_broadcast),
+            **self.scale_parameters(),
         }
         return Launch(self._ctas, self.threads, self.cluster_ctas, self.smem_bytes, parameters)
 

@@ -12,7 +12,7 @@ from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
 from jax_mma.isa.tile import can_repeat, warp_tile
 from jax_mma.plan.arithmetic import MAX_INTERVAL_K, Arithmetic, choose_arithmetic
-from jax_mma.plan.config import MAX_SIZE, GpuConfig, Members, overlapped, with_row_scales
+from jax_mma.plan.config import GpuConfig, Members, check_sizes, overlapped
 from jax_mma.plan.launch import Launch, Parameter, Pointer
 from jax_mma.plan.problem import (
     METADATA_WORD_K,
@@ -113,13 +113,9 @@ class WarpMmaConfig(GpuConfig):
             instruction=instruction,
             **dict.fromkeys(("tile_m", "tile_n", "tile_k", "warps_m", "warps_n", "stages"), 0),
         )
-        sizes = (problem.m, problem.n, problem.k, problem.batch_size)
-        line_bytes = max(_line_bytes(untiled.a), _line_bytes(untiled.b))
-        if max(sizes) > MAX_SIZE or line_bytes >= _MAX_LINE_BYTES:
-            raise Unsupported(
-                f"the kernel takes no contiguous axis of {_MAX_LINE_BYTES} bytes, and no size "
-                f"above {MAX_SIZE}"
-            )
+        check_sizes(problem)
+        if max(_line_bytes(untiled.a), _line_bytes(untiled.b)) >= _MAX_LINE_BYTES:
+            raise Unsupported(f"the kernel takes no contiguous axis of {_MAX_LINE_BYTES} bytes")
         for tile in TILES:
             configs = untiled._of_tile(*tile)
             for split_k in (1, *_SPLITS):
@@ -158,11 +154,15 @@ class WarpMmaConfig(GpuConfig):
                     continue
                 shape = {"tile_m": tile_m, "tile_n": tile_n, "tile_k": tile_k}
                 config = replace(self, **shape, warps_m=warps_m, warps_n=warps_n, stages=stages)  # type: ignore[arg-type]
-                # One thread stages each row's scale.
-                has_threads = not self.a.scales or tile_m <= config.threads
-                if has_threads and config.smem_bytes <= budget and config._may_fit_registers:
+                fits = config.smem_bytes <= budget and config._may_fit_registers
+                if fits and config._has_a_thread_for_each_scale:
                     found[warps_m, warps_n, tile_k] = config
         return list(found.values())[:_CONFIGS_PER_TILE]
+
+    @property
+    def _has_a_thread_for_each_scale(self) -> bool:
+        rows = self.tile_m if self.a.scales or self._adjusts_codes else 0
+        return max(rows, self.tile_n if self.b.scales else 0) <= self.threads
 
     def _can_split(self, split_k: int, pinned: bool) -> bool:
         worthwhile = split_k == 1 or pinned or self.cluster_tiles < 2 * self.target.cores
@@ -177,9 +177,7 @@ class WarpMmaConfig(GpuConfig):
 
     @cached_property
     def staged_a(self) -> _Staging:
-        return _staging(
-            with_row_scales(self.problem.a), self.arithmetic.a_type, self.arithmetic.a_parts
-        )
+        return _staging(self.problem.a, self.arithmetic.a_type, self.arithmetic.a_parts)
 
     @cached_property
     def staged_b(self) -> _Staging:
@@ -203,6 +201,10 @@ class WarpMmaConfig(GpuConfig):
         """Whether a sparse A gets its zeros back on its way to smem."""
         return self.a.sparse and not self.instruction.sparse
 
+    @property
+    def _adjusts_codes(self) -> bool:
+        return self.arithmetic.folds_powers or self.a.has_zero_points
+
     @cached_property
     def _copies_asynchronously(self) -> bool:
         has_mn_major = Layout.MN_MAJOR in (self.a.layout, self.b.layout)
@@ -219,7 +221,12 @@ class WarpMmaConfig(GpuConfig):
 
     @property
     def kernel_problem(self) -> Problem:
-        return self.problem.without_epilogue() if self.split_k > 1 else self.problem
+        if self.split_k == 1:
+            return self.problem
+        # Without their scales, the partial sums of codes could overflow.
+        if self.arithmetic.folds_powers:
+            return self.problem.with_only_scales()
+        return self.problem.without_epilogue()
 
     # The main loop
 
@@ -243,10 +250,13 @@ class WarpMmaConfig(GpuConfig):
 
     @property
     def interval_k(self) -> int:
+        if self.arithmetic.mma_scales:
+            return self.instruction.scale_k
         if not self.arithmetic.promotes:
             return self.tile_k
-        # Groups divide K, so an interval may span several stages and still never be ragged.
-        return gcd(MAX_INTERVAL_K, self.a.group_size or self._min_iteration_k)
+        interval_k = gcd(MAX_INTERVAL_K, self.a.group_size or self._min_iteration_k)
+        # Only two stages can be ragged, so a longer interval must divide K.
+        return gcd(interval_k, 2 * self.tile_k) if self.problem.k % interval_k else interval_k
 
     @property
     def iteration_k(self) -> int:
@@ -266,6 +276,8 @@ class WarpMmaConfig(GpuConfig):
         mn_major = any(map(self._is_mn_major_in_smem, self._stagings))
         if self._is_opaque or uses_ldmatrix or mn_major or not can_repeat(instruction):
             return 1
+        if self.arithmetic.mma_scales:
+            return 1  # Scales belong to places along K, so those cannot be permuted.
         repeats = ceil_div(128, warp_tile(instruction).a.values * bits)
         if instruction.sparse:
             repeats = min(repeats, instruction.index_sets)
@@ -317,9 +329,12 @@ class WarpMmaConfig(GpuConfig):
         total += self._smem_tile_bytes(self.staged_b, self.tile_n, self.tile_k)
         if self.instruction.sparse:
             total += self.tile_k // METADATA_WORD_K * (2 * self.tile_m + 32)
-        if self.a.scales:
-            total += ceil_div(self.tile_k, self.interval_k) * self.threads * 4
-        return total
+        scale_arrays = bool(self.a.scales) + bool(self.b.scales) + self._adjusts_codes
+        return total + scale_arrays * self._scale_intervals(self.tile_k) * self.threads * 4
+
+    def _scale_intervals(self, k: int) -> int:
+        """How many scales a row has in smem for a stretch of K."""
+        return ceil_div(k, self.interval_k) if self.a.scales else 1
 
     @property
     def smem_bytes(self) -> int:
@@ -362,6 +377,11 @@ class WarpMmaConfig(GpuConfig):
         if not self._copies_asynchronously:
             others += self._staging_registers(self.staged_a, self.tile_m)
             others += self._staging_registers(self.staged_b, self.tile_n)
+        if self._adjusts_codes:
+            rows, k = self._thread_tile(self.staged_a, self.tile_m)
+            others += (
+                self._thread_tiles(self.staged_a, self.tile_m) * rows * self._scale_intervals(k)
+            )
 
         two_files = self.target.name == "gfx908"  # one for accumulators, and one for the rest
         if instruction.family != "mfma" or self.warps > 4:
@@ -424,7 +444,8 @@ class WarpMmaConfig(GpuConfig):
         values //= 2 if self.a.sparse else 1
         vector = values * ((3.0 * a.parts if a.converts else 0) + (4 if self._expands else 0))
         if self.arithmetic.promotes:
-            vector += 1.5 * self._thread_outputs * self.tile_k / self.interval_k
+            operations = 2.5 if self.b.scales else 1.5
+            vector += operations * self._thread_outputs * self.tile_k / self.interval_k
         return overlapped(matrix, smem, vector * self.threads / _VECTOR_LANES, exposed=1 / 4)
 
     # Source
@@ -437,8 +458,13 @@ class WarpMmaConfig(GpuConfig):
     def includes(self) -> list[str]:
         return ["warp_mma/kernel.cuh", f"warp_mma/{self._pipeline}_pipeline.cuh"]
 
+    @property
+    def instruction_options(self) -> dict[str, bool]:
+        return {"with_scales": self.arithmetic.mma_scales}
+
     def members(self) -> Members:
         return {
+            "kMmaScales": self.arithmetic.mma_scales,
             "kIntervalK": self.interval_k,
             "kIterationK": self.iteration_k,
             "kStages": self.stages,
@@ -505,6 +531,7 @@ class WarpMmaConfig(GpuConfig):
             "output": Pointer("output"),
             **self.common_parameters(_RASTER_WIDTH),
             "batch_size": self.problem.batch_size,
+            **self.scale_parameters(),
         }
         ctas = self.cluster_tiles * self.split_k
         return Launch(ctas, self.threads, 1, self.smem_bytes, parameters)

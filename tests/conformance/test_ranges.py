@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import jax_mma
+from jax_mma.settings import pinned
 from tests.support.backends import running_on
-from tests.support.oracle import assert_exact, f64
+from tests.support.operands import dense
+from tests.support.oracle import assert_exact, dtype_named, f64
 
 INNER = (((1,), (0,)), ((), ()))
 DEEP = 150_528  # an image of 224 x 224 x 3
@@ -82,3 +84,71 @@ def test_xla_scales_codes_before_their_sums_overflow(backend_name, token_type, t
 
     for result in (product(x), jax.vjp(product, x)[0]):
         np.testing.assert_allclose(result, f64(x) @ f64(w.todense()), 1e-4)
+
+
+HUGE, TINY = 1e33, 1e-33
+# In each, the first is a token and the second a weight. Their products are ordinary.
+EXTREMES = [(HUGE, 0.01), (3e38, 1e-9), (TINY, 0.01), (TINY, 1e20), (TINY, 1e36)]
+NVFP4 = {"group_size": 16, "scale_dtype": "float8_e4m3fn"}
+# The tokens' type, the weight's, and the arguments of `quantize`.
+CODES = {
+    "channels": ("bfloat16", "int8", {}),
+    "2:4 groups": ("float32", "int4", {"group_size": 128}),
+    # The rest run only in a sweep.
+    "f32 channels": ("float32", "int8", {}),
+    "2:4 tensor": ("bfloat16", "float8_e4m3fn", {"axis": None}),
+    "nvfp4": ("bfloat16", "float4_e2m1fn", NVFP4),
+    "two outer scales": ("bfloat16", "int8", {"scale_dtype": "float8_e4m3fn"}),
+    "e5m2 groups": ("bfloat16", "float8_e5m2", {"group_size": 64}),
+    "fnuz": ("float32", "float8_e4m3fnuz", {}),
+    "mxfp6": ("bfloat16", "float6_e3m2fn", {"group_size": 32, "scale_dtype": "float8_e8m0fnu"}),
+    "zero points": ("bfloat16", "uint8", {"symmetric": False}),
+    "2:4 zero points": ("bfloat16", "uint4", {"symmetric": False, "group_size": 64}),
+}
+
+
+def codes_on_targets():
+    for target in ("sm_90", "sm_80", "gfx942", "gfx90a", "gfx950"):
+        for name in CODES:
+            quick = name in list(CODES)[:2] and target in ("sm_90", "sm_80", "gfx942")
+            yield pytest.param(target, name, marks=[] if quick else [pytest.mark.sweep])
+
+
+def extreme_operands(random, name, k=1024):
+    """Positive tokens and weights, with one pair of EXTREMES in each matrix of a batch."""
+    token_type, weight_type, options = CODES[name]
+    tokens, weights = np.float32(EXTREMES).T[..., None, None]
+    x = (tokens * random.uniform(0.5, 1, (len(EXTREMES), 8, k))).astype(dtype_named(token_type))
+    w = np.float32(weights * random.uniform(0.5, 1, (len(EXTREMES), k, 32)))
+    # Neighbouring channels and groups get different powers of two.
+    w *= 2.0 ** -(np.arange(32) % 5 + np.arange(k)[:, None] // 128 % 3)
+    w = jax_mma.prune(w) if "2:4" in name else w
+    return x, jax_mma.quantize(w, weight_type, **options)
+
+
+@pytest.mark.parametrize("place", ["emulator", "gpu"])
+@pytest.mark.parametrize(("target", "name"), list(codes_on_targets()))
+@pytest.mark.parametrize("split_k", [1, 2])
+def test_kernels_scale_codes_before_their_sums_overflow(place, target, name, split_k, random):
+    x, w = extreme_operands(random, name)
+    options = {"alpha": 0.5, "precision": "highest", "preferred_element_type": jnp.float32}
+    with running_on(place, target) as backend, pinned(split_k=split_k):
+        result = backend.matmul(x, w, **options)
+    np.testing.assert_allclose(result, f64(x) @ f64(w.todense()) / 2, 2e-5)
+
+
+@pytest.mark.parametrize("sparse_partner", [False, True])
+def test_codes_on_the_left_of_huge_values(kernel_backend, random, sparse_partner):
+    x, w = extreme_operands(random, "channels")
+    x = jax_mma.prune(x.swapaxes(1, 2)) if sparse_partner else x.swapaxes(1, 2)
+    result = kernel_backend.matmul(w.mT, x, preferred_element_type=jnp.float32)
+    np.testing.assert_allclose(result, f64(w.mT.todense()) @ f64(dense(x)), 2e-5)
+
+
+@pytest.mark.parametrize("axis", [None, -2])
+def test_huge_tokens_and_cotangents_under_grad(kernel_backend, axis):
+    x = jnp.full((1, 512), 10 * HUGE)
+    w = jax_mma.quantize(jnp.full((512, 512), 0.01), jnp.int8, axis)
+    result, pull_back = jax.vjp(lambda x: kernel_backend.matmul(x, w), x)
+    np.testing.assert_allclose(result, 5.12e34, 1e-3)
+    np.testing.assert_allclose(pull_back(x)[0], 5.12e34, 1e-3)

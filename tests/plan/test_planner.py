@@ -69,7 +69,8 @@ def may_be_refused(problem, target):
     too_many_tiles = problem.batch_size * -(-problem.m // 64) * -(-problem.n // 64) >= 2**23
     needs_bf16 = types & {dtypes.BF16, dtypes.F32, dtypes.E5M2, dtypes.E5M2_FNUZ}
     lacks_types = needs_bf16 and target.name in ("sm_70", "sm_75")
-    return too_large or too_many_tiles or groups % 16 or lacks_types
+    too_many_scales = groups and max(problem.m, problem.n) * problem.k // groups >= 2**32
+    return too_large or too_many_tiles or too_many_scales or groups % 16 or lacks_types
 
 
 @settings(max_examples=600)
@@ -207,7 +208,7 @@ def test_the_narrower_operand_is_the_one_that_the_kernel_widens(target):
 def test_f32_runs_in_bf16_parts_only_where_that_is_much_faster():
     def instruction(target, precision):
         x = array(512, 512, dtype="float32")
-        return jax_mma.explain(x, x, target=target, precision=precision).instruction
+        return jax_mma.explain(x, x, target=target, precision=precision, backend="mma").instruction
 
     assert instruction("gfx950", None).endswith("bf16")
     assert (

@@ -2,11 +2,10 @@
 // f32 is rounded to the precision that was asked for.
 #pragma once
 
+#include "common/adjustment.cuh"
 #include "common/pairs.cuh"
 
 namespace jax_mma {
-
-JAX_MMA_DEVICE constexpr uint32_t in_both_halves(uint32_t bits) { return bits * 0x00010001u; }
 
 template <class T>
 struct HalfFormat {
@@ -19,37 +18,94 @@ struct HalfFormat {
     return in_both_halves((kBias + exponent) << kMantissaBits);
   }
 
+  // The same, times the adjustment's power.
+  template <class Adjustment>
+  static JAX_MMA_DEVICE uint32_t power_of_two(uint32_t exponent, Adjustment adjustment) {
+    if constexpr (Adjustment::kMultiplies) {
+      return adjustment.powers() + in_both_halves(exponent << kMantissaBits);
+    } else {
+      return power_of_two(exponent);
+    }
+  }
+
   static JAX_MMA_DEVICE uint32_t subtract(uint32_t a, uint32_t b) {
     return arch::multiply_add_pairs<T>(b, power_of_two(0) | kSigns, a);
   }
 };
 
 // An integer written into the mantissa of 2^mantissa_bits adds itself to that power. Subtracting
-// the power again costs less than a conversion instruction.
-template <class To, class From>
-JAX_MMA_DEVICE uint32_t widen_integers(Pair<From> pair) {
+// the power again costs less than a conversion instruction. An adjustment only changes the
+// constants, except that 8-bit zero points need one more subtraction in bf16.
+template <class To, class From, class Adjustment>
+JAX_MMA_DEVICE uint32_t widen_integers(Pair<From> pair, Adjustment adjustment) {
   using Format = HalfFormat<To>;
-  constexpr uint32_t kPower = Format::power_of_two(Format::kMantissaBits);
+  const uint32_t power = Format::power_of_two(Format::kMantissaBits, adjustment);
   constexpr uint32_t kTopBit = in_both_halves(1 << (kBitsOf<From> - 1));
   constexpr uint32_t kLowBits = kTopBit - in_both_halves(1);
   if constexpr (kBitsOf<From> <= Format::kMantissaBits) {
     // Flipping the sign bit adds an offset that makes the integer non-negative.
-    constexpr uint32_t kZero = kPower | (is_same_v<From, uint8_t> ? 0 : kTopBit);
-    return Format::subtract(arch::mask_and_flip(pair.halves, kTopBit | kLowBits, kZero), kZero);
-  } else if constexpr (is_same_v<From, int8_t>) {
-    // bf16 has no room for the eighth bit, but there it doubles the power from 128 to 256.
-    return Format::subtract(arch::mask_and_flip(pair.halves, kLowBits, kPower),
-                            arch::mask_and_flip(pair.halves, kTopBit, kPower));
+    const uint32_t zero = power | (kIsUnsigned<From> ? 0 : kTopBit);
+    const auto offset = [&](uint32_t halves) {
+      return arch::mask_and_flip(halves, kTopBit | kLowBits, zero);
+    };
+    return Format::subtract(offset(pair.halves),
+                            Adjustment::kSubtracts ? offset(adjustment.halves) : zero);
   } else {
-    return Format::subtract(widen_integers<To>(Pair<int8_t>{pair.halves ^ kTopBit}),
-                            kPower | Format::kSigns);
+    // bf16 has no room for the eighth bit, but there it doubles the power from 128 to 256. An
+    // unsigned integer is first made signed, by taking 128 away.
+    const auto as_signed = [&](uint32_t halves) {
+      if constexpr (kIsUnsigned<From>) halves ^= kTopBit;
+      return Format::subtract(arch::mask_and_flip(halves, kLowBits, power),
+                              arch::mask_and_flip(halves, kTopBit, power));
+    };
+    if constexpr (Adjustment::kSubtracts) {
+      return Format::subtract(as_signed(pair.halves), as_signed(adjustment.halves));
+    } else if constexpr (kIsUnsigned<From>) {
+      return Format::subtract(as_signed(pair.halves), power | Format::kSigns);
+    } else {
+      return as_signed(pair.halves);
+    }
+  }
+}
+
+// For a target that has no arithmetic in bf16.
+template <class From, class Adjustment>
+JAX_MMA_DEVICE uint32_t widen_integers_through_floats(Pair<From> pair, Adjustment adjustment) {
+  const auto as_float = [](uint32_t bits) {
+    constexpr uint32_t kAbove = 32 - kBitsOf<From>;
+    const int32_t value =
+        kIsUnsigned<From> ? bits & ~0u >> kAbove : static_cast<int32_t>(bits << kAbove) >> kAbove;
+    return static_cast<float>(value);
+  };
+  const auto widened = [&](uint32_t bits) {
+    const float power = adjustment.power();
+    return Adjustment::kSubtracts
+               ? fmaf(as_float(bits), power, -as_float(adjustment.halves) * power)
+               : as_float(bits) * power;
+  };
+  return repack_exactly<bf16>(Pair<float>{widened(pair.halves), widened(pair.halves >> 16)});
+}
+
+// The last step for codes that have become f16 or f32 values.
+template <class To, class From, class Adjustment>
+JAX_MMA_DEVICE uint32_t repack_adjusted(Pair<From> pair, Adjustment adjustment) {
+  if constexpr (!Adjustment::kMultiplies) {
+    return repack_exactly<To>(pair);
+  } else if constexpr (target::kComputesInBf16) {
+    using Format = HalfFormat<To>;
+    return arch::multiply_add_pairs<To>(repack_exactly<To>(pair),
+                                        Format::power_of_two(0, adjustment), Format::kSigns);
+  } else {
+    const Pair<float> floats = as_floats(pair);
+    const float power = adjustment.power();
+    return repack_exactly<To>(Pair<float>{floats.first * power, floats.second * power});
   }
 }
 
 // Exponent and mantissa move into the wider fields as they are, and a product with a power of two
 // corrects the bias. That treats subnormals rightly too.
-template <class To, class From>
-JAX_MMA_DEVICE uint32_t widen_by_rebiasing(Pair<From> pair) {
+template <class To, class From, class Adjustment>
+JAX_MMA_DEVICE uint32_t widen_by_rebiasing(Pair<From> pair, Adjustment adjustment) {
   using Format = HalfFormat<To>;
   constexpr uint32_t kMagnitudeBits = kBitsOf<From> - 1;
   const uint32_t magnitudes = pair.halves & in_both_halves((1 << kMagnitudeBits) - 1);
@@ -63,8 +119,8 @@ JAX_MMA_DEVICE uint32_t widen_by_rebiasing(Pair<From> pair) {
     const uint32_t nans = (unless_nan + in_both_halves(0x7FFF)) & in_both_halves(0x7F00);
     fields |= is_same_v<To, f16> ? nans : nans | nans >> 2;  // bf16's exponent is longer
   }
-  return arch::multiply_add_pairs<To>(fields, Format::power_of_two(Format::kBias - From::kBias),
-                                      Format::kSigns);
+  return arch::multiply_add_pairs<To>(
+      fields, Format::power_of_two(Format::kBias - From::kBias, adjustment), Format::kSigns);
 }
 
 template <class T>
@@ -73,27 +129,24 @@ constexpr bool kWidensInHardware =
     (target::kWidensFnuz && (is_same_v<T, e4m3_fnuz> || is_same_v<T, e5m2_fnuz>));
 
 // Two values of 8 bits or fewer as bf16 or f16.
-template <class To, class From>
-JAX_MMA_DEVICE uint32_t widen_pair(Pair<From> pair) {
+template <class To, class From, class Adjustment = NoAdjustment>
+JAX_MMA_DEVICE uint32_t widen_pair(Pair<From> pair, Adjustment adjustment = {}) {
+  static_assert(kIsInteger<From> || !Adjustment::kSubtracts);
+  static_assert(is_same_v<To, bf16> || !Adjustment::kMultiplies, "f16 lacks the range");
   if constexpr (kIsInteger<From> && is_same_v<To, bf16> && !target::kComputesInBf16) {
-    const auto widened = [](uint32_t bits) {
-      constexpr uint32_t kAbove = 32 - kBitsOf<From>;
-      const int32_t value =
-          is_same_v<From, uint8_t> ? bits & 0xFF : static_cast<int32_t>(bits << kAbove) >> kAbove;
-      return static_cast<float>(value);
-    };
-    return repack_exactly<To>(Pair<float>{widened(pair.halves), widened(pair.halves >> 16)});
+    return widen_integers_through_floats(pair, adjustment);
   } else if constexpr (kIsInteger<From>) {
-    return widen_integers<To>(pair);
+    return widen_integers<To>(pair, adjustment);
   } else if constexpr (kWidensInHardware<From> && !(is_same_v<From, e5m2> && is_same_v<To, f16>)) {
-    return repack_exactly<To>(Pair<float>{arch::fp8_to_float<From::kExponentBits, 0>(pair.halves),
-                                          arch::fp8_to_float<From::kExponentBits, 2>(pair.halves)});
+    const Pair<float> floats{arch::fp8_to_float<From::kExponentBits, 0>(pair.halves),
+                             arch::fp8_to_float<From::kExponentBits, 2>(pair.halves)};
+    return repack_adjusted<To>(floats, adjustment);
   } else if constexpr (is_same_v<From, e4m3> && target::kConvertsFp8) {
     const auto bytes = static_cast<uint16_t>(arch::permute_bytes(pair.halves, 0, 0x20));
-    return repack_exactly<To>(Pair<f16>{arch::e4m3_pair_to_f16(bytes)});
+    return repack_adjusted<To>(Pair<f16>{arch::e4m3_pair_to_f16(bytes)}, adjustment);
   } else if constexpr (is_same_v<From, e5m2>) {
     // An e5m2 value is the upper byte of the same value in f16.
-    return repack_exactly<To>(Pair<f16>{arch::permute_bytes(pair.halves, 0, 0x2404)});
+    return repack_adjusted<To>(Pair<f16>{arch::permute_bytes(pair.halves, 0, 0x2404)}, adjustment);
   } else if constexpr (is_same_v<From, e5m2_fnuz> && is_same_v<To, f16>) {
     // This type's largest exponent is finite, and in f16's field it would mean infinity. So the
     // value goes through f32.
@@ -105,25 +158,33 @@ JAX_MMA_DEVICE uint32_t widen_pair(Pair<From> pair) {
     };
     return arch::pack<To>(widened(pair.halves), widened(pair.halves >> 16));
   } else {
-    return widen_by_rebiasing<To>(pair);
+    return widen_by_rebiasing<To>(pair, adjustment);
   }
 }
 
-// Sign-extends the low nibble of each byte as (nibble ^ 8) - 8. An offset of 128 keeps each byte
-// from borrowing from the next.
-JAX_MMA_DEVICE uint32_t extend_nibbles(uint32_t bytes) {
-  return (arch::mask_and_flip(bytes, 0x0F0F0F0F, 0x08080808) + 0x78787878) ^ 0x80808080;
+// Makes an int8 of the low nibble of each byte. Flipping a sign bit turns the nibble and its zero
+// point into unsigned numbers with the same difference, and an offset of 128 keeps each byte from
+// borrowing from the next.
+template <class From, class Adjustment>
+JAX_MMA_DEVICE uint32_t extend_nibbles(uint32_t bytes, Adjustment adjustment) {
+  static_assert(kBitsOf<From> == 4 && kIsInteger<From> && !Adjustment::kMultiplies);
+  constexpr uint32_t kFlip = kIsUnsigned<From> ? 0 : 0x08080808, kOffset = 0x80808080;
+  const uint32_t zero_points = Adjustment::kSubtracts ? (adjustment.halves & 0xF) * 0x01010101 : 0;
+  return (arch::mask_and_flip(bytes, 0x0F0F0F0F, kFlip) + (kOffset - (zero_points ^ kFlip))) ^
+         kOffset;
 }
 
 // Packs four successive values for an 8-bit instruction.
-template <class To, class From>
-JAX_MMA_DEVICE uint32_t widen_quad(Pair<From> first, Pair<From> second) {
+template <class To, class From, class Adjustment = NoAdjustment>
+JAX_MMA_DEVICE uint32_t widen_quad(Pair<From> first, Pair<From> second,
+                                   Adjustment adjustment = {}) {
   const uint32_t bytes = arch::permute_bytes(first.halves, second.halves, 0x6420);
   if constexpr (is_same_v<To, From>) {
+    static_assert(!Adjustment::kIsNeeded);
     return bytes;
   } else {
-    static_assert(is_same_v<From, int4_t> && is_same_v<To, int8_t>);
-    return extend_nibbles(bytes);
+    static_assert(is_same_v<To, int8_t>);
+    return extend_nibbles<From>(bytes, adjustment);
   }
 }
 
@@ -156,16 +217,17 @@ JAX_MMA_DEVICE uint32_t take_part(Pair<float>& rest, uint32_t number, uint32_t p
 }
 
 // Returns a pair as the sum of kParts pairs of the type that an instruction takes.
-template <class To, uint32_t kParts, class From>
-JAX_MMA_DEVICE Array<Pair<To>, kParts> convert_pair(Pair<From> pair) {
+template <class To, uint32_t kParts, class From, class Adjustment>
+JAX_MMA_DEVICE Array<Pair<To>, kParts> convert_pair(Pair<From> pair, Adjustment adjustment) {
+  static_assert(!Adjustment::kIsNeeded || (kBitsOf<From> <= 8 && !is_same_v<To, From>));
   if constexpr (is_same_v<To, From>) {
     return {pair};
   } else if constexpr (is_same_v<To, int8_t>) {
-    return {Pair<To>{extend_nibbles(pair.halves)}};
+    return {Pair<To>{extend_nibbles<From>(pair.halves, adjustment)}};
   } else if constexpr (kBitsOf<From> <= 8 && is_same_v<To, float>) {
-    return {as_floats(Pair<bf16>{widen_pair<bf16>(pair)})};
+    return {as_floats(Pair<bf16>{widen_pair<bf16>(pair, adjustment)})};
   } else if constexpr (kBitsOf<From> <= 8) {
-    return {Pair<To>{widen_pair<To>(pair)}};
+    return {Pair<To>{widen_pair<To>(pair, adjustment)}};
   } else if constexpr (is_same_v<To, float>) {
     return {as_floats(pair)};
   } else if constexpr (kParts == 1) {

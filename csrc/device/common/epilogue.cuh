@@ -3,16 +3,18 @@
 #pragma once
 
 #include "arch/memory.cuh"
+#include "common/adjustment.cuh"
 #include "common/math.cuh"
 #include "common/schedule.cuh"
 
 namespace jax_mma {
 
-// A contiguous array that broadcasts against the result.
-template <class Stored, bool kVariesWithM, bool kVariesWithN>
+// A contiguous array that broadcasts against the result. If kIsFolded, it is a scale of A whose
+// power A's codes take over.
+template <class Stored, bool kVariesWithM, bool kVariesWithN, bool kIsFolded>
 struct Term {
   using Element = Stored;
-  static constexpr bool kByM = kVariesWithM, kByN = kVariesWithN;
+  static constexpr bool kByM = kVariesWithM, kByN = kVariesWithN, kFolded = kIsFolded;
 };
 
 template <class... Each>
@@ -37,10 +39,14 @@ class Epilogue<Config, TermList<Terms...>> {
   using Arrays = TermArray<Config::kBatchAxes>[kCount];
 
   // Reads the terms that are constant along N. A kernel may call this before its main loop, which
-  // then hides the latency.
-  JAX_MMA_DEVICE void start_row(const Arrays& arrays, const Schedule& schedule, uint32_t batch,
-                                uint32_t m) {
+  // then hides the latency. It returns the power that the row's codes must take over.
+  JAX_MMA_DEVICE float start_row(const Arrays& arrays, const Schedule& schedule, uint32_t batch,
+                                 uint32_t m) {
     read</*kByN=*/false>(arrays, schedule, {batch, m, 0});
+    float power = 1;
+    uint32_t term = 0;
+    ((power *= take_power<Terms>(values_[term++])), ...);
+    return power;
   }
 
   template <class Accumulator>
@@ -51,6 +57,16 @@ class Epilogue<Config, TermList<Terms...>> {
   }
 
  private:
+  template <class Term>
+  static JAX_MMA_DEVICE float take_power(Value& value) {
+    float power = 1;
+    if constexpr (Term::kFolded) {
+      power = power_below(static_cast<float>(value), kMinOuterPower);
+      value *= inverse_of_power(power);
+    }
+    return power;
+  }
+
   template <bool kByN>
   JAX_MMA_DEVICE void read(const Arrays& arrays, const Schedule& schedule, OutputCoord element) {
     uint32_t term = 0;

@@ -28,6 +28,7 @@ using e3m2 = SmallFloat<3, 2, Specials::kNone>;
 using e2m1 = SmallFloat<2, 1, Specials::kNone>;
 
 struct int4_t {};
+struct uint4_t {};
 
 // A power of two, which is the scale of the MX formats.
 struct e8m0 {
@@ -38,6 +39,8 @@ template <class T>
 constexpr uint32_t kBitsOf = 8 * sizeof(T);
 template <>
 constexpr uint32_t kBitsOf<int4_t> = 4;
+template <>
+constexpr uint32_t kBitsOf<uint4_t> = 4;
 template <uint32_t kExponent, uint32_t kMantissa, Specials kSpecials>
 constexpr uint32_t kBitsOf<SmallFloat<kExponent, kMantissa, kSpecials>> = 1 + kExponent + kMantissa;
 
@@ -50,8 +53,11 @@ template <class T>
 constexpr bool kIsHalf = is_same_v<T, bf16> || is_same_v<T, f16>;
 
 template <class T>
+constexpr bool kIsUnsigned = is_same_v<T, uint8_t> || is_same_v<T, uint4_t>;
+
+template <class T>
 constexpr bool kIsInteger = is_same_v<T, int32_t> || is_same_v<T, int16_t> ||
-                            is_same_v<T, int8_t> || is_same_v<T, uint8_t> || is_same_v<T, int4_t>;
+                            is_same_v<T, int8_t> || is_same_v<T, int4_t> || kIsUnsigned<T>;
 
 // A stored value as float, double or int32_t, the types in which a kernel calculates.
 template <class To, class From>

@@ -26,11 +26,11 @@ class Sm90Kernel {
   struct Parameters {
     arch::TensorMap a_map, metadata_map, b_map, output_map;
     OutputArray output;
-    ScaleArray scales;
     typename Epilogue<Config>::Arrays terms;
     BatchMap<Config::kBatchAxes> a_batch, b_batch;
     Schedule schedule;
     uint32_t a_is_read_once;
+    ScaleArray a_scales, b_scales;
   };
 
   static JAX_MMA_DEVICE void run(const Parameters& parameters) {
@@ -41,7 +41,10 @@ class Sm90Kernel {
     const CtaCoord cta = schedule.cta(arch::cluster_rank());
 
     if (warp == kProducerWarp && arch::elect_one()) prefetch_tensor_maps(parameters);
-    if (warp == 0) pipeline.initialize(kConsumerWarps * schedule.multicast_ctas());
+    if (warp == 0) {
+      pipeline.initialize(kConsumerWarps * schedule.multicast_ctas(),
+                          Stage::kBHasScales ? arch::kWarpThreads : 0);
+    }
     arch::sync_warp();
     if (schedule.cluster_ctas() > 1) {
       arch::sync_cluster();
@@ -52,6 +55,9 @@ class Sm90Kernel {
     if (warp >= kProducerWarp) {
       arch::dealloc_registers<Config::kProducerRegisters>();
       if (warp == kProducerWarp && arch::elect_one()) produce(parameters, pipeline, cta);
+      if constexpr (Stage::kBHasScales) {
+        if (warp == kScaleWarp) produce_b_scales(parameters, pipeline, cta);
+      }
       arch::sync_warp();
       // Every thread must join the cluster barrier that consumers reach in publish_for_split_k.
       if (schedule.split_k > 1) arch::sync_cluster();
@@ -67,6 +73,8 @@ class Sm90Kernel {
  private:
   using Stage = Sm90Stage<Config>;
   using Pipeline = TmaPipeline<Config::kStages, Stage::kBytes>;
+  using AScales = RowScales<typename Config::AScales>;
+  using BScales = RowScales<typename Config::BScales>;
   using Accumulators = typename Stage::Accumulators;
   static constexpr uint32_t kRowRun = Config::ATile::kRowRun;
   using Writer = OutputWriter<typename Config::OutputElement, Config::kTileN, Config::kOutputMMajor,
@@ -74,7 +82,7 @@ class Sm90Kernel {
 
   static constexpr uint32_t kConsumerThreads = Config::kConsumers * arch::kWarpgroupThreads;
   static constexpr uint32_t kConsumerWarps = kConsumerThreads / arch::kWarpThreads;
-  static constexpr uint32_t kProducerWarp = kConsumerWarps;
+  static constexpr uint32_t kProducerWarp = kConsumerWarps, kScaleWarp = kProducerWarp + 1;
   using Reduction = SplitKReduction<kConsumerThreads>;
   enum : uint32_t { kCtaBarrier, kConsumerBarrier, kFirstWriterBarrier };
 
@@ -95,7 +103,7 @@ class Sm90Kernel {
   struct Row {
     uint32_t index;
     Epilogue<Config> epilogue;
-    RowScales<typename Config::ScaleElement, Config::kGroupSize> scales;
+    AScales scales;
   };
   using Rows = Row[Stage::kSubtiles][2];
 
@@ -143,6 +151,48 @@ class Sm90Kernel {
     });
   }
 
+  // A consumer's thread needs the scales of a quarter of the tile's columns, so they go through
+  // smem. TMA cannot bring them, because their lines need not be aligned. A spare warp does.
+  static JAX_MMA_DEVICE void produce_b_scales(const Parameters& parameters, Pipeline pipeline,
+                                              CtaCoord cta) {
+    constexpr uint32_t kPerLane = ceil_div(Config::kTileN, arch::kWarpThreads);
+    const ScaleArray& array = parameters.b_scales;
+    const Range iterations = parameters.schedule.iterations_of(cta);
+    const auto column = [](uint32_t i) { return i * arch::kWarpThreads + arch::lane_index(); };
+
+    for_each_tile(parameters.schedule, cta, [&](OutputCoord tile) {
+      BScales columns[kPerLane];
+#pragma unroll
+      for (uint32_t i = 0; i < kPerLane; ++i) {
+        columns[i] = {array, parameters.b_batch.matrix(tile.batch), tile.n + column(i)};
+      }
+#pragma unroll 1
+      for (uint32_t iteration = iterations.begin; iteration < iterations.end;
+           ++iteration, pipeline.advance()) {
+        pipeline.wait_until_empty();
+#pragma unroll 1
+        for (uint32_t interval = 0; interval < Stage::kIntervals; ++interval) {
+          const uint32_t k = k_of(iteration, interval);
+          typename BScales::Loaded loaded[kPerLane];
+#pragma unroll
+          for (uint32_t i = 0; i < kPerLane; ++i) loaded[i] = columns[i].load(array, k);
+#pragma unroll
+          for (uint32_t i = 0; i < kPerLane; ++i) {
+            const auto group =
+                columns[i].decode(BScales::unless_past_end(loaded[i], array, k), array, k);
+            arch::store_smem(pipeline.stage() + Stage::b_scale_offset(interval, column(i)),
+                             group.factor);
+          }
+        }
+        pipeline.publish_stores();
+      }
+    });
+  }
+
+  static JAX_MMA_DEVICE uint32_t k_of(uint32_t iteration, uint32_t interval) {
+    return iteration * Config::kTileK + interval * Config::kIntervalK;
+  }
+
   static JAX_MMA_DEVICE void consume(const Parameters& parameters, arch::SmemAddress smem,
                                      Pipeline pipeline, CtaCoord cta, uint32_t consumer) {
     const Schedule& schedule = parameters.schedule;
@@ -160,9 +210,9 @@ class Sm90Kernel {
       for_each_row([&](uint32_t subtile, uint32_t half) {
         Row& row = rows[subtile][half];
         row.index = tile.m + subtile * kSubtileM + subtile_row<kRowRun>(half);
-        row.epilogue.start_row(parameters.terms, schedule, tile.batch, row.index);
-        row.scales = {parameters.scales, parameters.a_batch.matrix(tile.batch), schedule.m,
-                      row.index};
+        const float power =
+            row.epilogue.start_row(parameters.terms, schedule, tile.batch, row.index);
+        row.scales = {parameters.a_scales, parameters.a_batch.matrix(tile.batch), row.index, power};
       });
 
       Accumulators accumulators = {};
@@ -183,20 +233,23 @@ class Sm90Kernel {
     arch::SmemAddress previous_stage_empty = 0;
 
     // Scales are requested one iteration before their use, to hide the latency of global memory.
-    typename Stage::Scales scales = {}, next_scales = {};
+    typename AScales::Loaded scales[Stage::kIntervals][Stage::kSubtiles][2] = {};
+    typename AScales::Loaded next_scales[Stage::kIntervals][Stage::kSubtiles][2] = {};
     const auto advance_scales = [&](uint32_t next_iteration) {
-      if constexpr (Config::kGroupSize != 0) {
+      if constexpr (Config::AScales::kGroupSize != 0) {
 #pragma unroll
         for (uint32_t interval = 0; interval < Stage::kIntervals; ++interval) {
-          const uint32_t next_k = next_iteration * Config::kTileK + interval * Config::kIntervalK;
+          const uint32_t next_k = k_of(next_iteration, interval);
           for_each_row([&](uint32_t subtile, uint32_t half) {
-            const auto& row_scales = rows[subtile][half].scales;
-            auto& scale = scales[interval][subtile][half];
-            scale = next_scales[interval][subtile][half];
+            auto& loaded = scales[interval][subtile][half];
+            loaded = next_scales[interval][subtile][half];
             // An iteration's first interval always begins inside K.
-            if (interval > 0)
-              scale = row_scales.unless_past_end(scale, parameters.scales, next_k - Config::kTileK);
-            next_scales[interval][subtile][half] = row_scales.at(parameters.scales, next_k);
+            if (interval > 0) {
+              loaded =
+                  AScales::unless_past_end(loaded, parameters.a_scales, next_k - Config::kTileK);
+            }
+            next_scales[interval][subtile][half] =
+                rows[subtile][half].scales.load(parameters.a_scales, next_k);
           });
         }
       }
@@ -208,7 +261,11 @@ class Sm90Kernel {
          ++iteration, pipeline.advance()) {
       advance_scales(iteration + 1);
       pipeline.wait_until_full();
-      Stage(pipeline.stage(), first_row).multiply(accumulators, scales);
+      const auto group_of = [&](uint32_t interval, uint32_t subtile, uint32_t half) {
+        return rows[subtile][half].scales.decode(scales[interval][subtile][half],
+                                                 parameters.a_scales, k_of(iteration, interval));
+      };
+      Stage(pipeline.stage(), first_row).multiply(accumulators, group_of);
       if constexpr (Stage::kCommitsInFlight == 0) {
         producers.release(pipeline.empty_barrier());
       } else {

@@ -17,12 +17,12 @@ class TmaPipeline {
   JAX_MMA_DEVICE TmaPipeline(arch::SmemAddress stages, arch::SmemAddress barriers)
       : stages_(stages), barriers_(barriers) {}
 
-  // One whole warp calls this, once.
-  JAX_MMA_DEVICE void initialize(uint32_t reading_warps) const {
+  // One whole warp calls this, once. `storing_threads` fill a part of each stage without TMA.
+  JAX_MMA_DEVICE void initialize(uint32_t reading_warps, uint32_t storing_threads) const {
     static_assert(kStages >= 2 && kStages <= arch::kWarpThreads);
     const uint32_t stage = arch::lane_index();
     if (stage < kStages) {
-      arch::mbarrier_init(full(stage), 1);
+      arch::mbarrier_init(full(stage), 1 + storing_threads);
       arch::mbarrier_init(empty(stage), reading_warps);
     }
     arch::fence_mbarrier_init();
@@ -33,9 +33,16 @@ class TmaPipeline {
 
   // Waits until the stage is free. Returns the barrier that the `bytes` of copies must signal.
   JAX_MMA_DEVICE arch::SmemAddress acquire(uint32_t bytes) const {
-    arch::mbarrier_wait(empty(index_), phase_ ^ 1);
+    wait_until_empty();
     arch::mbarrier_arrive_expecting(full(index_), bytes);
     return full(index_);
+  }
+
+  JAX_MMA_DEVICE void wait_until_empty() const { arch::mbarrier_wait(empty(index_), phase_ ^ 1); }
+
+  // Each storing thread calls this once it has stored its part.
+  JAX_MMA_DEVICE void publish_stores() const {
+    arch::mbarrier_arrive(arch::map_to_cta(full(index_), arch::cluster_rank()));
   }
 
   JAX_MMA_DEVICE void wait_until_full() const { arch::mbarrier_wait(full(index_), phase_); }

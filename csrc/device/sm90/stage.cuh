@@ -4,11 +4,12 @@
 //   - A passes through registers, to be widened, transposed or split on the way.
 //   - The MMAs of each interval start from zero, and their result is then promoted: added to the
 //     accumulators by ordinary arithmetic. That restores the bits which fp8 MMAs drop, and applies
-//     a group's scale exactly.
+//     a group's scales exactly.
 //   - Operands are sums of several bf16 parts, which is how f32 reaches the tensor cores.
 #pragma once
 
 #include "arch/warpgroup.cuh"
+#include "common/group_scales.cuh"
 #include "sm90/operands.cuh"
 
 namespace jax_mma {
@@ -27,9 +28,12 @@ class Sm90Stage {
   static constexpr uint32_t kBOffset = round_up(ATile::kBytes, kTileAlignment);
   static constexpr uint32_t kMetadataOffset = kBOffset + Config::kBParts * BTile::kBytes;
   static constexpr uint32_t kMetadataBytes = kSparse ? Metadata::kBytes : 0;
+  static constexpr uint32_t kBScaleOffset = kMetadataOffset + kMetadataBytes;
+  // Every lane of the warp that stores B's scales has a place for them.
+  static constexpr uint32_t kBScaleColumns = round_up(Config::kTileN, arch::kWarpThreads);
 
  public:
-  static constexpr uint32_t kBytes = round_up(kMetadataOffset + kMetadataBytes, kTileAlignment);
+  static constexpr bool kBHasScales = Config::BScales::kGroupSize != 0;
   static constexpr uint32_t kLoadedBytes =
       ATile::kBytes + Config::kBParts * BTile::kBytes + kMetadataBytes;
   static constexpr BoxShape kMetadataBox = kSparse ? Metadata::kBox : BoxShape{0, 0};
@@ -40,7 +44,13 @@ class Sm90Stage {
   static constexpr uint32_t kSubtileValues = Config::kTileN / 2;
   static constexpr uint32_t kIntervals = Config::kTileK / Config::kIntervalK;
   using Accumulators = typename Config::Accumulator[kSubtiles][kSubtileValues];
-  using Scales = typename Config::ScaleElement[kIntervals][kSubtiles][2];
+
+  static constexpr uint32_t kBScaleBytes = kBHasScales ? kIntervals * kBScaleColumns * 4 : 0;
+  static constexpr uint32_t kBytes = round_up(kBScaleOffset + kBScaleBytes, kTileAlignment);
+
+  static JAX_MMA_DEVICE uint32_t b_scale_offset(uint32_t interval, uint32_t column) {
+    return kBScaleOffset + (interval * kBScaleColumns + column) * 4;
+  }
 
   // How many committed batches of wgmmas may still run when the next stage begins. Nothing promises
   // that a wgmma has read its register operands before it completes, and the assembler reuses the
@@ -70,15 +80,24 @@ class Sm90Stage {
       : stage_(stage), first_row_(first_row) {}
 
   // Adds the stage's product to `accumulators`, and leaves kCommitsInFlight batches running.
-  JAX_MMA_DEVICE void multiply(Accumulators& accumulators, const Scales& scales) const {
+  // `group_of(interval, subtile, half)` gives the RowScales::Group of one of the thread's rows.
+  template <class GroupOf>
+  JAX_MMA_DEVICE void multiply(Accumulators& accumulators, GroupOf group_of) const {
     unrolled<kIntervals>([&](auto interval) {
       constexpr uint32_t kInterval = interval;
+      Groups groups[kSubtiles];
+#pragma unroll
+      for (uint32_t subtile = 0; subtile < kSubtiles; ++subtile) {
+        groups[subtile] = {group_of(kInterval, subtile, 0), group_of(kInterval, subtile, 1)};
+      }
       if constexpr (Config::kPromotes) {
-        multiply_and_promote<kInterval * Config::kIntervalK>(accumulators, scales[kInterval]);
+        multiply_and_promote<kInterval * Config::kIntervalK>(accumulators, groups);
       } else {
-        multiply_in_place<kInterval * Config::kIntervalK>(accumulators);
+        multiply_in_place<kInterval * Config::kIntervalK>(accumulators, groups);
       }
     });
+    // One lane releases the stage, so the others must have read their scales by then.
+    if constexpr (kBHasScales) arch::sync_warp();
   }
 
   template <class Value, uint32_t kCount>
@@ -88,6 +107,9 @@ class Sm90Stage {
   }
 
  private:
+  // One for each of the thread's two rows in a subtile.
+  using Groups = Array<typename RowScales<typename Config::AScales>::Group, 2>;
+  static constexpr uint32_t kGroupSize = Config::AScales::kGroupSize;
   using MmaAccumulator = typename Instruction::Accumulator[kSubtileValues];
   static constexpr uint32_t kIntervalMmas = Config::kIntervalK / Instruction::kK;
   // The product of parts i and j has order i + j. Each order is 256 times smaller than the last.
@@ -96,8 +118,9 @@ class Sm90Stage {
   static_assert(Config::kTileM == Config::kConsumers * kSubtiles * kSubtileM);
   static_assert(Instruction::kM == kSubtileM && Instruction::kN == Config::kTileN);
   static_assert(Config::kTileK == kIntervals * kIntervalMmas * Instruction::kK);
-  static_assert(Config::kGroupSize % Config::kIntervalK == 0);
-  static_assert(Config::kPromotes || (Config::kGroupSize == 0 && kMaxOrder == 0));
+  static_assert(kGroupSize % Config::kIntervalK == 0);
+  static_assert(!kBHasScales || Config::BScales::kGroupSize == kGroupSize);
+  static_assert(Config::kPromotes || (kGroupSize == 0 && kMaxOrder == 0));
   static_assert(BTile::kBytes % kTileAlignment == 0);
 
   // What one subtile of A needs in registers for an interval. The compiler drops what is unused.
@@ -112,10 +135,13 @@ class Sm90Stage {
   }
 
   template <uint32_t kK>
-  JAX_MMA_DEVICE void multiply_in_place(Accumulators& accumulators) const {
+  JAX_MMA_DEVICE void multiply_in_place(Accumulators& accumulators,
+                                        const Groups (&groups)[kSubtiles]) const {
     ARegisters a[kSubtiles];
 #pragma unroll
-    for (uint32_t subtile = 0; subtile < kSubtiles; ++subtile) fetch(a[subtile], subtile, kK);
+    for (uint32_t subtile = 0; subtile < kSubtiles; ++subtile) {
+      fetch(a[subtile], subtile, kK, groups[subtile]);
+    }
     fence_operands(accumulators);
     arch::wgmma_fence();
     unrolled<kIntervalMmas>([&](auto mma) {
@@ -130,20 +156,20 @@ class Sm90Stage {
 
   // Subtiles take turns, so that the spare registers of one serve them all.
   template <uint32_t kK>
-  JAX_MMA_DEVICE void multiply_and_promote(
-      Accumulators& accumulators,
-      const typename Config::ScaleElement (&scales)[kSubtiles][2]) const {
+  JAX_MMA_DEVICE void multiply_and_promote(Accumulators& accumulators,
+                                           const Groups (&groups)[kSubtiles]) const {
 #pragma unroll
     for (uint32_t subtile = 0; subtile < kSubtiles; ++subtile) {
       ARegisters a;
-      fetch(a, subtile, kK);
+      fetch(a, subtile, kK, groups[subtile]);
       MmaAccumulator partial;
       const auto add_partial = [&](bool only_if_finite) {
 #pragma unroll
         for (uint32_t i = 0; i < kSubtileValues; ++i) {
-          float scale = Config::kGroupSize ? widen<float>(scales[subtile][accumulator_half(i)]) : 1;
+          float scale = groups[subtile][accumulator_half(i)].factor;
+          if constexpr (kBHasScales) scale *= b_scale(kK / Config::kIntervalK, i);
           // Like an infinite operand, an infinite scale must act on order 0 alone.
-          if (Config::kGroupSize && only_if_finite && !is_finite(scale)) scale = 0;
+          if (kGroupSize && only_if_finite && !is_finite(scale)) scale = 0;
           promote(accumulators[subtile][i], partial[i], scale, only_if_finite);
         }
       };
@@ -154,6 +180,12 @@ class Sm90Stage {
       multiply_orders<kK, 0, 0>(partial, a, subtile);
       add_partial(/*only_if_finite=*/false);
     }
+  }
+
+  // The scale of an accumulator's column. Neighbouring columns share one load.
+  JAX_MMA_DEVICE float b_scale(uint32_t interval, uint32_t value) const {
+    const uint32_t offset = b_scale_offset(interval, accumulator_column(value / 2 * 2));
+    return arch::bit_cast<Array<float, 2>>(arch::load_smem<uint64_t>(stage_ + offset))[value % 2];
   }
 
   // Sets `partial` to the sum of an interval's products of orders kLowest to kHighest. The highest
@@ -204,7 +236,8 @@ class Sm90Stage {
     }
   }
 
-  JAX_MMA_DEVICE void fetch(ARegisters& a, uint32_t subtile, uint32_t k) const {
+  JAX_MMA_DEVICE void fetch(ARegisters& a, uint32_t subtile, uint32_t k,
+                            const Groups& groups) const {
     const uint32_t row = first_row_ + subtile * kSubtileM;
     if constexpr (Config::kAInRegisters) {
       // A wgmma takes four registers of A: two rows, in each of two halves of its K.
@@ -213,7 +246,7 @@ class Sm90Stage {
       for (uint32_t i = 0; i < 2 * kIntervalMmas; ++i) {
         const uint32_t mma = i / 2, k_half = i % 2;
         uint32_t converted[Config::kAParts][2];
-        convert(converted, row, k / kKPerValue + i * kHalfK);
+        convert(converted, row, k / kKPerValue + i * kHalfK, groups);
 #pragma unroll
         for (uint32_t j = 0; j < 2 * Config::kAParts; ++j) {
           const uint32_t part = j / 2, row_half = j % 2;
@@ -233,21 +266,23 @@ class Sm90Stage {
   }
 
   // Reads and converts one register for each of the thread's two rows, in each part of A.
-  JAX_MMA_DEVICE void convert(uint32_t (&registers)[Config::kAParts][2], uint32_t row,
-                              uint32_t k) const {
+  JAX_MMA_DEVICE void convert(uint32_t (&registers)[Config::kAParts][2], uint32_t row, uint32_t k,
+                              const Groups& groups) const {
     using Element = typename Instruction::A;
     if constexpr (kBitsOf<Element> == 8) {
       const auto first = ATile::template read<4>(stage_, row, k);
       const auto second = ATile::template read<4>(stage_, row, k + 2);
 #pragma unroll
       for (uint32_t half = 0; half < 2; ++half) {
-        registers[0][half] = widen_quad<Element>(first.half[half], second.half[half]);
+        registers[0][half] =
+            widen_quad<Element>(first.half[half], second.half[half], groups[half].adjustment);
       }
     } else {
       const auto pairs = ATile::template read<2>(stage_, row, k);
 #pragma unroll
       for (uint32_t half = 0; half < 2; ++half) {
-        const auto parts = convert_pair<Element, Config::kAParts>(pairs.half[half]);
+        const auto parts =
+            convert_pair<Element, Config::kAParts>(pairs.half[half], groups[half].adjustment);
 #pragma unroll
         for (uint32_t part = 0; part < Config::kAParts; ++part) {
           registers[part][half] = parts[part].halves;

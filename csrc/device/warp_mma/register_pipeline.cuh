@@ -5,6 +5,7 @@
 #pragma once
 
 #include "warp_mma/stage.cuh"
+#include "warp_mma/staged_scales.cuh"
 #include "warp_mma/staging.cuh"
 
 namespace jax_mma {
@@ -12,11 +13,15 @@ namespace jax_mma {
 template <class Config>
 class RegisterPipeline {
   using Stage = WarpMmaStage<Config>;
-  using Scale = typename Config::ScaleElement;
+  using AScales = StagedScales<Config, typename Config::AScales, typename Stage::AScales>;
+  using BScales = StagedScales<Config, typename Config::BScales, typename Stage::BScales>;
+  static constexpr bool kAdjusts = Stage::AScales::Adjustment::kIsNeeded;
   // Where an iteration has several stages, each pair of them has one StageNumber::base.
   static constexpr uint32_t kStagesPerBase = min(Stage::kPerIteration, 2);
   static_assert(Config::kStages == 2 && Stage::kPerIteration % kStagesPerBase == 0);
-  static_assert(Config::kGroupSize == 0 || Config::kTileM <= Config::kThreads);
+  static_assert(Config::kTileM <= Config::kThreads || !(Config::AScales::kGroupSize || kAdjusts));
+  static_assert(Config::kTileN <= Config::kThreads || !Config::BScales::kGroupSize);
+  static_assert(!Stage::BScales::Adjustment::kIsNeeded);
 
  public:
   static constexpr uint32_t kRemainingMetadataFlip = 0;
@@ -41,9 +46,17 @@ class RegisterPipeline {
     RegisterPipeline held(parameters, tile), last = held;
     last.template fetch</*kRagged=*/true>(from_end(1));
     held.template fetch</*kRagged=*/true>(from_end(2));
-    last.clear_scales_past_end(from_end(1));
-    last.template store_and_prefetch<AllOps, 0, /*kFetches=*/false>(smem, {});
-    held.clear_scales_past_end(from_end(2));
+    const uint32_t row = tile.m + arch::thread_index() % Config::kTileM;
+    const uint32_t column = tile.n + arch::thread_index() % Config::kTileN;
+    AScales a_scales(parameters.a_scales, parameters.a_batch.matrix(tile.batch), row,
+                     outer_power(parameters, tile.batch, row));
+    BScales b_scales(parameters.b_scales, parameters.b_batch.matrix(tile.batch), column);
+    a_scales.start(from_end(1), from_end(2), from_end(3));
+    b_scales.start(from_end(1), from_end(2), from_end(3));
+    a_scales.store_start(smem, smem + Stage::kBytes);
+    b_scales.store_start(smem, smem + Stage::kBytes);
+    if constexpr (kAdjusts) arch::sync_cta();
+    last.template store_and_prefetch<AllOps, /*kFetches=*/false>(smem, {});
     // If the range has no other stages, the loop would prefetch these ragged ones again without
     // bounds checks. Clamping keeps those unused loads inside the arrays.
     const bool all_fetched = end == first + kStagesPerBase;
@@ -60,8 +73,11 @@ class RegisterPipeline {
         constexpr uint32_t kStage = in_iteration;
         const arch::SmemAddress other = 2 * smem + Stage::kBytes - stage;
         warp.template multiply<kStage>(stage, [&](auto range) {
-          held.template store_and_prefetch<decltype(range), kStage + 1, true>(other,
-                                                                              from_end(kStage + 3));
+          held.template store_and_prefetch<decltype(range), true>(other, from_end(kStage + 3));
+          if constexpr (range.kIsFirst) {
+            a_scales.template advance<kStage>(stage, other, from_end(kStage + 4));
+            b_scales.template advance<kStage>(stage, other, from_end(kStage + 4));
+          }
         });
         arch::sync_cta();
         stage = other;
@@ -73,66 +89,35 @@ class RegisterPipeline {
  private:
   JAX_MMA_DEVICE RegisterPipeline(const WarpMmaParameters<Config>& parameters, OutputCoord tile)
       : a_(parameters.a, parameters.a_batch.matrix(tile.batch), tile.m),
-        b_(parameters.b, parameters.b_batch.matrix(tile.batch), tile.n),
-        scale_array_(parameters.scales),
-        row_scales_(scale_array_, parameters.a_batch.matrix(tile.batch), parameters.schedule.m,
-                    tile.m + arch::thread_index() % Config::kTileM) {}
+        b_(parameters.b, parameters.b_batch.matrix(tile.batch), tile.n) {}
+
+  // The power that the epilogue takes out of a row's scales.
+  static JAX_MMA_DEVICE float outer_power(const WarpMmaParameters<Config>& parameters,
+                                          uint32_t batch, uint32_t row) {
+    if constexpr (Config::AScales::kFoldsPowers) {
+      return Epilogue<Config>().start_row(parameters.terms, parameters.schedule, batch, row);
+    } else {
+      return 1;
+    }
+  }
 
   template <bool kRagged>
   JAX_MMA_DEVICE void fetch(StageNumber stage) {
     a_.template fetch<kRagged>(stage);
     b_.template fetch<kRagged>(stage);
-    fetch_scales(stage);
   }
 
-  JAX_MMA_DEVICE void fetch_scales(StageNumber stage) {
-    if constexpr (Config::kGroupSize != 0) {
-#pragma unroll
-      for (uint32_t interval = 0; interval < Stage::kIntervals; ++interval) {
-        scales_[interval] = row_scales_.at(scale_array_, k_of(stage, interval));
-      }
-    }
-  }
-
-  JAX_MMA_DEVICE void clear_scales_past_end(StageNumber stage) {
-    if constexpr (Config::kGroupSize != 0) {
-#pragma unroll
-      for (uint32_t interval = 0; interval < Stage::kIntervals; ++interval) {
-        scales_[interval] =
-            row_scales_.unless_past_end(scales_[interval], scale_array_, k_of(stage, interval));
-      }
-    }
-  }
-
-  static JAX_MMA_DEVICE uint32_t k_of(StageNumber stage, uint32_t interval) {
-    return (stage.base + stage.further) * Config::kTileK + interval * Config::kIntervalK;
-  }
-
-  // Does one range of the staging ops for stage kStage of an iteration: it stores what is held, and
-  // if kFetches prefetches from `next`. An interval's scales travel with its last stage.
-  template <class OpRange, uint32_t kStage, bool kFetches>
+  // Does one range of a stage's staging ops: it stores what is held, and if kFetches prefetches
+  // from `next`.
+  template <class OpRange, bool kFetches>
   JAX_MMA_DEVICE void store_and_prefetch(arch::SmemAddress stage, StageNumber next) {
+    if constexpr (OpRange::kIsFirst) a_.load_adjustments(stage);
     a_.template store_and_prefetch<OpRange, kFetches>(stage, next);
     b_.template store_and_prefetch<OpRange, kFetches>(stage + Stage::kBOffset, next);
-    if constexpr (Config::kGroupSize != 0 && OpRange::kIsFirst) {
-      constexpr bool kEndsInterval = (kStage + 1) % Stage::kPerInterval == 0;
-      constexpr bool kNextEndsInterval = (kStage + 2) % Stage::kPerInterval == 0;
-      if constexpr (kEndsInterval) {
-#pragma unroll
-        for (uint32_t interval = 0; interval < Stage::kIntervals; ++interval) {
-          arch::store_smem(stage + Stage::scale_offset(interval, arch::thread_index()),
-                           widen<float>(scales_[interval]));
-        }
-      }
-      if constexpr (kFetches && kNextEndsInterval) fetch_scales(next);
-    }
   }
 
-  StagedOperand<typename Config::A, Config::kTileK, Config::kThreads> a_;
-  StagedOperand<typename Config::B, Config::kTileK, Config::kThreads> b_;
-  ScaleArray scale_array_;
-  RowScales<Scale, Config::kGroupSize> row_scales_;
-  Scale scales_[Stage::kIntervals];
+  StagedOperand<typename Config::A, typename Stage::AScales, Config::kTileK, Config::kThreads> a_;
+  StagedOperand<typename Config::B, typename Stage::BScales, Config::kTileK, Config::kThreads> b_;
 };
 
 }  // namespace jax_mma

@@ -119,41 +119,60 @@ struct SmemMetadataTile : LinearAddressing {
   }
 };
 
+// What a stage holds of an operand's scales, from offset kStart on: for each interval and row a
+// factor, and the adjustment of the codes, as far as the operand has those. Every thread has a
+// place among the rows, so that storing needs no branch.
+template <class Config, class Scales, uint32_t kStart>
+struct SmemScaleTile {
+  using Adjustment = typename RowScales<Scales>::Adjustment;
+  static constexpr uint32_t kIntervalK =
+      Scales::kGroupSize ? min(Config::kIntervalK, Config::kTileK) : Config::kTileK;
+  static constexpr uint32_t kIntervals = Config::kTileK / kIntervalK;
+  static constexpr uint32_t kArrayBytes = kIntervals * Config::kThreads * 4;
+  static constexpr uint32_t kAdjustmentStart = kStart + (Scales::kGroupSize ? kArrayBytes : 0);
+  static constexpr uint32_t kEnd = kAdjustmentStart + (Adjustment::kIsNeeded ? kArrayBytes : 0);
+
+  static JAX_MMA_DEVICE uint32_t offset(uint32_t interval, uint32_t row) {
+    return (interval * Config::kThreads + row) * 4;
+  }
+  static JAX_MMA_DEVICE uint32_t factor_offset(uint32_t interval, uint32_t row) {
+    return kStart + offset(interval, row);
+  }
+  static JAX_MMA_DEVICE uint32_t adjustment_offset(uint32_t interval, uint32_t row) {
+    return kAdjustmentStart + offset(interval, row);
+  }
+};
+
 template <class Config>
 struct WarpMmaParameters {
   OperandArrays a, b;
   typename Config::OutputElement* output;
-  ScaleArray scales;
   typename Epilogue<Config>::Arrays terms;
   BatchMap<Config::kBatchAxes> a_batch, b_batch;
   Schedule schedule;
   uint32_t batch_size;
+  ScaleArray a_scales, b_scales;
 };
 
-// A stage holds A's parts, its metadata, B's parts, and each interval's scales. Every thread has a
-// place among the scales, so that storing them needs no branch.
+// A stage holds A's parts, its metadata, B's parts, and the scales of both.
 template <class Config>
 struct WarpMmaStage {
   using ATile = typename Config::A::Tile;
   using BTile = typename Config::B::Tile;
   using MetadataTile = SmemMetadataTile<Config::kTileM, Config::kTileK>;
 
-  // An interval is the stretch of K between two promotions. Either a stage has kIntervals
-  // intervals, or an interval has kPerInterval stages.
-  static constexpr uint32_t kIntervals = ceil_div(Config::kTileK, Config::kIntervalK);
+  // An interval is the stretch of K between two promotions, or that of one scale where the
+  // instruction applies those. Either a stage has several, or one has kPerInterval stages.
   static constexpr uint32_t kPerInterval = ceil_div(Config::kIntervalK, Config::kTileK);
   // One iteration of the main loop covers this many stages.
   static constexpr uint32_t kPerIteration = Config::kIterationK / Config::kTileK;
   static constexpr uint32_t kMetadataOffset = Config::A::kParts * ATile::kBytes;
   static constexpr uint32_t kBOffset =
       kMetadataOffset + (Config::Instruction::kSparse ? MetadataTile::kBytes : 0);
-  static constexpr uint32_t kScaleOffset = kBOffset + Config::B::kParts * BTile::kBytes;
-  static constexpr uint32_t kBytes =
-      kScaleOffset + (Config::kGroupSize ? kIntervals * Config::kThreads * 4 : 0);
-
-  static JAX_MMA_DEVICE uint32_t scale_offset(uint32_t interval, uint32_t row) {
-    return kScaleOffset + (interval * Config::kThreads + row) * 4;
-  }
+  using AScales =
+      SmemScaleTile<Config, typename Config::AScales, kBOffset + Config::B::kParts * BTile::kBytes>;
+  using BScales = SmemScaleTile<Config, typename Config::BScales, AScales::kEnd>;
+  static constexpr uint32_t kBytes = BScales::kEnd;
 };
 
 // A staging op is one small piece of the loads, conversions and stores that fill a stage. The ops

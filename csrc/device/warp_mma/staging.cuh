@@ -1,5 +1,6 @@
 // Carries one operand's tiles from global memory to smem through registers, and makes them ready
-// for the instruction on the way: transposed, widened, split into parts, or expanded from 2:4.
+// for the instruction on the way: transposed, widened, adjusted, split into parts, or expanded from
+// 2:4.
 #pragma once
 
 #include "warp_mma/stage.cuh"
@@ -54,8 +55,8 @@ struct HeldThreadTiles : ThreadTiles<Shape, kTileMn, kTileK, kThreads> {
 //   kExpands                     says whether a 2:4 operand is made dense.
 //   kThreadTileMn, kThreadTileK  give the size of an MN-major thread tile.
 //   Tile                         is the SmemTile of one part.
-// The operand's smem holds each part's Tile, and then any metadata.
-template <class Operand, uint32_t kTileK, uint32_t kThreads>
+// The operand's smem holds each part's Tile, and then any metadata. ScaleTile is its SmemScaleTile.
+template <class Operand, class ScaleTile, uint32_t kTileK, uint32_t kThreads>
 class StagedOperand {
   using Stored = typename Operand::Stored;
   using Element = typename Operand::Element;
@@ -76,10 +77,15 @@ class StagedOperand {
 
   // A line holds a thread tile's elements at one m or n. Where pairs must be converted or expanded,
   // each pair is a staging op of its own. Otherwise each line is one.
-  static constexpr uint32_t kLinePairs = Shape::kPerThreadTile * Shape::kK / (kSparse ? 4 : 2);
+  static constexpr uint32_t kLineK = Shape::kPerThreadTile * Shape::kK, kPairK = kSparse ? 4 : 2;
+  static constexpr uint32_t kLinePairs = kLineK / kPairK;
   static constexpr bool kByPairs = kConverts || Operand::kExpands;
   static constexpr uint32_t kLineOps = kByPairs ? kLinePairs : 1;
   static constexpr uint32_t kThreadTileOps = Shape::kMn * kLineOps;
+
+  using Adjustment = typename ScaleTile::Adjustment;
+  static constexpr uint32_t kLineIntervals = ceil_div(kLineK, ScaleTile::kIntervalK);
+  static_assert(!Adjustment::kIsNeeded || (kConverts && ScaleTile::kIntervalK % kPairK == 0));
 
   // To expand a block, a thread needs that block's own metadata words. Otherwise it only copies
   // metadata, in vectors small enough for every thread to have one, since a branch would split the
@@ -107,6 +113,28 @@ class StagedOperand {
     metadata_.clamp_addresses_if(condition);
   }
 
+  // Reads the adjustments of all that is held at once, so that a stage waits for them only once.
+  JAX_MMA_DEVICE void load_adjustments(arch::SmemAddress stage) {
+    if constexpr (Adjustment::kIsNeeded) {
+      // The rows of a thread tile are neighbours, and share loads.
+      using Rows = Array<Adjustment, Shape::kMn>;
+      const Coord own = Values::thread_coord();
+      const uint32_t own_offset = ScaleTile::offset(own.k / ScaleTile::kIntervalK, own.mn);
+#pragma unroll
+      for (uint32_t i = 0; i < Values::kHeld * kLineIntervals; ++i) {
+        const uint32_t held = i / kLineIntervals, in_line = i % kLineIntervals;
+        const Coord common = Values::thread_tile_coord(held);
+        const arch::SmemAddress first = LinearAddressing::address(
+            stage, own_offset,
+            ScaleTile::adjustment_offset(common.k / ScaleTile::kIntervalK + in_line, common.mn));
+        adjustments_[held][in_line] =
+            arch::bit_cast<Rows>(gather_words<Shape::kMn>([&](uint32_t offset, auto access) {
+              return arch::load_smem<decltype(access)>(first + offset);
+            }));
+      }
+    }
+  }
+
   // Does one range of the ops that store what is held to `tile`. If kFetches, each thread tile is
   // replaced from stage `next` once it is stored. A thread's only thread tile takes the whole stage
   // to store, so its successor is requested at the start.
@@ -121,7 +149,7 @@ class StagedOperand {
       }
       constexpr uint32_t kLine = kInThreadTile / kLineOps, kInLine = kInThreadTile % kLineOps;
       constexpr uint32_t kFetchingOp = Values::kHeld == 1 ? 0 : kThreadTileOps - 1;
-      if constexpr (kByPairs) convert(kLine, kInLine);
+      if constexpr (kByPairs) convert(kHeld, kLine, kInLine);
       if constexpr (kInLine == kLineOps - 1) store_line(tile, kHeld, kLine);
       if constexpr (kFetches && kInThreadTile == kFetchingOp) {
         values_.template fetch</*kRagged=*/false>(next, kHeld);
@@ -137,8 +165,13 @@ class StagedOperand {
   }
 
  private:
-  JAX_MMA_DEVICE void convert(uint32_t mn, uint32_t pair) {
-    const auto parts = convert_pair<Element, kMadeParts>(stored_pair(mn, pair));
+  JAX_MMA_DEVICE void convert(uint32_t held, uint32_t mn, uint32_t pair) {
+    Adjustment adjustment = {};
+    if constexpr (Adjustment::kIsNeeded) {
+      adjustment = adjustments_[held][pair * kPairK / ScaleTile::kIntervalK][mn];
+    }
+    // Expansion comes after this, so that a pruned position gets no zero point.
+    const auto parts = convert_pair<Element, kMadeParts>(stored_pair(mn, pair), adjustment);
 #pragma unroll
     for (uint32_t part = 0; part < kMadeParts; ++part) {
       if constexpr (Operand::kExpands) {
@@ -217,6 +250,7 @@ class StagedOperand {
 
   Values values_;
   Metadata metadata_;
+  Array<Adjustment, Shape::kMn> adjustments_[Values::kHeld][kLineIntervals];
   // These hold the thread tile and the line that the staging ops are working on.
   typename Values::ThreadTile current_;
   typename Metadata::ThreadTile current_metadata_;

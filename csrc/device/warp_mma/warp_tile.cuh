@@ -24,8 +24,9 @@ class WarpTile {
   static constexpr uint32_t kN = Config::kTileN / Config::kWarpsN;
   static constexpr uint32_t kFragmentsM = kM / Fragments::kM, kFragmentsN = kN / Fragments::kN;
   static_assert(kFragmentsM * Fragments::kM == kM && kFragmentsN * Fragments::kN == kN);
-  static_assert(Config::kIntervalK % Fragments::kK == 0 &&
-                Config::kGroupSize % Config::kIntervalK == 0);
+  static_assert(Config::kIntervalK % Fragments::kK == 0 || Config::kMmaScales);
+  static_assert(Config::AScales::kGroupSize % Config::kIntervalK == 0 &&
+                Config::BScales::kGroupSize % Config::kIntervalK == 0);
   static_assert(!(Instruction::kOpaque && Config::kPromotes), "wmma does not say where a row lies");
 
   JAX_MMA_DEVICE WarpTile(uint32_t m, uint32_t n) : m_(m), n_(n) {
@@ -96,6 +97,8 @@ class WarpTile {
   static constexpr uint32_t kValues = Fragments::kM * Fragments::kN / arch::kWarpThreads;
   static constexpr uint32_t kAParts = Config::A::kParts;
   static constexpr uint32_t kBParts = Config::B::kParts;
+  static constexpr bool kAHasScales = Config::AScales::kGroupSize != 0;
+  static constexpr bool kBHasScales = Config::BScales::kGroupSize != 0;
   static constexpr uint32_t kSlotMmas =
       Order::kLeft * Config::kProducts * Fragments::kRepeats * Fragments::kPasses;
   // The compiler interleaves other work with the MMAs of one scheduling region. It does that evenly
@@ -110,19 +113,31 @@ class WarpTile {
   JAX_MMA_DEVICE void load(arch::SmemAddress stage) {
     constexpr FragmentLoads kLoads = Order::loads(kNumber);
     constexpr uint32_t kK = kLoads.k;
-    constexpr bool kLoadsScales = Config::kGroupSize != 0 && kLoads.ends_interval;
+    constexpr uint32_t kInterval = kK / Config::kIntervalK;
+    constexpr bool kEndsInterval = kLoads.ends_interval;
     unrolled<kLoads.a.end, kLoads.a.begin>([&](auto fragment_m) {
 #pragma unroll
       for (uint32_t part = 0; part < kAParts; ++part) {
         load_a(stage, part, fragment_m, kK);
       }
       if constexpr (Instruction::kSparse) load_metadata(stage, fragment_m, kK);
-      if constexpr (kLoadsScales) load_scales(stage, kK / Config::kIntervalK, fragment_m);
+      if constexpr (Config::kMmaScales) {
+        a_scales_[fragment_m] =
+            load_mma_scale<typename Stage::AScales>(stage, m_, fragment_m, kInterval);
+      } else if constexpr (kAHasScales && kEndsInterval) {
+        load_a_factors(stage, kInterval, fragment_m);
+      }
     });
     unrolled<kLoads.b.end, kLoads.b.begin>([&](auto fragment_n) {
 #pragma unroll
       for (uint32_t part = 0; part < kBParts; ++part) {
         load_b(stage, part, fragment_n, kK);
+      }
+      if constexpr (Config::kMmaScales) {
+        b_scales_[fragment_n] =
+            load_mma_scale<typename Stage::BScales>(stage, n_, fragment_n, kInterval);
+      } else if constexpr (kBHasScales && kEndsInterval) {
+        load_b_factors(stage, kInterval, fragment_n);
       }
     });
   }
@@ -158,14 +173,43 @@ class WarpTile {
     metadata_[fragment_m] = loaded ^ Config::Pipeline::kRemainingMetadataFlip;
   }
 
-  JAX_MMA_DEVICE void load_scales(arch::SmemAddress stage, uint32_t interval, uint32_t fragment_m) {
+  // Loads the factors by which one row of fragments is promoted.
+  JAX_MMA_DEVICE void load_a_factors(arch::SmemAddress stage, uint32_t interval,
+                                     uint32_t fragment_m) {
     using C = typename Fragments::C;
     const arch::SmemAddress own = arch::as_base(stage + 4 * (m_ + C::row(arch::lane_index(), 0)));
 #pragma unroll
     for (uint32_t value = 0; value < kValues; ++value) {
       const uint32_t row = fragment_m * Fragments::kM + C::row(0, value);
-      scales_[fragment_m][value] = arch::load_smem<float>(own + Stage::scale_offset(interval, row));
+      a_factors_[fragment_m][value] =
+          arch::load_smem<float>(own + Stage::AScales::factor_offset(interval, row));
     }
+  }
+
+  JAX_MMA_DEVICE void load_b_factors(arch::SmemAddress stage, uint32_t interval,
+                                     uint32_t fragment_n) {
+    using C = typename Fragments::C;
+    const arch::SmemAddress own =
+        arch::as_base(stage + 4 * (n_ + C::column(arch::lane_index(), 0)));
+#pragma unroll
+    for (uint32_t value = 0; value < kValues; ++value) {
+      const uint32_t column = fragment_n * Fragments::kN + C::column(0, value);
+      b_factors_[fragment_n][value] =
+          arch::load_smem<float>(own + Stage::BScales::factor_offset(interval, column));
+    }
+  }
+
+  // Loads a fragment's scale operand, for an instruction that applies scales. Lane j * m + r gives
+  // that of row r in the instruction's interval j, whichever values the lane itself holds.
+  template <class ScaleTile>
+  static JAX_MMA_DEVICE uint32_t load_mma_scale(arch::SmemAddress stage, uint32_t warp_row,
+                                                uint32_t fragment, uint32_t first_interval) {
+    static_assert(Fragments::kM == Fragments::kN && Fragments::kRepeats == 1);
+    static_assert(Fragments::kK / Config::kIntervalK * Fragments::kM == arch::kWarpThreads);
+    const uint32_t lane = arch::lane_index();
+    return arch::load_smem<uint32_t>(LinearAddressing::address(
+        stage, ScaleTile::offset(lane / Fragments::kM, warp_row + lane % Fragments::kM),
+        ScaleTile::factor_offset(first_interval, fragment * Fragments::kM)));
   }
 
   // The product of parts i and j has order i + j. Each order is 256 times smaller than the last, so
@@ -192,9 +236,9 @@ class WarpTile {
       constexpr int32_t kBlock = Fragments::kPasses == 1 ? Instruction::kNoBroadcast : kPass;
 #pragma unroll
       for (uint32_t fragment_n = kBegin; fragment_n < kEnd; ++fragment_n) {
-        Instruction::template multiply<kRepeat, kBlock>(accumulators[fragment_n][kPass], a[kRepeat],
-                                                        b[fragment_n][kRepeat],
-                                                        metadata_[kFragmentM]);
+        Instruction::template multiply<kRepeat, kBlock>(
+            accumulators[fragment_n][kPass], a[kRepeat], b[fragment_n][kRepeat],
+            metadata_[kFragmentM], a_scales_[kFragmentM], b_scales_[fragment_n]);
       }
     });
   }
@@ -224,9 +268,10 @@ class WarpTile {
            ++fragment_n) {
 #pragma unroll
         for (uint32_t value = 0; value < kValues; ++value) {
+          float factor = kAHasScales ? a_factors_[kFragmentM][value] : 1;
+          if constexpr (kBHasScales) factor *= b_factors_[fragment_n][value];
           promote(promoted_[kFragmentM][fragment_n][value],
-                  accumulated(kFragmentM, fragment_n, value),
-                  Config::kGroupSize ? scales_[kFragmentM][value] : 1, /*only_if_finite=*/false);
+                  accumulated(kFragmentM, fragment_n, value), factor, /*only_if_finite=*/false);
         }
 #pragma unroll
         for (uint32_t pass = 0; pass < Fragments::kPasses; ++pass) {
@@ -242,9 +287,10 @@ class WarpTile {
   AFragment a_[kAParts][kFragmentsM] = {};
   BFragment b_[kBParts][kFragmentsN] = {};
   uint32_t metadata_[kFragmentsM];
-  float scales_[kFragmentsM][kValues] = {};
-  MmaAccumulators main_ = {};        // for the products of order 0
-  MmaAccumulators correction_ = {};  // for the higher orders
+  float a_factors_[kFragmentsM][kValues] = {}, b_factors_[kFragmentsN][kValues] = {};
+  uint32_t a_scales_[kFragmentsM] = {}, b_scales_[kFragmentsN] = {};  // if the MMAs apply them
+  MmaAccumulators main_ = {};                                         // for the products of order 0
+  MmaAccumulators correction_ = {};                                   // for the higher orders
   Accumulator promoted_[kFragmentsM][kFragmentsN][kValues] = {};
 };
 

@@ -101,6 +101,8 @@ def define(builtin: str, function: str, processor: Processor) -> str:
     members = {"form": form, "modifiers": signature.modifiers} | {x: f"&{x}" for x in "abcd"}
     if sparse:
         members["indices"] = "index"
+    if kind == "mfma_scale":
+        members |= {"a_scales": "scales_a", "b_scales": "scales_b"}
     checks = [
         f'static_assert(sizeof({operand}) == {size}, "{operand} of {builtin} has {size} bytes");'
         for operand, size in sizes.items()
@@ -126,8 +128,9 @@ def _signature(kind: str, inputs: str, sparse: bool) -> _Signature:
     index = ", unsigned index" if sparse else ""
     if kind == "mfma_scale":
         return _Signature(
-            "A a, B b, C c, int format_a, int format_b, int, int scale_a, int, int scale_b",
-            zero_only=("scale_a", "scale_b"),
+            "A a, B b, C c, int format_a, int format_b, unsigned byte_a, "
+            "emulator::ScaleOperand scales_a, unsigned byte_b, emulator::ScaleOperand scales_b",
+            modifiers=initializer(a_scale_byte="byte_a", b_scale_byte="byte_b"),
             types=("emulator::f8f6f4_type(format_a)", "emulator::f8f6f4_type(format_b)"),
         )
     if kind in ("mfma", "smfmac"):

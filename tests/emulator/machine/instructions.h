@@ -105,8 +105,20 @@ struct MmaForm {
 struct MmaModifiers {
   unsigned selector = 0;        // NVIDIA's
   unsigned cbsz = 0, abid = 0;  // AMD's
+  unsigned a_scale_byte = 0, b_scale_byte = 0;
 
   bool operator==(const MmaModifiers&) const = default;
+};
+// One of the scale operands of an f8f6f4 instruction. clang drops the two if both are the constant
+// 0, which is known here by being the literal that converts to a null pointer.
+struct ScaleOperand {
+  ScaleOperand(decltype(nullptr) = nullptr) {}
+  template <class Word>
+    requires(__is_same(Word, unsigned))
+  ScaleOperand(Word word) : is_constant_zero(false), word(word) {}
+
+  bool is_constant_zero = true;
+  unsigned word = 0;
 };
 struct Mma {
   MmaForm form;
@@ -114,6 +126,7 @@ struct Mma {
   const void *a, *b, *c;  // the lane's registers
   void* d;
   unsigned indices = 0;
+  ScaleOperand a_scales = {}, b_scales = {};
 };
 void mma(const Mma& operands);
 // For a modifier that is legal, but of which only the value 0 is emulated.

@@ -1,5 +1,6 @@
 // The products of one warp, of both vendors: all read their operands from registers.
 #include <algorithm>
+#include <cmath>
 #include <iterator>
 
 #include "cluster.h"
@@ -34,6 +35,7 @@ class WarpProduct {
     gather(&Mma::c, form_.d_type, fragments_.d, product_.d, form_.n);
     if (!form_.sparse) {
       broadcast_a();
+      apply_scales();
       product_.face_densely(form_.m);
     } else if (form_.family == Family::mma) {
       read_nvidia_metadata();
@@ -81,6 +83,27 @@ class WarpProduct {
     for (uint32_t block = 0; block < form_.blocks; ++block) {
       const uint32_t source = (block >> cbsz << cbsz) + abid;
       if (source != block) std::copy_n(&product_.a[source * size], size, &product_.a[block * size]);
+    }
+  }
+
+  // Block j covers 32 elements along k. Lane j * m + r holds its e8m0 scale for row r of A, and for
+  // column r of B.
+  void apply_scales() const {
+    constexpr uint32_t kBlockK = 32;
+    if (operands(0).a_scales.is_constant_zero && operands(0).b_scales.is_constant_zero) return;
+    const auto factor = [](ScaleOperand scales, uint32_t byte) {
+      require(byte < 4, "a scale operand has no byte ", byte);
+      const int code = scales.word >> 8 * byte & 0xFF;
+      return code == 255 ? std::nan("") : std::ldexp(1.0, code - 127);
+    };
+    for (uint32_t lane = 0; lane < lanes_.size(); ++lane) {
+      const uint32_t line = lane % form_.m, first_k = lane / form_.m * kBlockK;
+      const double a = factor(operands(lane).a_scales, modifiers_.a_scale_byte);
+      const double b = factor(operands(lane).b_scales, modifiers_.b_scale_byte);
+      for (uint32_t k = first_k; k < first_k + kBlockK; ++k) {
+        product_.a[line * form_.k + k] *= a;
+        product_.b[k * form_.n + line] *= b;
+      }
     }
   }
 

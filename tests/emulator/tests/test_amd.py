@@ -26,6 +26,7 @@ from tests.support.reference_data import AMD_ARCHITECTURES, amd_builtins, amd_la
 
 TARGETS = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1201")
 F8F6F4 = ("e4m3", "e5m2", "e2m3", "e3m2", "e2m1")
+UNIT_SCALES = (0, 127, 0, 127)  # For each operand, a byte's number and the word that holds it.
 
 
 def builtins_of(target):
@@ -178,7 +179,28 @@ def test_f8f6f4_multiplies_any_two_formats(shape):
     builtin = f"mfma_scale_f32_{shape}_f8f6f4"
     for a, b in itertools.product(range(len(F8F6F4)), repeat=2):
         types = (F8F6F4[a], F8F6F4[b], "f32")
-        check_product("gfx950", builtin, types, gfx950_places(builtin, types), (a, b, 0, 0, 0, 0))
+        check_product("gfx950", builtin, types, gfx950_places(builtin, types), (a, b, *UNIT_SCALES))
+
+
+@pytest.mark.parametrize("m", [16, 32])
+@pytest.mark.parametrize("code", [0, 4])
+def test_a_lane_scales_one_block_of_its_row_and_column(m, code):
+    """One word serves as both scale operands, of which A takes byte 1 and B byte 3."""
+    builtin, types = f"mfma_scale_f32_{m}x{m}x{2048 // m}_f8f6f4", (F8F6F4[code],) * 2
+    statement = re.sub(r"options\[[35]\]", "index", call(builtin))
+    random, unit = np.random.default_rng(0), Probe("gfx950", {builtin: statement})
+    places = gfx950_places(builtin, types)
+    a, b = (small_integers(random, types[0], places[x].shape[:-1]) for x in "AB")
+    scales = unit.zeros()
+    scales[:, :4] = random.integers(125, 130, (64, 4))
+    registers = unit.pack(a, types[0], places["A"]), unit.pack(b, types[1], places["B"])
+    d = unit.run(builtin, *registers, index=scales, options=(code, code, 1, 0, 3))
+
+    def factors(byte):
+        return np.repeat(2.0 ** (scales[:, byte].reshape(-1, m) - 127.0), 32, axis=0)
+
+    expected = (a * factors(1).T) @ (b * factors(3))
+    np.testing.assert_array_equal(unpack(d, "f32", places["D"]), expected)
 
 
 @pytest.mark.parametrize("builtin", [name for name in TARGETS_OF if "iu8" in name])
@@ -226,7 +248,7 @@ def test_gfx950_pairs_elements_as_hardware_does(builtin, a_at, b_at):
         ("gfx942", "mfma_f32_16x16x32_fp8_fp8", "e4m3fnuz", ()),
         ("gfx942", "mfma_f32_16x16x32_bf8_bf8", "e5m2fnuz", ()),
         *(
-            ("gfx950", "mfma_scale_f32_16x16x128_f8f6f4", F8F6F4[code], (code, code, 0, 0, 0, 0))
+            ("gfx950", "mfma_scale_f32_16x16x128_f8f6f4", F8F6F4[code], (code, code, *UNIT_SCALES))
             for code in (2, 3, 4)
         ),
     ],
@@ -266,7 +288,7 @@ def test_arithmetic(target, builtin, a, b, expected):
         ("gfx942", "smfmac_i32_16x16x64_i8", (0, 2), "abid 2 is out of range for 2 index sets"),
         ("gfx950", "smfmac_i32_16x16x128_i8", (0, 1), "abid 1 is out of range"),
         ("gfx950", "mfma_scale_f32_32x32x64_f8f6f4", (5, 0, 0, 0, 0, 0), "no format 5"),
-        ("gfx950", "mfma_scale_f32_32x32x64_f8f6f4", (0, 0, 0, 0, 0, 127), "scale_b is 127"),
+        ("gfx950", "mfma_scale_f32_32x32x64_f8f6f4", (0, 0, 0, 0, 4, 127), "has no byte 4"),
         ("gfx1201", "wmma_i32_16x16x16_iu8_w32_gfx12", (1, 1, 1), "clamp is 1"),
     ],
 )
