@@ -21,14 +21,11 @@ def table(results: Record) -> str:
         f"{results['device']}, commit {results['commit']}, {len(rows)} of "
         f"{results['planned_rows']} rows. Clock: {results['clock']}."
     )
-    if any("pick" in row for row in rows):
-        lines += map(line, rows)
-    else:
-        lines += _targets(rows)
-        lines += _section("Other paths", [line(row) for row in rows if not _has_target(row)])
-        slow = [row for row in rows if _has_target(row) and (_times_jnp(row) or 1) < LEAST_SPEEDUP]
-        slow.sort(key=_times_jnp)
-        lines += _section(f"Under {LEAST_SPEEDUP} times jnp", _first([*map(line, slow)]))
+    lines += _targets(rows)
+    lines += _section("Other paths", [line(row) for row in rows if not _has_target(row)])
+    slow = [row for row in rows if _has_target(row) and (_times_jnp(row) or 1) < LEAST_SPEEDUP]
+    slow.sort(key=_times_jnp)
+    lines += _section(f"Under {LEAST_SPEEDUP} times jnp", _first([*map(line, slow)]))
     return "\n".join(lines + _section("Errors", _first(_errors(results))))
 
 
@@ -37,8 +34,6 @@ def line(row: Record) -> str:
     if not row["ours_us"]:
         return f"{text}  FAILED"
     text += f"{row['ours_us']:10.1f} us"
-    if "pick" in row:
-        text += f" with {row['pick']},"
     if ratio := _times_jnp(row):
         text += f"{ratio:6.2f}x jnp"
     if ratio := _times_peer(row):

@@ -20,7 +20,6 @@ from benchmarks.workloads import Workload, workload_for
 from jax_mma import bench, timing
 
 _MOST_ERROR_CHARACTERS = 600
-_negate_in_place = jax.jit(jax.lax.neg, donate_argnums=0)
 
 
 class Steps:
@@ -110,13 +109,10 @@ def _measure(
     for name, enter in workload.entrants.items() if workload else ():
         contenders[name] = steps.take(name, enter)
         # A library may load its kernels at the first call, but ours is ready.
-        seconds = job.kernel_seconds if job.tune or name == OURS else SLOW_STEP_SECONDS
+        seconds = job.kernel_seconds if name == OURS else SLOW_STEP_SECONDS
         result = steps.take(name, lambda name=name: contenders[name].result(), seconds)
         if name != BASELINE:
             steps.take(name, partial(bench.check, result, workload.expected, workload.tolerance))
-        if job.tune and result is not None:
-            # Its memory is reused, and a later tiling that left elements unwritten would pass.
-            _negate_in_place(result)
 
     for name in timing.turns(contenders, 1 if job.emulate else timing.ROUNDS):
         steps.take(name, lambda name=name: contenders[name].take_turn(clock), job.kernel_seconds)

@@ -86,13 +86,13 @@ def _product(row: Row, chosen: Format) -> Workload:
     # XLA has no 2:4 format. A 2:4 int4 weight has no peer at all, so dense int4 stands in.
     if not chosen.sparse or chosen.weight == "int4":
         entrants["xla"] = partial(_xla, row, chosen)
-    explanation = jax_mma.explain(tokens, weight, **chosen.options)
+    explanation = jax_mma.explain(tokens, weight, backend="mma", **chosen.options)
     return Workload(
         entrants,
         _jitted_matmul(chosen.plain)(tokens.astype(chosen.plain.tokens), chosen.expand(weight)),
         chosen.tolerance(row.k),
         {
-            "tile": explanation.config and explanation.config.summary["tile"],
+            "tile": explanation.config.summary["tile"],
             "passes": explanation.passes,
         },
     )

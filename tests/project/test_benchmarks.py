@@ -87,7 +87,7 @@ def test_a_target_is_not_met_with_rows_missing():
 
 def test_a_peer_that_lost_a_worker_is_left_out_of_like_rows():
     lost, like, other = (rows.Row("sparse_bf16", m, n, 8) for m, n in ((1, 8), (1, 16), (2, 8)))
-    job = Job({lost: {}, like: {}, other: {}}, False, False, None, 10)
+    job = Job({lost: {}, like: {}, other: {}}, emulate=False, planted_hang=None, kernel_seconds=10)
     run.avoid(job, lost, "peer", "It hung.")
     assert ["peer" in errors for errors in job.rows.values()] == [True, True, False]
 
