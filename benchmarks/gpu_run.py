@@ -46,11 +46,11 @@ _SUITES = {
 _RESULT_NAMES = {"benchmarks": results_name, "tuning": table_name}
 _SANITIZERS = ("memcheck", "racecheck")
 _SANITIZER_FINDING = re.compile(r"========= (?!COMPUTE-SANITIZER)(\S.*)")
-_MOST_TEST_PROCESSES = 16
+_MAX_TEST_PROCESSES = 16
 _TEST_SECONDS = 30
 _SLOW_TEST_SECONDS = 120  # under a sanitizer or the emulator
 _WIND_DOWN_SECONDS = 4
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 _LOG_TAIL_CHARACTERS = 800
 
 
@@ -155,13 +155,14 @@ class Run:
 
 
 def pytest_command(outcomes: Path, test_seconds: float) -> list[str]:
-    processes = min(len(os.sched_getaffinity(0)), _MOST_TEST_PROCESSES)
+    processes = min(len(os.sched_getaffinity(0)), _MAX_TEST_PROCESSES)
     return [
         *(sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"),
         # Small shares keep all processes busy to the end.
         *(f"--numprocesses={processes}", "--maxschedchunk=4", "--max-worker-restart=1000"),
         *("-p", "benchmarks.pytest_plugin", f"--outcomes={outcomes}"),
-        f"--test-seconds={test_seconds}",
+        # This watchdog is a C thread, so it needs neither the GIL nor the hung call to return.
+        *("-o", f"faulthandler_timeout={test_seconds}", "-o", "faulthandler_exit_on_timeout=true"),
     ]
 
 
@@ -214,8 +215,8 @@ def _describe(stage: str, record: dict[str, Any]) -> str:
     facts = [record["status"], *([f"{record['seconds']} s"] if "seconds" in record else [])]
     facts += [f"{count} {outcome}" for outcome, count in record.get("tests", {}).items()]
     details = [
-        *record.get("failures", [])[:_MOST_LISTED],
-        *record.get("findings", [])[:_MOST_LISTED],
+        *record.get("failures", [])[:_MAX_LISTED],
+        *record.get("findings", [])[:_MAX_LISTED],
     ]
     details += record.get("output", "").splitlines()
     return "\n    ".join([f"{stage}: {', '.join(facts)}", *details])

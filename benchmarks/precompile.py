@@ -6,12 +6,12 @@ from multiprocessing import get_context
 
 from benchmarks.rows import Row
 
-_MOST_SECONDS = 25
+_MAX_SECONDS = 25
 
 
 def precompile(rows: list[Row]) -> None:
     """What fails or is not reached here is compiled by its row, which also reports the error."""
-    deadline = time.monotonic() + _MOST_SECONDS
+    deadline = time.monotonic() + _MAX_SECONDS
     cores = min(len(os.sched_getaffinity(0)), len(rows))
     with get_context("spawn").Pool(cores, _stay_off_the_gpu) as pool:
         pending = [pool.apply_async(_compile, (row,)) for row in rows]

@@ -7,11 +7,11 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from benchmarks.rows import LEAST_SPEEDUP, TARGETS, Target, rows_behind
+from benchmarks.rows import MIN_SPEEDUP, TARGETS, Target, rows_behind
 
 Record = dict[str, Any]
 
-_MOST_LISTED = 10
+_MAX_LISTED = 10
 
 
 def table(results: Record) -> str:
@@ -23,9 +23,9 @@ def table(results: Record) -> str:
     )
     lines += _targets(rows)
     lines += _section("Other paths", [line(row) for row in rows if not _has_target(row)])
-    slow = [row for row in rows if _has_target(row) and (_times_jnp(row) or 1) < LEAST_SPEEDUP]
+    slow = [row for row in rows if _has_target(row) and (_times_jnp(row) or 1) < MIN_SPEEDUP]
     slow.sort(key=_times_jnp)
-    lines += _section(f"Under {LEAST_SPEEDUP} times jnp", _first([*map(line, slow)]))
+    lines += _section(f"Under {MIN_SPEEDUP} times jnp", _first([*map(line, slow)]))
     return "\n".join(lines + _section("Errors", _first(_errors(results))))
 
 
@@ -95,8 +95,8 @@ def _errors(results: Record) -> list[str]:
 
 
 def _first(lines: list[str]) -> list[str]:
-    more = len(lines) - _MOST_LISTED
-    return lines[:_MOST_LISTED] + ([f"and {more} more"] if more > 0 else [])
+    more = len(lines) - _MAX_LISTED
+    return lines[:_MAX_LISTED] + ([f"and {more} more"] if more > 0 else [])
 
 
 def _section(title: str, lines: list[str]) -> list[str]:

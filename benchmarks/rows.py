@@ -40,7 +40,7 @@ TARGETS = (
     Target("sparse_int4", 1, 64, 4.0, 2.0),
     Target("sparse_int4", 128, 512, 1.6, 2.0),
 )
-LEAST_SPEEDUP = 0.9  # for every row of a target
+MIN_SPEEDUP = 0.9  # for every row of a target
 
 # Small and large weights alternate, so that a run which is cut short leans neither way.
 _WEIGHTS = ((8192, 8192), (4096, 4096), (28672, 4096), (6144, 4096), (4096, 14336), (8192, 28672))

@@ -19,7 +19,7 @@ from benchmarks.rows import Row
 from benchmarks.workloads import Workload, workload_for
 from jax_mma import bench, timing
 
-_MOST_ERROR_CHARACTERS = 600
+_MAX_ERROR_CHARACTERS = 600
 
 
 class Steps:
@@ -35,7 +35,7 @@ class Steps:
         try:
             return step()
         except Exception as error:
-            self.errors[name] = f"{type(error).__name__}: {error}"[:_MOST_ERROR_CHARACTERS]
+            self.errors[name] = f"{type(error).__name__}: {error}"[:_MAX_ERROR_CHARACTERS]
             if name in (OURS, SETUP):
                 print(traceback.format_exc()[-4000:], flush=True)
         if not hardware.device_works():
