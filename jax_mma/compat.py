@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import get_opaque_trace_state
-from jax.interpreters import mlir
+from jax.interpreters import mlir, partial_eval
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 # For `jax.jit(inline=...)`. In later versions True means only "while lowering".
@@ -37,6 +37,11 @@ def is_jitted(function: Callable[..., Any]) -> bool:
 def called_jaxpr(equation: Any) -> Any:
     """The closed jaxpr for whose body the equation stands, or None."""
     return equation.params.get(_CALL_PARAMETERS.get(equation.primitive.name))
+
+
+def live_equations(jaxpr: Any) -> list[Any]:
+    """The equations on which the results depend."""
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0].eqns
 
 
 def scopes_of(equation: Any) -> list[str]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.extend.core import Literal
 
 from jax_mma import compat
 from jax_mma.ops.call import Source, choose, multiply_with
@@ -129,7 +128,7 @@ def _passes(call: Any, lowered: Any, *, on_kernel: bool) -> tuple[str, ...]:
 
 def _work(jaxpr: Any, lowered: Any, outer: str | None) -> Iterator[tuple[str | None, Any]]:
     """The equations that move data, each after the description of its innermost pass, if any."""
-    for equation in _live_equations(jaxpr):
+    for equation in compat.live_equations(jaxpr):
         scopes = [each for each in compat.scopes_of(equation) if each.startswith(PASS_PREFIX)]
         description = scopes[-1].removeprefix(PASS_PREFIX) if scopes else outer
         if equation.primitive is matmul_p:
@@ -138,18 +137,6 @@ def _work(jaxpr: Any, lowered: Any, outer: str | None) -> Iterator[tuple[str | N
             yield from _work(called.jaxpr, lowered, description)
         elif _moves_data(equation):
             yield description, equation
-
-
-def _live_equations(jaxpr: Any) -> list[Any]:
-    def variables(atoms: Any) -> set[Any]:
-        return {atom for atom in atoms if not isinstance(atom, Literal)}
-
-    needed, live = variables(jaxpr.outvars), []
-    for equation in reversed(jaxpr.eqns):
-        if needed & set(equation.outvars):
-            needed |= variables(equation.invars)
-            live.append(equation)
-    return live[::-1]
 
 
 def _moves_data(equation: Any) -> bool:
@@ -162,7 +149,6 @@ def _moves_data(equation: Any) -> bool:
     if name == "transpose":
         moved = [axis for axis in equation.params["permutation"] if operands[0].shape[axis] != 1]
         return moved != sorted(moved)
-    return name not in _RESHAPES or (result.size, result.dtype) != (
-        operands[0].size,
-        operands[0].dtype,
-    )
+    if name in _RESHAPES:
+        return (result.size, result.dtype) != (operands[0].size, operands[0].dtype)
+    return True

@@ -88,10 +88,8 @@ def _before_activation(
     a: Any, b: Any, result: np.dtype[Any], options: dict[str, Any]
 ) -> tuple[Array, Array]:
     """The exact values, and how far each may be off."""
-    left, right = (
-        _matrix(a, options.get("transpose_a", False)),
-        _matrix(b, options.get("transpose_b", False)),
-    )
+    left = _matrix(a, options.get("transpose_a", False))
+    right = _matrix(b, options.get("transpose_b", False))
     alpha, beta = (_widened(options.get(name, 1)) for name in ("alpha", "beta"))
     c, bias = (
         _widened(0 if options.get(name) is None else options[name]) for name in ("c", "bias")
@@ -116,10 +114,9 @@ def _before_activation(
         # It flushes subnormal f16 operands.
         small_left, small_right = (each * (each < _MIN_NORMAL_F16) for each in (left, right))
         error += np.abs(alpha) * (small_left @ right + left @ small_right)
-    # Backends may flush subnormal f32 values.
-    return exact, np.asarray(
-        error + left.shape[-1] * float(np.finfo(np.float32).tiny) * (unit > 2.0**-53)
-    )
+    if unit > 2.0**-53:  # Backends may flush subnormal f32 values.
+        error += left.shape[-1] * float(np.finfo(np.float32).tiny)
+    return exact, np.asarray(error)
 
 
 def _sum_error(
@@ -160,9 +157,8 @@ def _through_activation(
     spread = reduce(np.fmax, moves)
     # This allows for the function's own f32 arithmetic, in XLA's version or any as good.
     own = 4 * np.abs(apply(exact, np.complex64 if np.iscomplexobj(exact) else np.float32) - result)
-    own += 2.0**-21 * (
-        np.abs(result) + (np.minimum(np.abs(exact), 8) if exact.shape == result.shape else 0)
-    )
+    argument = np.minimum(np.abs(exact), 8) if exact.shape == result.shape else 0
+    own += 2.0**-21 * (np.abs(result) + argument)
     return result, np.nan_to_num(spread + own)
 
 

@@ -12,7 +12,8 @@ from jax_mma.arrays.sparse import SparseMatrix
 from jax_mma.checkpoint import matrices, packing
 from jax_mma.checkpoint.config import UNSUPPORTED
 from jax_mma.checkpoint.container import DType, Shape, StoredTensor
-from jax_mma.checkpoint.packing import BYTE, Nibbles, ceil_div
+from jax_mma.checkpoint.packing import BYTE, Nibbles
+from jax_mma.plan.problem import ceil_div
 
 WORD = np.dtype(np.int32)
 FP4 = np.dtype("float4_e2m1fn")

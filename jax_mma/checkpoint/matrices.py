@@ -18,8 +18,8 @@ from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.sparse import INDEX_FLIP, SparseMatrix
 from jax_mma.checkpoint import packing
 from jax_mma.checkpoint.container import DType, Shape, StoredTensor
-from jax_mma.checkpoint.packing import BYTE, Nibbles, ceil_div, map_rows, transposed
-from jax_mma.plan.problem import block_values
+from jax_mma.checkpoint.packing import BYTE, Nibbles, map_rows, transposed
+from jax_mma.plan.problem import block_values, ceil_div
 
 _NIBBLE = np.dtype("uint4")
 # The value at each place of a block of 32.
@@ -53,16 +53,15 @@ _FILLED_BITMASK = _byte_table(
 )
 
 
-def read_array(values: StoredTensor, dtype: DType, shape: Shape) -> NDArray[Any] | Nibbles:
+def read_dense(
+    values: StoredTensor, dtype: DType, shape: Shape, *, is_blocked: bool
+) -> NDArray[Any] | Nibbles | PackedMatrix:
+    """An array, or a 6-bit matrix that is blocked along its last axis."""
     _expect(values, dtype, shape, f"it holds {dtype} of shape {shape}")
-    if not packing.is_packed(dtype):
-        return values.read()
-    return packing.unpack(values.read(), dtype, shape)
-
-
-def read_six_bit_matrix(values: StoredTensor, dtype: DType, shape: Shape) -> PackedMatrix:
-    _expect(values, dtype, shape, f"it holds {dtype} of shape {shape}")
-    return PackedMatrix(**_blocked_fields(values.read(), dtype, shape[-1], 1))
+    data = values.read()
+    if is_blocked:
+        return PackedMatrix(**_blocked_fields(data, dtype, shape[-1], 1))
+    return packing.unpack(data, dtype, shape) if packing.is_packed(dtype) else data
 
 
 def read_sparse(

@@ -23,6 +23,7 @@ from jax_mma.checkpoint.container import (
     tensor_error,
 )
 from jax_mma.checkpoint.placement import fetch_packed
+from jax_mma.plan.problem import ceil_div
 
 _METADATA_KEY = "jax_mma"
 # The arrays of a Quantized, besides its values.
@@ -135,7 +136,7 @@ def _encode_parts(name: str, tensor: Any) -> tuple[Description, Parts]:
             )
         return bitmask
 
-    bitmask = UnwrittenTensor(packing.BYTE, (*rows, packing.ceil_div(k, 8)), fetch_bitmask)
+    bitmask = UnwrittenTensor(packing.BYTE, (*rows, ceil_div(k, 8)), fetch_bitmask)
     return description | {"layout": "2:4"}, {"values": values, "bitmask": bitmask}
 
 
@@ -205,10 +206,8 @@ def _read(description: Description, stored: Mapping[str, StoredTensor]) -> Any:
     shape = _stored_shape(tuple(description["shape"]), axis)
     if description["layout"] == "2:4":
         values: Any = matrices.read_sparse(stored["values"], stored["bitmask"], dtype, shape)
-    elif axis:
-        values = matrices.read_six_bit_matrix(stored["values"], dtype, shape)
     else:
-        values = matrices.read_array(stored["values"], dtype, shape)
+        values = matrices.read_dense(stored["values"], dtype, shape, is_blocked=axis is not None)
     values = values.mT if axis == -2 else values
     arrays = {
         part: _read(description[part], {"values": stored[part]})

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from jax_mma.arrays.base import bits_of
 from jax_mma.checkpoint.container import TYPES_BY_CODE, DType, Shape, aligned_empty
+from jax_mma.plan.problem import ceil_div
 
 BYTE = np.dtype(np.uint8)
 
@@ -44,10 +45,6 @@ class Nibbles:
 
 def is_packed(dtype: DType) -> bool:
     return dtype.name in _TYPES_STORED_AS_BYTES
-
-
-def ceil_div(size: int, divisor: int) -> int:
-    return -(-size // divisor)
 
 
 def packed_layout(dtype: DType, shape: Shape) -> tuple[DType, Shape]:

@@ -9,16 +9,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 
 from jax_mma import fragment
 from jax_mma.api import explain, matmul
 from jax_mma.arrays.sparse import compress
 from jax_mma.bench import FORMATS, Format
 from jax_mma.cli.info import describe_environment, rows_of
-from jax_mma.fragment.operand import ROLES, Operand, operand_of, set_modifier
+from jax_mma.fragment.operand import Operand, operands_of, set_modifier
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
+from jax_mma.ops.proof import random_pattern
 from jax_mma.runtime.device import current_device
 from jax_mma.testing import assert_matmul_close
 
@@ -100,7 +100,7 @@ def _checks(target: Target) -> dict[str, Check]:
 def _check_fragment(row: Instruction) -> None:
     """One instruction, for each index set and for each block that a kernel broadcasts."""
     random = np.random.default_rng(0)
-    a_operand, b_operand, c_operand = (operand_of(row, role) for role in ROLES)
+    a_operand, b_operand, c_operand = operands_of(row)
     b, c = (_integers(random, each, each.shape) for each in (b_operand, c_operand))
     with jax.enable_x64(row.c_type.bits == 64):
         others = fragment.load(b, row, "B"), fragment.load(c, row, "C")
@@ -129,9 +129,10 @@ def _check_fragment(row: Instruction) -> None:
 
 def _check_pinned(row: Instruction) -> None:
     random = np.random.default_rng(0)
-    tokens = _integers(random, operand_of(row, "B"), (_TOKENS, _DEPTH))
+    a_operand, b_operand, _ = operands_of(row)
+    tokens = _integers(random, b_operand, (_TOKENS, _DEPTH))
     tokens[random.random(tokens.shape) > _NONZERO_TOKENS] = 0
-    weight = _integers(random, operand_of(row, "A"), (_OUTPUTS, _DEPTH))
+    weight = _integers(random, a_operand, (_OUTPUTS, _DEPTH))
     weight = _two_of_four(random, weight) if row.sparse else weight
     with jax.enable_x64(row.c_type.bits == 64):
         result = matmul(
@@ -139,9 +140,7 @@ def _check_pinned(row: Instruction) -> None:
             compress(weight, axis=-1) if row.sparse else weight,
             transpose_b=True,
             instruction=row.name,
-            precision=lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32_FAST_ACCUM
-            if row.short_sums
-            else "default",
+            precision="ANY_F8_ANY_F8_F32_FAST_ACCUM" if row.short_sums else "default",
         )
     _require_exact(result, _wide(tokens) @ _wide(weight).T, {})
 
@@ -166,8 +165,7 @@ def _integers(random: np.random.Generator, operand: Operand, shape: tuple[int, .
 
 
 def _two_of_four(random: np.random.Generator, matrix: Array) -> Array:
-    keeps = random.permuted(np.tile([True, True, False, False], (matrix.size // 4, 1)), axis=1)
-    return np.where(keeps.reshape(matrix.shape), matrix, np.zeros((), matrix.dtype))
+    return np.where(random_pattern(random, matrix.shape), matrix, np.zeros((), matrix.dtype))
 
 
 def _wide(array: Any) -> Array:

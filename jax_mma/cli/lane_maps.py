@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_mma.fragment.operand import ROLES, Operand, index_of, operand_of, set_modifier
+from jax_mma.fragment.operand import Operand, index_of, operands_of, set_modifier
 from jax_mma.isa.instruction import Instruction
 
 
@@ -44,11 +44,7 @@ class LaneMaps(NamedTuple):
 
 def lane_maps(instruction: Instruction) -> LaneMaps:
     title = f"{instruction.name} ({instruction.shape_name}) on {', '.join(instruction.targets)}"
-    operands = [
-        operand_of(instruction, role)
-        for role in ROLES
-        if operand_of(instruction, role).in_registers
-    ]
+    operands = [each for each in operands_of(instruction) if each.in_registers]
     if not operands:
         note = (
             "NVIDIA may change which lane holds an element, so jax_mma loads and stores these "

@@ -4,6 +4,7 @@ import argparse
 import shutil
 import textwrap
 from collections.abc import Iterator, Sequence
+from math import log2
 from pathlib import Path
 
 from jax_mma import isa
@@ -68,10 +69,8 @@ def _search(words: Sequence[str]) -> list[Instruction]:
 
 
 def _mentions(instruction: Instruction, word: str) -> bool:
-    return (
-        word.lower()
-        in " ".join([instruction.name, instruction.shape_name, *instruction.targets]).lower()
-    )
+    names = instruction.name, instruction.shape_name, *instruction.targets
+    return any(word.lower() in name.lower() for name in names)
 
 
 def _listing(found: Sequence[Instruction]) -> Iterator[str]:
@@ -97,10 +96,8 @@ def _table(grid: Grid, width: int) -> Iterator[str]:
     cells = [[f"{place.lane}:{place.register}" for place in row] for row in grid.places]
     columns = range(len(cells[0]))
     cell_width = 1 + max(len(cell) for row in cells for cell in row)
-    width_in_cells = max((width - _MARGIN) // cell_width, 1)
-    width_in_cells = (
-        1 << width_in_cells.bit_length() - 1
-    )  # a power of two, like the periods of the maps
+    # A part is a power of two wide, as the periods of the lane maps are.
+    width_in_cells = 2 ** int(log2(max((width - _MARGIN) // cell_width, 1)))
 
     def line(label: object, entries: Sequence[object]) -> str:
         return f"{label:>{_MARGIN - 2}} |" + "".join(f"{each:>{cell_width}}" for each in entries)

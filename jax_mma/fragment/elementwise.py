@@ -52,14 +52,12 @@ def map(function: Callable[..., jax.Array], fragment: Fragment, *others: Fragmen
             f"fragment.map takes a function that treats every element alike, but this one "
             f"{obstacle}. Store the fragment, apply it to the matrix, and load the result."
         )
-    expected = arguments[0]
-    if [(each.shape, each.dtype) for each in traced.out_avals] != [
-        (expected.shape, expected.dtype)
-    ]:
+    shape, dtype = arguments[0].shape, arguments[0].dtype
+    if [(each.shape, each.dtype) for each in traced.out_avals] != [(shape, dtype)]:
         found = ", ".join(each.str_short() for each in traced.out_avals) or "nothing"
         raise TypeError(
             f"The function gives {found} for {fragment!r}. Return one array of the same shape, "
-            f"converted with `.astype(jnp.{expected.dtype})`."
+            f"converted with `.astype(jnp.{dtype})`."
         )
     values = representable(function(*arguments), fragment.operand)
     return replace(fragment, values=values.reshape(fragment.values.shape))

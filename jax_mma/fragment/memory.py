@@ -100,10 +100,8 @@ def load_index(
     """
     instruction = resolve(instruction)
     require_index_sets(instruction, sets)
-    shape, what = (
-        (instruction.m, sets * instruction.stored_k),
-        f"The index of {instruction.name} with {sets=}",
-    )
+    shape = instruction.m, sets * instruction.stored_k
+    what = f"The index of {instruction.name} with {sets=}"
     if isinstance(pattern, SparseMatrix):
         positions = _kept_positions(shape, pattern, _start_among_kept(pattern, shape, offset, what))
     else:

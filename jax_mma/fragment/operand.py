@@ -36,8 +36,7 @@ class Operand:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        name = self.type.stored.name
-        return np.dtype(getattr(ml_dtypes, name, name))
+        return np.dtype(self.type.stored.name)
 
     @property
     def carrier(self) -> np.dtype[Any]:
@@ -64,31 +63,23 @@ class Operand:
 
 
 def operand_of(instruction: Instruction, role: Role) -> Operand:
+    m, n, k = instruction.m, instruction.n, instruction.k
     if role == "A":
-        layout = instruction.a_layout or _by_rows(instruction.m, instruction.k)
-        return Operand(
-            role,
-            instruction.a_type,
-            instruction.blocks,
-            instruction.m,
-            instruction.stored_k,
-            layout,
-        )
-    if role == "B":
-        return Operand(
-            role,
-            instruction.b_type,
-            instruction.blocks,
-            instruction.k,
-            instruction.n,
-            instruction.b_layout or _b_in_memory(instruction),
-        )
-    if role == "C":
-        layout = instruction.c_layout or _by_rows(instruction.m, instruction.n)
-        return Operand(
-            role, instruction.c_type, instruction.blocks, instruction.m, instruction.n, layout
-        )
-    raise ValueError(f'Unknown role {role!r}. Use "A", "B" or "C", as in C += A @ B.')
+        element, shape = instruction.a_type, (m, instruction.stored_k)
+        layout = instruction.a_layout or _by_rows(m, k)
+    elif role == "B":
+        element, shape = instruction.b_type, (k, n)
+        layout = instruction.b_layout or _b_in_memory(instruction)
+    elif role == "C":
+        element, shape = instruction.c_type, (m, n)
+        layout = instruction.c_layout or _by_rows(m, n)
+    else:
+        raise ValueError(f'Unknown role {role!r}. Use "A", "B" or "C", as in C += A @ B.')
+    return Operand(role, element, instruction.blocks, *shape, layout)
+
+
+def operands_of(instruction: Instruction) -> list[Operand]:
+    return [operand_of(instruction, role) for role in ROLES]
 
 
 def index_of(instruction: Instruction) -> Operand:
@@ -100,14 +91,8 @@ def index_of(instruction: Instruction) -> Operand:
         values = (*values, sets)
     else:  # the selector picks among the lanes that the catalog gives the same elements
         threads = tuple(sets if mode == Mode(instruction.index_sets) else mode for mode in threads)
-    return Operand(
-        "index",
-        NIBBLE,
-        instruction.index_sets,
-        instruction.m,
-        instruction.k // 4,
-        LaneLayout(threads, values),
-    )
+    shape = instruction.index_sets, instruction.m, instruction.k // 4
+    return Operand("index", NIBBLE, *shape, LaneLayout(threads, values))
 
 
 def set_modifier(instruction: Instruction) -> str:

@@ -3,15 +3,13 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from jax_mma.arrays import fp6
 from jax_mma.compiler.render import instantiate
 from jax_mma.compiler.source import KernelSource
 from jax_mma.compiler.warp_instruction import warp_instruction_header
 from jax_mma.compiler.wgmma import wgmma_header
-from jax_mma.fragment.operand import ROLES, operand_of
+from jax_mma.fragment.operand import operands_of
 from jax_mma.fragment.types import Fragment, SparseIndex
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
@@ -32,7 +30,7 @@ def source(instruction: Instruction, modifiers: Modifiers, target: Target) -> Ke
         "kCtasPerSm": 1,
         "kN": instruction.n,
         "kK": instruction.k,
-        **{f"k{role}Bytes": operand_of(instruction, role).nbytes for role in ROLES},
+        **{f"k{each.name}Bytes": each.nbytes for each in operands_of(instruction)},
         "kSet": modifiers.choice if instruction.sparse else 0,
         "kBlock": 0 if instruction.sparse else modifiers.choice,
         "kCbsz": modifiers.cbsz,
@@ -67,12 +65,11 @@ def run(
 
 
 def _launch(instruction: Instruction, target: Target) -> Launch:
-    operands = [operand_of(instruction, role) for role in ROLES]
     return Launch(
         ctas=1,
         threads=instruction.c_layout.threads if instruction.c_layout else target.warp_threads,
         cluster_ctas=1,
-        smem_bytes=sum(each.nbytes for each in operands if not each.in_registers),
+        smem_bytes=sum(each.nbytes for each in operands_of(instruction) if not each.in_registers),
         parameters={
             **{name: Pointer(name) for name in "abc"},
             "index": Pointer("index" if instruction.sparse else None),
@@ -82,11 +79,6 @@ def _launch(instruction: Instruction, target: Target) -> Launch:
 
 
 def _packed(fragment: Fragment) -> jax.Array:
-    """An array whose memory is that of the registers."""
-    bits = fragment.operand.type.bits
-    if bits == 6:
-        return fp6.pack(fragment.values, fragment.dtype)
-    if bits == 4:
-        codes = lax.bitcast_convert_type(fragment.values, jnp.uint4).astype(jnp.uint8)
-        return codes[:, 0::2] | codes[:, 1::2] << 4
-    return fragment.values
+    """An array whose memory is that of the registers. XLA itself packs 4-bit values."""
+    is_six_bit = fragment.operand.type.bits == 6
+    return fp6.pack(fragment.values, fragment.dtype) if is_six_bit else fragment.values

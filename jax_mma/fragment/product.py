@@ -150,8 +150,7 @@ def _by_catalog(
         products = jnp.matmul(left[group_starts + modifiers.choice], right, precision="highest")
     else:
         # Only the rows of B that face a kept value are read, so NaN in the others does no harm.
-        kept_k = np.arange(instruction.stored_k) // 2 * 4 + positions_in(
-            index, _index_set(modifiers)
-        )
+        group_starts = np.arange(instruction.stored_k) // 2 * 4
+        kept_k = group_starts + positions_in(index, _index_set(modifiers))
         products = jnp.einsum("bmk,bmkn->bmn", left, right[:, kept_k], precision="highest")
     return c.operand.to_lanes(products + blocks_of(c)).astype(c.dtype)

@@ -128,17 +128,13 @@ class Tuning:
     def __str__(self) -> str:
         if not self._entries:
             return "No product has a choice between a kernel of jax_mma and XLA."
-        rows = [("product", "device", "choice", "us", "over XLA", "over default")]
+        rows = [["product", "device", "choice", "us", "over XLA", "over default"]]
         for entry in self:
             own = entry.microseconds(entry.chosen)
             others = (entry.microseconds(each) for each in (XLA, entry.default))
             gains = [f"{other / own:.2f}x" if own and other else "-" for other in others]
-            described = (
-                describe_problem(entry.problem),
-                entry.device_kind,
-                describe_choices(entry.chosen),
-            )
-            rows.append((*described, f"{own:.1f}" if own else "-", gains[0], gains[1]))
+            product, choice = describe_problem(entry.problem), describe_choices(entry.chosen)
+            rows.append([product, entry.device_kind, choice, f"{own:.1f}" if own else "-", *gains])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.checkpoint.config import Config
 from jax_mma.checkpoint.layer import FLOAT_TYPES, WORD, Layer, affine, unless_centred
-from jax_mma.checkpoint.packing import BYTE, bytes_of, ceil_div, fields_of, map_rows, transposed
+from jax_mma.checkpoint.packing import BYTE, bytes_of, fields_of, map_rows, transposed
+from jax_mma.plan.problem import ceil_div
 
 # The field of a word that holds each of its eight outputs.
 _FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)
@@ -59,6 +60,5 @@ def _rows(words: NDArray[Any]) -> NDArray[np.uint8]:
             fields[:, row] = columns >> 4 * field
         return bytes_of(fields, 4).reshape(-1, 8 * row_bytes)
 
-    return map_rows(eight_rows, 8 * row_bytes, BYTE, transposed(words)).reshape(
-        8 * count, row_bytes
-    )
+    rows = map_rows(eight_rows, 8 * row_bytes, BYTE, transposed(words))
+    return rows.reshape(8 * count, row_bytes)

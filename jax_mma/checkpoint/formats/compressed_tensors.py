@@ -28,7 +28,8 @@ from jax_mma.checkpoint.layer import (
     tensor_or_channel_block,
     unless_centred,
 )
-from jax_mma.checkpoint.packing import BYTE, ceil_div, fields_of, transposed
+from jax_mma.checkpoint.packing import BYTE, fields_of, transposed
+from jax_mma.plan.problem import ceil_div
 
 _INT8 = np.dtype(np.int8)
 # The tensor that holds each format's codes, and their possible types.

@@ -14,7 +14,8 @@ from jax_mma.arrays.quantized import Quantized
 from jax_mma.checkpoint.config import Config
 from jax_mma.checkpoint.container import StoredTensor
 from jax_mma.checkpoint.layer import FLOAT_TYPES, WORD, Layer, affine, unless_centred
-from jax_mma.checkpoint.packing import BYTE, ceil_div, fields_of, transposed
+from jax_mma.checkpoint.packing import BYTE, fields_of, transposed
+from jax_mma.plan.problem import ceil_div
 
 _FORMAT_KEYS = ("checkpoint_format", "format")
 _FIRST_GPTQMODEL_WITH_BORROWS = (0, 9)
