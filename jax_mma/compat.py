@@ -13,7 +13,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.interpreters import mlir, partial_eval
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-# For `jax.jit(inline=...)`. In later versions True means only "while lowering".
+# This is for `jax.jit(inline=...)`, where in later versions True means only "while lowering".
 INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True  # type: ignore[attr-defined]
 
 # Unlike `jax.ensure_compile_time_eval`, this context also admits `jax.set_mesh`.

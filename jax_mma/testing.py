@@ -21,7 +21,7 @@ __all__ = ["assert_matmul_close"]
 
 Array = np.ndarray[Any, Any]
 
-# The significant bits that an operand may be cut to. The rest keep them all.
+# These precisions may cut an operand to so many significant bits. The others keep them all.
 _OPERAND_BITS = {
     Precision.BF16: 8,
     Precision.DEFAULT: 11,
@@ -75,7 +75,7 @@ def _widened(array: Any) -> Array:
 
 
 def _matrix(operand: Any, transpose: bool) -> Array:
-    """A copy, which the caller may overwrite."""
+    """The operand in float64. It is a copy, which the caller may overwrite."""
     if isinstance(operand, Quantized):
         with jax.enable_x64(True):
             dense = _widened(operand.dequantized(np.float64))
@@ -122,7 +122,7 @@ def _before_activation(
 def _sum_error(
     a: np.dtype[Any], b: np.dtype[Any], k: int, unit: float, options: dict[str, Any]
 ) -> float:
-    """As a share of the sum of magnitudes."""
+    """How far a sum may be off, as a share of the sum of its products' magnitudes."""
     precision = precision_of(options.get("precision"))
     # Tensor cores truncate, so errors add up in one direction: half a unit for each product.
     error = k / 2 * unit
@@ -130,7 +130,7 @@ def _sum_error(
         for dtype in (a, b):
             if is_inexact(dtype) and ml_dtypes.finfo(dtype).nmant >= kept:
                 error += 2.0 ** (1 - kept)
-    pinned = [row for row in isa.instructions() if row.name == options.get("instruction")]
+    pinned = [each for each in isa.instructions() if each.name == options.get("instruction")]
     if precision is Precision.F16_SUMS or (pinned and pinned[0].c_type.bits == 16):
         # The sum is rounded after each instruction, and the smallest adds four products.
         sum_bits = pinned[0].c_type.significant_bits if pinned else 11

@@ -24,7 +24,7 @@ _MAX_CALLS_PER_TURN = 9
 _TURN_SECONDS = 0.1
 _RANDOM_PERIOD = 1_048_573  # a prime, so that no two rows or tiles are alike
 
-# Makes a number of calls, each of which waits for its result, and gives their microseconds.
+# A clock makes a number of calls, each of which waits for its result, and gives their microseconds.
 Clock = Callable[[Callable[[], object], int], list[float]]
 Name = TypeVar("Name")
 
@@ -77,7 +77,7 @@ def try_clock(clock: Clock) -> Clock:
 def best_clock() -> Clock:
     try:
         return try_clock(kernel_clock)
-    except (ImportError, RuntimeError):  # not an NVIDIA GPU, or another profiler holds it
+    except (ImportError, RuntimeError):  # It is no NVIDIA GPU, or another profiler holds it.
         return wall_clock
 
 
@@ -107,7 +107,7 @@ class Contender:
     def compiled(
         cls, function: Callable[..., Any], fixed: Any, weights: Iterator[Any]
     ) -> "Contender":
-        """For the JAX function `function(fixed, weight)`."""
+        """Times the JAX function `function(fixed, weight)`, which it compiles first."""
         executable = jax.jit(function).lower(fixed, next(weights)).compile()
         return cls(lambda weight: jax.block_until_ready(executable(fixed, weight)), weights)
 

@@ -93,7 +93,7 @@ class Config:
         raise self.error(f"{key!r} must be two positive sizes. Fetch it again.")
 
     def group_size(self, k: int, *synonyms: str, default: int | None = None) -> int:
-        """For a layer with `k` inputs."""
+        """The size of a scale group in a layer with `k` inputs. A config's -1 means all of them."""
         if default and self.get(int, "group_size") is None:
             return default
         size = self.require(int, "group_size", *synonyms)

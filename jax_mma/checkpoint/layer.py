@@ -35,7 +35,7 @@ def holds_codes(dtype: DType) -> bool:
 
 
 def main_part(parts: Collection[str]) -> str:
-    """The one that holds the values, if they are there."""
+    """The part that holds the values, or any part if they are missing."""
     return next((part for part in MAIN_PARTS if part in parts), min(parts))
 
 
@@ -122,7 +122,7 @@ class Layer:
         return scale
 
     def column_order(self, part: str, k: int, group_size: int) -> NDArray[np.int32] | None:
-        """From each column's group, the order in which groups are contiguous, unless they are."""
+        """The order of columns that makes each group contiguous, or None if they already are."""
         tensor = self[part]
         tensor.expect(WORD, (k,), f"the layer has {k} inputs")
         groups, contiguous = tensor.read(), np.arange(k) // min(group_size, max(k, 1))
@@ -146,7 +146,7 @@ def check_type(tensor: StoredTensor, *dtypes: DType) -> None:
 
 
 def read_per_block(tensor: StoredTensor, shape: Shape, block: Shape) -> NDArray[Any]:
-    """As [blocks of rows, blocks of columns], though a file may leave out trailing sizes of 1."""
+    """Reads it as [blocks of rows, blocks of columns]. A file may omit trailing sizes of 1."""
     grid = tuple(map(ceil_div, shape, block))
     if (*tensor.shape, 1, 1)[: max(len(tensor.shape), 2)] != grid:
         raise tensor.error(
@@ -182,7 +182,7 @@ def affine(
     zero_point: NDArray[np.uint8] | None,
     order: NDArray[np.int32] | None = None,
 ) -> Quantized:
-    """From rows of `k` packed unsigned codes, which it overwrites.
+    """Makes a matrix from rows of `k` packed unsigned codes, which it overwrites.
 
     Without a zero point they are centred. They then become signed, which multiplies fastest.
     """

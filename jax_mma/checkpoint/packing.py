@@ -85,7 +85,7 @@ def _unpacked(data: NDArray[Any], dtype: DType, shape: Shape) -> NDArray[Any]:
 
 
 def take_columns(array: NDArray[Any] | Nibbles, order: NDArray[Any]) -> NDArray[Any] | Nibbles:
-    """`array[..., order]` for a permutation. Mode "wrap" spares NumPy a check of each index."""
+    """Gives `array[..., order]` for a permutation. Mode "wrap" spares NumPy its bounds checks."""
     if not isinstance(array, Nibbles):
         return map_rows(
             lambda rows: rows.take(order, -1, mode="wrap"), len(order), array.dtype, array

@@ -14,7 +14,7 @@ from jax_mma import fragment
 from jax_mma.api import explain, matmul
 from jax_mma.arrays.sparse import compress
 from jax_mma.bench import FORMATS, Format
-from jax_mma.cli.info import describe_environment, rows_of
+from jax_mma.cli.info import describe_environment, instructions_of
 from jax_mma.fragment.operand import Operand, operands_of, set_modifier
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
@@ -23,15 +23,15 @@ from jax_mma.runtime.device import current_device
 from jax_mma.testing import assert_matmul_close
 
 Array = np.ndarray[Any, Any]
-# Raises if the result is wrong. It may return a remark on what ran.
+# A check raises if the result is wrong. It may return a remark on what ran.
 Check = Callable[[], str | None]
 
-# Several tiles with ragged edges, and several stages along the depth.
-_TOKENS, _OUTPUTS, _DEPTH = 72, 160, 384
+# These sizes give several tiles with ragged edges, and several stages along K.
+_TOKENS, _OUTPUTS, _K = 72, 160, 384
 _FEW_TOKENS = 3
-# Sums then stay below 256, which even a bf16 accumulator holds exactly.
-_NONZERO_TOKENS = 0.08
-_MOST_MESSAGE_CHARACTERS = 600
+# With so few non-zero tokens, sums stay below 256, which even a bf16 accumulator holds exactly.
+_TOKEN_DENSITY = 0.08
+_MAX_MESSAGE_CHARACTERS = 600
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,13 +54,13 @@ def run(arguments: argparse.Namespace) -> int:
         )
     failures: dict[str, list[str]] = defaultdict(list)
     for number, name in enumerate(names, 1):
-        # Beforehand, so that a kernel that kills the process has been named.
+        # The name comes first, in case the kernel kills the process.
         print(f"[{number}/{len(names)}] {name} ... ", end="", flush=True)
         try:
             remark = every_check[name]()
-        except Exception as error:  # whatever stops one kernel, the others are still of interest
+        except Exception as error:  # Whatever stops one kernel, the others still matter.
             message = f"{type(error).__name__}: {error}"
-            failures[textwrap.shorten(message, _MOST_MESSAGE_CHARACTERS)].append(name)
+            failures[textwrap.shorten(message, _MAX_MESSAGE_CHARACTERS)].append(name)
             print("FAILED")
         else:
             print(f"ok ({remark})" if remark else "ok")
@@ -84,11 +84,11 @@ def _report(failures: dict[str, list[str]], ran: int, total: int) -> str:
 
 
 def _checks(target: Target) -> dict[str, Check]:
-    # Fragments first: they are the smallest, and tell a wrong lane map from a wrong kernel.
-    rows = rows_of(target)
+    # Fragments come first, since they tell a wrong lane map from a wrong kernel.
+    instructions = instructions_of(target)
     return {
-        **{f"fragment {row.name}": partial(_check_fragment, row) for row in rows},
-        **{f"matmul {row.name}": partial(_check_pinned, row) for row in rows},
+        **{f"fragment {each.name}": partial(_check_fragment, each) for each in instructions},
+        **{f"matmul {each.name}": partial(_check_pinned, each) for each in instructions},
         **{
             f"format {name}, {tokens} tokens": partial(_check_format, each, tokens)
             for name, each in FORMATS.items()
@@ -97,13 +97,13 @@ def _checks(target: Target) -> dict[str, Check]:
     }
 
 
-def _check_fragment(row: Instruction) -> None:
-    """One instruction, for each index set and for each block that a kernel broadcasts."""
+def _check_fragment(instruction: Instruction) -> None:
+    """Runs one instruction with each index set, and with each block that it can broadcast."""
     random = np.random.default_rng(0)
-    a_operand, b_operand, c_operand = operands_of(row)
+    a_operand, b_operand, c_operand = operands_of(instruction)
     b, c = (_integers(random, each, each.shape) for each in (b_operand, c_operand))
-    with jax.enable_x64(row.c_type.bits == 64):
-        others = fragment.load(b, row, "B"), fragment.load(c, row, "C")
+    with jax.enable_x64(instruction.c_type.bits == 64):
+        others = fragment.load(b, instruction, "B"), fragment.load(c, instruction, "C")
 
         def require_product(
             a: Array, first: fragment.Fragment, *index: Any, **options: Any
@@ -111,43 +111,44 @@ def _check_fragment(row: Instruction) -> None:
             result = fragment.store(fragment.mma(first, *others, *index, **options))
             _require_exact(result, _wide(a) @ _wide(b) + _wide(c), options)
 
-        if row.sparse:
-            a = _two_of_four(random, _integers(random, a_operand, (row.m, row.index_sets * row.k)))
+        if instruction.sparse:
+            shape = instruction.m, instruction.index_sets * instruction.k
+            a = _two_of_four(random, _integers(random, a_operand, shape))
             sparse = compress(a, axis=-1)
-            index = fragment.load_index(sparse, row, sets=row.index_sets)
-            for number, part in enumerate(np.split(a, row.index_sets, axis=1)):
-                kept = fragment.load(sparse, row, "A", (0, number * row.k))
-                require_product(part, kept, index, **{set_modifier(row): number})
+            index = fragment.load_index(sparse, instruction, sets=instruction.index_sets)
+            for number, part in enumerate(np.split(a, instruction.index_sets, axis=1)):
+                kept = fragment.load(sparse, instruction, "A", (0, number * instruction.k))
+                require_product(part, kept, index, **{set_modifier(instruction): number})
             return
         a = _integers(random, a_operand, a_operand.shape)
-        require_product(a, fragment.load(a, row, "A"))
-        if row.family == "mfma" and row.blocks > 1:
-            cbsz = row.blocks.bit_length() - 1
-            for block in range(row.blocks):
-                require_product(a[block], fragment.load(a, row, "A"), cbsz=cbsz, abid=block)
+        require_product(a, fragment.load(a, instruction, "A"))
+        if instruction.family == "mfma" and instruction.blocks > 1:
+            cbsz = instruction.blocks.bit_length() - 1
+            for block in range(instruction.blocks):
+                require_product(a[block], fragment.load(a, instruction, "A"), cbsz=cbsz, abid=block)
 
 
-def _check_pinned(row: Instruction) -> None:
+def _check_pinned(instruction: Instruction) -> None:
     random = np.random.default_rng(0)
-    a_operand, b_operand, _ = operands_of(row)
-    tokens = _integers(random, b_operand, (_TOKENS, _DEPTH))
-    tokens[random.random(tokens.shape) > _NONZERO_TOKENS] = 0
-    weight = _integers(random, a_operand, (_OUTPUTS, _DEPTH))
-    weight = _two_of_four(random, weight) if row.sparse else weight
-    with jax.enable_x64(row.c_type.bits == 64):
+    a_operand, b_operand, _ = operands_of(instruction)
+    tokens = _integers(random, b_operand, (_TOKENS, _K))
+    tokens[random.random(tokens.shape) > _TOKEN_DENSITY] = 0
+    weight = _integers(random, a_operand, (_OUTPUTS, _K))
+    weight = _two_of_four(random, weight) if instruction.sparse else weight
+    with jax.enable_x64(instruction.c_type.bits == 64):
         result = matmul(
             tokens,
-            compress(weight, axis=-1) if row.sparse else weight,
+            compress(weight, axis=-1) if instruction.sparse else weight,
             transpose_b=True,
-            instruction=row.name,
-            precision="ANY_F8_ANY_F8_F32_FAST_ACCUM" if row.short_sums else "default",
+            instruction=instruction.name,
+            precision="ANY_F8_ANY_F8_F32_FAST_ACCUM" if instruction.short_sums else "default",
         )
     _require_exact(result, _wide(tokens) @ _wide(weight).T, {})
 
 
 def _check_format(chosen: Format, token_count: int) -> str:
-    tokens = chosen.random_tokens(token_count, _DEPTH)
-    weight = chosen.random_weight(_OUTPUTS, _DEPTH)
+    tokens = chosen.random_tokens(token_count, _K)
+    weight = chosen.random_weight(_OUTPUTS, _K)
     # Insist on our kernel if there is one, since "auto" may leave so small a product to XLA.
     try:
         explanation = explain(tokens, weight, backend="mma", **chosen.options)
@@ -159,7 +160,7 @@ def _check_format(chosen: Format, token_count: int) -> str:
 
 
 def _integers(random: np.random.Generator, operand: Operand, shape: tuple[int, ...]) -> Array:
-    """Values that every type holds."""
+    """Random integers, so small that every operand type holds them exactly."""
     least = 0 if operand.dtype == np.uint8 else -2
     return random.integers(least, 3, shape).astype(np.float32).astype(operand.dtype)
 

@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
     if target.name not in TARGETS:
         print(f"\njax_mma has no kernels for {target}, so XLA runs every product.")
         return
-    for family, count in Counter(row.family for row in rows_of(target)).items():
+    for family, count in Counter(each.family for each in instructions_of(target)).items():
         print(_line(family, f"{count} instructions, {describe_evidence(family, target.name)}"))
     if target.vendor == "cpu":
         print(_line("evidence", "the tests run the CPU kernel itself, with no emulation"))
@@ -41,14 +41,14 @@ def describe_environment() -> str:
     device: Any = jnp.zeros(()).device
     target = current_device().target
     kind = f"emulator on the {device.device_kind}" if current_stand_in() else device.device_kind
-    cores = f", {target.cores} cores" if target.vendor != "cpu" else ""
+    sms = f", {target.cores} SMs" if target.vendor != "cpu" else ""
     facts = {
         "jax_mma": _installed_version("jax-mma"),
         "jax": f"{jax.__version__}, jaxlib {_installed_version('jaxlib')}",
         "python": f"{platform.python_version()} on {platform.platform()}",
         "runtime": " ".join(device.client.platform_version.split()),
         "device": f"{kind}, {len(device.client.local_devices())} local",
-        "target": f"{target}{cores}",
+        "target": f"{target}{sms}",
         "NVRTC": _compiler("nvidia", target),
         "clang": _compiler("amd", target),
         "CPU kernel": ", ".join(supported_instruction_sets()) or "missing; install jax_mma again",
@@ -56,9 +56,9 @@ def describe_environment() -> str:
     return "\n".join(_line(*fact) for fact in facts.items())
 
 
-def rows_of(target: Target) -> list[Instruction]:
+def instructions_of(target: Target) -> list[Instruction]:
     """Unlike `isa.instructions`, it takes a GPU that the catalog does not know."""
-    return [row for row in isa.instructions() if target.name in row.targets]
+    return [each for each in isa.instructions() if target.name in each.targets]
 
 
 def _line(name: str, value: str) -> str:
@@ -78,7 +78,7 @@ def _compiler(vendor: str, target: Target) -> str:
         if vendor == "amd":
             return clang.version(target)
         if needed:
-            nvrtc.options(target)  # refuses a version that cannot compile for it
+            nvrtc.options(target)  # This raises if the version cannot compile for it.
         return "{}.{}".format(*nvrtc.version(target))
     except (RuntimeError, OSError) as error:
         return f"unusable: {error}" if needed else "missing, and not needed for this device"

@@ -141,7 +141,7 @@ def _places(operand: Operand, block: int) -> list[list[Place]]:
 
 
 def _runs(lanes: list[int]) -> str:
-    """As in "0-3 and 16-19"."""
+    """Names the runs of consecutive lanes, as in "0-3 and 16-19"."""
     firsts = [lane for lane in lanes if lane - 1 not in lanes]
     lasts = [lane for lane in lanes if lane + 1 not in lanes]
     return " and ".join(f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True))

@@ -92,7 +92,7 @@ def _tables(maps: LaneMaps, width: int) -> Iterator[str]:
 
 
 def _table(grid: Grid, width: int) -> Iterator[str]:
-    """In several parts if it is wider than the terminal."""
+    """A table that is wider than the terminal comes in several parts."""
     cells = [[f"{place.lane}:{place.register}" for place in row] for row in grid.places]
     columns = range(len(cells[0]))
     cell_width = 1 + max(len(cell) for row in cells for cell in row)

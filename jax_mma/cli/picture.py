@@ -12,7 +12,7 @@ _GAP = 36  # between matrices, with room for an operator and the numbers of the 
 _LINE = 24
 _CHARACTER = 9  # the width of an average character in a note, in a wide font
 _HEADINGS = 74  # from the top of a group to its cells
-_LEAST_WIDTH, _USUAL_WIDTH = 1100, 1400
+_MIN_WIDTH, _USUAL_WIDTH = 1100, 1400
 
 # A strong colour for text, and a light and a darker fill.
 _COLOURS = (
@@ -41,7 +41,7 @@ def draw(maps: LaneMaps) -> str:
         (x + _width(group), y + _height(group))
         for group, (x, y) in zip(maps.groups, corners, strict=True)
     ]
-    width = max(_LEAST_WIDTH, *(x for x, _ in ends)) + 2 * _MARGIN
+    width = max(_MIN_WIDTH, *(x for x, _ in ends)) + 2 * _MARGIN
     characters = int((min(width, _USUAL_WIDTH) - 2 * _MARGIN) / _CHARACTER)
 
     top = _MARGIN + 56
@@ -85,7 +85,7 @@ def _arrange(groups: Sequence[Group]) -> list[tuple[int, int]]:
 
 
 def _grid_width(grid: Grid) -> int:
-    """Or that of its caption, if that is wider."""
+    """The width of its cells, or of its caption if that is wider."""
     return max(_CELL * len(grid.places[0]), 6 * len(grid.caption) - _MARGIN)
 
 
@@ -128,7 +128,7 @@ def _group(group: Group, left: int, top: int) -> list[str]:
             middle = top + _HEADINGS + 2 * _CELL + 6
             shapes.append(_text(left - _GAP + 11, middle, _OPERATORS[grid.name], "operator"))
         shapes += _grid(grid, group, left, top + _HEADINGS)
-        if grid.name == "B":  # the shortest, so there is room below it
+        if grid.name == "B":  # B is the shortest grid, so the example fits below it.
             below = top + _HEADINGS + _CELL * (len(grid.places) + 1)
             for number, line in enumerate(group.example, 1):
                 shapes.append(_text(left, below + number * _LINE, escape(line), "note", colour))

@@ -23,7 +23,7 @@ _ELEMENTWISE = {
     "lgamma", "digamma", "polygamma", "igamma", "igammac", "zeta", "bessel_i0e", "bessel_i1e",
     "convert_element_type", "bitcast_convert_type", "copy", "stop_gradient", "pvary",
 }
-# Elementwise if the code inside them is.
+# These are elementwise if the code inside them is.
 _CONTAINERS = {
     "jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "cond",
     "while",
@@ -44,7 +44,7 @@ def map(function: Callable[..., jax.Array], fragment: Fragment, *others: Fragmen
                 f"The elements of {fragment!r} and {each!r} lie in different places. Load both "
                 "with one instruction and role."
             )
-    # In the matrix's shape, a function that was written for the matrix gets as far as the check.
+    # It is traced at the matrix's shape. One that indexes the matrix then gets our error below.
     arguments = [each.values.reshape(each.shape) for each in fragments]
     traced = jax.make_jaxpr(function)(*arguments)
     if obstacle := _obstacle(traced.jaxpr):

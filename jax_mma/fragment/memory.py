@@ -138,7 +138,7 @@ def positions_in(index: SparseIndex, chosen_set: int) -> jax.Array:
 
 
 def representable(values: jax.Array, operand: Operand) -> jax.Array:
-    """A carrier must hold only values of the type that it stands for."""
+    """Rounds the bfloat16 values that stand for a 6-bit operand to that type."""
     return fp6.nearest(values, operand.dtype) if operand.type.bits == 6 else values
 
 

@@ -49,7 +49,7 @@ class Operand:
 
     @property
     def in_registers(self) -> bool:
-        """Otherwise the layout is the operand's order in shared memory, as one long lane."""
+        """If it is not, then the layout is the operand's order in smem, as one long lane."""
         return self.layout.threads > 1
 
     def to_lanes(self, matrix: AnyArray) -> AnyArray:
@@ -87,9 +87,9 @@ def index_of(instruction: Instruction) -> Operand:
     assert instruction.index_layout
     threads, values = instruction.index_layout.thread_modes, instruction.index_layout.value_modes
     sets = Mode(instruction.index_sets, blocks=1)
-    if instruction.family == "mfma":  # abid picks bits
+    if instruction.family == "mfma":  # AMD's abid picks some of the register's bits.
         values = (*values, sets)
-    else:  # the selector picks among the lanes that the catalog gives the same elements
+    else:  # NVIDIA's selector picks among the lanes to which the catalog gives the same elements.
         threads = tuple(sets if mode == Mode(instruction.index_sets) else mode for mode in threads)
     shape = instruction.index_sets, instruction.m, instruction.k // 4
     return Operand("index", NIBBLE, *shape, LaneLayout(threads, values))

@@ -128,7 +128,7 @@ def _multiply(device: Device, modifiers: Modifiers, *operands: Any) -> jax.Array
 
 
 def _round_to_tf32(values: jax.Array) -> jax.Array:
-    """To the nearest tf32. As in the kernels, a finite value never becomes infinite."""
+    """Rounds to the nearest tf32. As in the kernels, a finite value never becomes infinite."""
     is_too_large = jnp.isfinite(values) & (jnp.abs(values) > _MAX_TF32)
     limited = jnp.where(is_too_large, jnp.copysign(_MAX_TF32, values), values)
     return lax.reduce_precision(limited, exponent_bits=8, mantissa_bits=TF32.significant_bits - 1)

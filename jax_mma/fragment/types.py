@@ -43,7 +43,7 @@ class _Registers:
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], leaves: list[Any]) -> Self:
-        # Without the check, since JAX also builds trees of placeholders and of stacked leaves.
+        # This skips the check, since JAX also builds trees of placeholders and of stacked leaves.
         registers = object.__new__(cls)
         for each, value in zip(fields(cls), (*leaves, *static), strict=True):
             object.__setattr__(registers, each.name, value)
@@ -67,7 +67,7 @@ class Fragment(_Registers):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the matrix, after the blocks if there are several. A sparse A has its kept values."""
+        """[rows, columns], or [blocks, rows, columns]. A sparse A counts only its kept values."""
         return self.operand.shape
 
     @property

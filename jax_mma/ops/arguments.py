@@ -38,7 +38,7 @@ class Options(NamedTuple):
         return self.backend == "mma" or self.instruction is not None
 
     def checked(self) -> "Options":
-        """In a form that jit can hash."""
+        """Raises if an option is wrong, and otherwise returns them in a form that jit can hash."""
         if self.activation is not None and not callable(self.activation):
             raise TypeError(
                 f"activation must be a function such as jax.nn.gelu, not {self.activation!r}."
@@ -83,7 +83,7 @@ def _factor(value: Any) -> Any:
 
 
 def _addend(value: Any) -> Any:
-    """JAX would cut a 64-bit Python int down to the type of the sums."""
+    """Gives a Python int of over 32 bits a type, or JAX would cut it to that of the sums."""
     is_wide = isinstance(value, int) and not -(2**31) <= value < 2**31
     return np.int64(value) if is_wide and has_x64() else value
 
@@ -123,7 +123,7 @@ def matmul_labels(a: Any, b: Any, options: Options) -> tuple[Operand, Operand, L
 def _without_broadcast_axes(
     operand: Operand, batch: str, batch_shape: tuple[int, ...]
 ) -> tuple[Operand, str]:
-    """Drops the batch axes of one along which the operand repeats, so nothing is copied."""
+    """Drops the batch axes of size 1 along which the operand repeats, so nothing is copied."""
     own_shape = operand.shape[:-2]
     skipped = len(batch) - len(own_shape)
     repeated = [axis for axis, size in enumerate(own_shape) if size != batch_shape[skipped + axis]]

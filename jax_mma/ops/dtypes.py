@@ -42,7 +42,7 @@ _LEVELS = {
 
 
 def precision_of(precision: Any) -> Precision:
-    """From any of the spellings that `lax.dot_general` takes."""
+    """Accepts every spelling that `lax.dot_general` does."""
     if precision is None:
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:
@@ -74,7 +74,7 @@ def is_inexact(dtype: DType) -> bool:
 
 
 def has_wide_range(dtype: DType) -> bool:
-    """Whether its largest values leave no room in f32 for a factor."""
+    """Whether the type's largest values could overflow f32 when they are multiplied."""
     return dtype in (jnp.bfloat16, jnp.float32)
 
 
@@ -110,7 +110,7 @@ def preferred_dtype(asked_for: Any) -> DType | None:
 def result_dtype(
     natural: DType, preferred: DType | None, epilogue: DType, returned: DType, *, activated: bool
 ) -> DType:
-    """The result's type, where an epilogue calculates in one type and has `returned` another.
+    """The result's type. The epilogue calculates in `epilogue`, and its last step gives `returned`.
 
     Unless the caller names a type, nothing that the epilogue adds is cut off: no fraction of an
     integer product, and no imaginary part of a real one.
@@ -153,7 +153,7 @@ def may_overflow(a: DType, b: DType, k: int) -> bool:
 
 
 def sum_dtype(left: Operand, right: Operand, k: int, result: DType, precision: Precision) -> DType:
-    """Never narrower than 32 bits, an operand or the result. Each sum has `k` products."""
+    """The type for sums of `k` products: at least 32 bits, and as wide as operands and result."""
     if precision is Precision.F64 and not has_x64():
         raise ValueError("f64 precision needs `jax.config.update('jax_enable_x64', True)`.")
     a, b = left.dtype, right.dtype
@@ -165,9 +165,10 @@ def sum_dtype(left: Operand, right: Operand, k: int, result: DType, precision: P
         int32_serves = not may_overflow(a, b, k) if is_inexact(result) else bits_of(result) < 32
         if int32_serves:
             return _INT32
-    # Wide integers would overflow where a float result has room.
+    # Under a float result, wide integers are summed as floats, which cannot wrap.
     if integers and not is_inexact(result):
-        # Whether sums can be negative is up to the operands. Kernels have only signed ones.
+        # Sums are unsigned only if both operands are. Narrow operands otherwise keep signed sums,
+        # the only kind that kernels have.
         unsigned = _is_unsigned(a) and _is_unsigned(b) and (not narrow or _is_unsigned(result))
         return _integer(unsigned=unsigned, bits=max(map(bits_of, (a, b, result))))
     least = np.dtype(np.float64) if precision is Precision.F64 else _FLOAT32
@@ -177,7 +178,10 @@ def sum_dtype(left: Operand, right: Operand, k: int, result: DType, precision: P
 def epilogue_dtype(
     sums: DType, terms: Sequence[jax.Array], result: DType, *, activated: bool
 ) -> DType:
-    """Integers, unless a term or the result is a float. A Python number widens nothing."""
+    """The epilogue calculates in integers unless the sums, a term or the result are floats.
+
+    A term that is a Python number never widens that type.
+    """
     if any(is_inexact(each) for each in (sums, result, *(term.dtype for term in terms))):
         least = sums if is_inexact(sums) else np.dtype(f"float{bits_of(sums)}")
         wide: list[Any] = [term for term in terms if _is_wide_float(term.dtype)]

@@ -45,19 +45,20 @@ class Epilogue:
     steps: Steps = ()
 
     def with_terms(self, sums: jax.Array, terms: Sequence[jax.Array]) -> jax.Array:
-        """What the activation gets. Integers saturate."""
+        """Combines sums and terms into the activation's input. Integers saturate."""
         return _with_terms(sums, dict(zip(self.term_names, terms, strict=True)), self.dtype)
 
     def traced(self, sums: Any) -> "Epilogue":
-        """With its steps, for sums of that JAX type. Raises NotFusable if no kernel can run it."""
+        """Fills in `steps` for sums of that JAX type. Raises NotFusable if no kernel can run it."""
         if self.dtype not in (sums.dtype, jnp.float32):
             raise NotFusable(f"it calculates in {self.dtype}")
         steps = list(_steps_of_terms(self.dtype, self.term_names))
         if self.activation is None:
             return replace(self, steps=tuple(steps))
 
-        # Only at the result's true shape does softmax differ from an identity. The new partial
-        # misses JAX's cache, which would hide that a variable read by the function has changed.
+        # The function is traced at the result's shape, since on a scalar even softmax would look
+        # elementwise. A new partial bypasses JAX's cache of traces, which would miss a change to a
+        # variable that the function reads.
         values = sums.update(dtype=self.dtype)
         jaxpr = jax.make_jaxpr(partial(activate, self.activation))(values)
         [result] = _inline(steps, jaxpr, [len(steps) - 1], sums.shape)
@@ -75,7 +76,7 @@ class Epilogue:
 def after_scales(count: int, epilogue: Epilogue | None, dtype: DType) -> Epilogue:
     """Steps that multiply the sums by `count` more terms, which come first, and then do the rest.
 
-    The result serves only to run a product, so it lacks the other form.
+    The result serves only to run a product, so it has steps but no function.
     """
     old = epilogue.steps if epilogue else identity(dtype.name)
     value_type = old[0].type

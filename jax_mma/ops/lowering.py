@@ -38,8 +38,8 @@ def _absorb_transposes(spec: Spec, values: list[Any], avals: list[Any]) -> tuple
     """Reads `w.T` from `w`, by changing the labels, and `values` and `avals` in place.
 
     A custom call fixes its operands' layouts, so XLA would copy the transpose on every call. The
-    numbers returned are those of the operand's other leaves, such as scales. They have to be
-    transposed back to match, and XLA cancels that pair.
+    returned list has the positions of the operand's other leaves, such as scales. The caller
+    transposes those back to match, and XLA cancels that pair of transposes.
     """
     inputs = spec.inputs(avals)
     mismatched: list[int] = []

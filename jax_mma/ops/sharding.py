@@ -26,7 +26,7 @@ from jax_mma.runtime.device import Device
 
 @dataclass(frozen=True)
 class Partition:
-    """The mesh axes that divide each label. None divides two labels."""
+    """The mesh axes that divide each label. No mesh axis divides two labels."""
 
     multiplied: Mapping[str, MeshAxes]  # while the operands are multiplied
     scattered: Mapping[str, MeshAxes]  # further, by a reduce-scatter of the partial sums
@@ -60,7 +60,7 @@ class Partition:
 
 
 def _leaf_labels(labels: Labels, inputs: Inputs) -> list[tuple[str | None, ...]]:
-    """As `of_leaves`, but with None where scales are broadcast or end in a short block."""
+    """Each leaf's labels, with None where scales are broadcast or end in a short block."""
     each_leaf = iter(labels.of_leaves(inputs))
     result = []
     for operand in (inputs.a, inputs.b):
@@ -89,7 +89,7 @@ def _pieces_of_labels(labels: Labels, inputs: Inputs) -> dict[str, int]:
 def _choose_partition(
     labels: Labels, inputs: Inputs, mesh_shape: Mapping[Any, int], result_spec: PartitionSpec | None
 ) -> Partition:
-    """The leaves of `inputs` have shapes and shardings. Terms follow the result."""
+    """Divides the labels so that little of `inputs` has to move. Terms follow the result."""
     # A shard may cut a group of scales, which is far cheaper than gathering the values.
     pieces = _pieces_of_labels(
         labels, Inputs(values_of(inputs.a), values_of(inputs.b), inputs.terms)
@@ -99,7 +99,7 @@ def _choose_partition(
         wanted = dict(zip(labels.result, mesh_axes(result_spec, len(labels.result)), strict=True))
 
     multiplied: dict[str, MeshAxes] = {}
-    for label, axes in _wishes(labels, inputs, wanted):
+    for label, axes in _candidate_splits(labels, inputs, wanted):
         taken = {axis for each in multiplied.values() for axis in each}
         free = tuple(axis for axis in axes if axis not in taken)
         if (
@@ -121,10 +121,10 @@ def _choose_partition(
     return Partition(multiplied, scattered, tuple(summed), mesh_shape)
 
 
-def _wishes(
+def _candidate_splits(
     labels: Labels, inputs: Inputs, wanted: Mapping[str, MeshAxes]
 ) -> Iterator[tuple[str, MeshAxes]]:
-    """Labels with the axes that could divide them, those that spare the most traffic first."""
+    """Pairs labels with mesh axes that could divide them, starting with what moves least data."""
     leaves, leaf_labels = jax.tree.leaves(inputs), labels.of_leaves(inputs)
     a, b = (
         {
@@ -138,7 +138,7 @@ def _wishes(
     yield from ((label, axes) for label, axes in a.items() if b.get(label) == axes)
     yield from ((label, axes) for label, axes in held if wanted.get(label) == axes)
     yield from ((label, axes) for label, axes in held if label in labels.result)
-    yield from reversed(held)  # one operand's contracted axis, b's first: it is usually the weight
+    yield from reversed(held)  # Contracted axes remain. b's come first, as it is the weight.
     yield from wanted.items()
 
 

@@ -84,7 +84,7 @@ class Spec:
     # This is set where f32 sums only serve an epilogue, so that backward products have the
     # caller's type.
     cotangent_dtype: DType | None = None
-    backward: bool = False  # whether the product is part of the gradient of the caller's
+    backward: bool = False  # whether it is part of the gradient of the caller's product
     # For each of the first terms, the operand whose scale it is: "a" or "b".
     scale_terms: str = ""
 
@@ -123,7 +123,7 @@ class Spec:
         return [beside(sums, self.labels.result, *each) for each in labelled]
 
     def __str__(self) -> str:
-        """For printed jaxprs."""
+        """This is how a printed jaxpr shows it."""
         a, b, result, terms = self.labels
         return f"{a},{b}->{result}" + "".join(f" with [{term}]" for term in terms)
 

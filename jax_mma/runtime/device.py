@@ -24,7 +24,7 @@ _PLATFORMS = {"nvidia": "cuda", "amd": "rocm"}
 # emulator needs. The device is part of jit's cache key.
 stand_in = jax.make_user_context(None)
 
-# A mesh knows its devices only by such names.
+# An abstract mesh knows its devices only by their product names.
 _PRODUCTS = {
     "sm_70": ("V100",),
     "sm_75": ("T4",),
@@ -90,12 +90,12 @@ def with_vectors(cpu: Device, forced: str | None) -> Device:
 
 
 def unknown_target(name: str) -> Target:
-    """One for which there is no kernel."""
+    """A target that is not in the catalog, and so has no kernel."""
     return Target(name, "cpu", 1, 0)
 
 
 def device_of(device: Any) -> Device:
-    """From a jax.Device, real or only described."""
+    """Takes a jax.Device, which may be real or only described."""
     if device.platform == "cpu":
         return Device(TARGETS["cpu"])
     capability = str(getattr(device, "compute_capability", "")).partition(":")[0]
@@ -106,14 +106,14 @@ def device_of(device: Any) -> Device:
     return Device(target, prover=_local_gpu(device.device_kind), kind=device.device_kind)
 
 
-def device_of_kind(kind: str, cores: int | None) -> Device:
-    """From what an abstract mesh knows about its GPUs."""
+def device_of_kind(kind: str, sms: int | None) -> Device:
+    """Takes what an abstract mesh knows about its GPUs."""
     if local := _local_gpu(kind):
         return device_of(local)
     words = re.findall(r"\w+", kind)
     for name, target in TARGETS.items():
         if any(word in words for word in (name, *_PRODUCTS.get(name, ()))):
-            return Device(replace(target, cores=cores or target.cores), kind=kind)
+            return Device(replace(target, cores=sms or target.cores), kind=kind)
     return Device(unknown_target(kind))
 
 
@@ -134,7 +134,7 @@ def platform_of(target: Target) -> str:
 
 @cache
 def register_call(platform: str) -> None:
-    """For "cuda" or "rocm". This loads no driver."""
+    """Registers the launcher for "cuda" or "rocm". This loads no driver."""
     import _jax_mma_launcher
 
     handlers = getattr(_jax_mma_launcher, f"{platform}_handlers")()

@@ -82,7 +82,7 @@ def _names(config: Config, target: str, layer: str) -> bool:
 
 
 def _groups_for(layer: str, config: Config) -> list[Config]:
-    """Those that target the layer by its name, else by a pattern, else by some class."""
+    """The groups that target the layer by its name, else by a pattern, else by some class."""
     groups = config.children("config_groups").values()
     if not groups:
         return [Config()]
@@ -211,7 +211,7 @@ def _block(layer: Layer, scheme: Config, shape: Shape) -> Shape:
 def _zero_point(
     layer: Layer, scheme: Config, shape: Shape, block: Shape, bits: int
 ) -> NDArray[np.uint8] | None:
-    """Plus half the range, like the packed codes."""
+    """The zero points with half the range added, as it is to the packed codes."""
     is_symmetric, centre = scheme.get(bool, "symmetric"), 2 ** (bits - 1)
     if is_symmetric is not False and "weight_zero_point" not in layer:
         return None
