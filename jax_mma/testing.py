@@ -110,8 +110,8 @@ def _before_activation(
         return exact, np.zeros_like(magnitudes)
     relative = 0 if exact_sums else _sum_error(a.dtype, b.dtype, left.shape[-1], unit, options)
     error = (relative + 8 * unit) * magnitudes + 4 * unit * (np.abs(addend) + np.abs(bias))
-    if jnp.float16 in (a.dtype, b.dtype) and current_device().target.name == "gfx90a":
-        # It flushes subnormal f16 operands.
+    asks_for_f16 = precision_of(options.get("precision")).allows_f16 or options.get("instruction")
+    if asks_for_f16 and jnp.float16 in (a.dtype, b.dtype) and current_device().target.flushes_f16:
         small_left, small_right = (each * (each < _MIN_NORMAL_F16) for each in (left, right))
         error += np.abs(alpha) * (small_left @ right + left @ small_right)
     if unit > 2.0**-53:  # Backends may flush subnormal f32 values.

@@ -6,6 +6,7 @@ import pytest
 
 import jax_mma
 from jax_mma.testing import assert_matmul_close
+from tests.emulator import emulate
 from tests.support.oracle import dtype_named, f64, normal
 
 
@@ -35,6 +36,15 @@ def test_sums_in_bf16_are_found(random):
     a, b = np.abs(normal(random, (4, 1024))), np.abs(normal(random, (1024, 4)))
     with pytest.raises(AssertionError, match="wrong"):
         assert_matmul_close(np.add.reduce(a[:, :, None] * b, axis=1), a, b)
+
+
+def test_lost_f16_subnormals_are_found_unless_f16_arithmetic_was_asked_for():
+    a, b = np.full((1, 64), 1000, np.float16), np.full((64, 1), 5e-5, np.float16)
+    flushed = np.zeros((1, 1), np.float16)
+    with emulate("gfx90a"):
+        assert_matmul_close(flushed, a, b, precision="F16_F16_F32")
+        with pytest.raises(AssertionError, match="wrong"):
+            assert_matmul_close(flushed, a, b)
 
 
 def test_integers_must_be_exact():
