@@ -15,7 +15,7 @@ from jax_mma.checkpoint import packing
 from tests.support import checkpoints
 from tests.support.checkpoints import E4M3, WRITERS, Sample, write_tensors
 from tests.support.oracle import assert_exact, dtype_named, f64, small_integers
-from tests.support.reference_data import reference_path
+from tests.support.reference_data import QUANTIZED_CHECKPOINTS, reference_path
 
 
 def assert_loads(sample, folder):
@@ -77,17 +77,7 @@ def test_layers_of_any_size_have_their_meaning(tmp_path, random, examples):
     check()
 
 
-# Each element's relative error is bounded by the type that the makers' library rounds to.
-REFERENCES = {
-    **dict.fromkeys(["gptq_sym_g128", "gptq_asym_actorder", "gptq_8bit", "awq_gemm"], 2**-11),
-    **dict.fromkeys(["ct_w4a16_sym", "ct_w4a16_asym", "ct_w4a16_actorder", "ct_w8a8_int"], 2**-8),
-    **dict.fromkeys(["ct_fp8_block", "ct_nvfp4"], 2**-8),
-    **dict.fromkeys(["ct_mxfp4", "gpt_oss_mxfp4", "fp8_block_scale_inv"], 0),
-    "modelopt_nvfp4": 2**-23,
-}
-
-
-@pytest.mark.parametrize("folder", REFERENCES)
+@pytest.mark.parametrize("folder", QUANTIZED_CHECKPOINTS)
 def test_the_makers_files_give_the_makers_weights(folder):
     path = reference_path("checkpoints", "quantized", folder)
     loaded, expected = jax_mma.load(path), load_file(path / "expected" / "dense.safetensors")
@@ -95,7 +85,9 @@ def test_the_makers_files_give_the_makers_weights(folder):
     assert sum(isinstance(tensor, Quantized) for tensor in loaded.values()) >= 2
     for name, array in expected.items():
         if isinstance(loaded[name], Quantized):
-            np.testing.assert_allclose(array, f64(loaded[name].todense()), REFERENCES[folder])
+            np.testing.assert_allclose(
+                array, f64(loaded[name].todense()), QUANTIZED_CHECKPOINTS[folder]
+            )
         else:
             np.testing.assert_array_equal(f64(loaded[name]), array)
 

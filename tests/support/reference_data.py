@@ -22,6 +22,15 @@ AMD_ARCHITECTURES = {
     "gfx1201": "rdna4",
 }
 
+# Each element's relative error is bounded by the type that the makers' library rounds to.
+QUANTIZED_CHECKPOINTS = {
+    **dict.fromkeys(["gptq_sym_g128", "gptq_asym_actorder", "gptq_8bit", "awq_gemm"], 2**-11),
+    **dict.fromkeys(["ct_w4a16_sym", "ct_w4a16_asym", "ct_w4a16_actorder", "ct_w8a8_int"], 2**-8),
+    **dict.fromkeys(["ct_fp8_block", "ct_nvfp4"], 2**-8),
+    **dict.fromkeys(["ct_mxfp4", "gpt_oss_mxfp4", "fp8_block_scale_inv"], 0),
+    "modelopt_nvfp4": 2**-23,
+}
+
 
 def nvidia_layout(file_stem: str, atom: str, operand: str) -> NvidiaLayout:
     """Maps (thread, value) to (row, column) for one operand of one of CuTe's instructions."""
