@@ -1,6 +1,6 @@
 """Renders an epilogue's steps as C++."""
 
-from jax_mma.plan.problem import Step, Steps, ValueType
+from jax_mma.plan.problem import F32_ONE_BITS, Step, Steps, ValueType
 
 CPP_TYPES = {"float32": "float", "float64": "double", "int32": "int32_t", "bool": "bool"}
 
@@ -76,7 +76,7 @@ _TEMPLATES: dict[ValueType, dict[str, str]] = {
 }
 
 _MAX_EXPONENT = 16
-_ONE = Step("constant", "float32", number=0x3F800000)
+_ONE = Step("constant", "float32", number=F32_ONE_BITS)
 
 
 def can_render(step: Step, earlier: Steps) -> bool:

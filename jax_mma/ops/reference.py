@@ -1,7 +1,7 @@
 """The sums in plain JAX. This is their definition, and the "xla" backend."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,10 @@ from jax_mma.arrays.base import Operand, bits_of
 from jax_mma.arrays.quantized import Quantized, widened
 from jax_mma.isa.target import Target
 from jax_mma.ops.dtypes import DType, has_wide_range, is_inexact, is_narrow
+from jax_mma.ops.epilogue import evaluate
 from jax_mma.ops.scales import Labelled, split_outer_scales, unscaled_sum_dtype, with_powers_folded
 from jax_mma.ops.spec import Inputs, Labels, Spec, align, beside, extra_pass
-from jax_mma.plan.problem import Precision
+from jax_mma.plan.problem import Precision, ValueType, scaling_steps
 
 _SHORT_SUMS = (Precision.DEFAULT, Precision.FAST_FP8)
 
@@ -44,15 +45,16 @@ def contract(
         common, is_fast = a.dtype, spec.precision is Precision.FAST_FP8
 
     with extra_pass(f"a is expanded to {common}"):
-        lhs, a_scales = _expanded(a, labels.a, a_scales, common, has_wide_range(b.dtype))
+        lhs, a_scales = _expanded(a, labels.a, a_scales, common, has_wide_range(_dense_dtype(b)))
     with extra_pass(f"b is expanded to {common}"):
-        rhs, b_scales = _expanded(b, labels.b, b_scales, common, has_wide_range(a.dtype))
+        rhs, b_scales = _expanded(b, labels.b, b_scales, common, has_wide_range(_dense_dtype(a)))
     precision = lax.Precision.DEFAULT if is_fast else lax.Precision.HIGHEST
     sums = _dot(lhs, rhs, labels, sharding, precision=precision, preferred_element_type=unscaled)
     sums = sums.astype(spec.sum_dtype)
-    for scale, own in a_scales + b_scales:
-        sums *= beside(sums, labels.result, scale.astype(sums.dtype), own)
-    return sums
+    scales = [beside(sums, labels.result, scale, own) for scale, own in a_scales + b_scales]
+    if not scales:
+        return sums
+    return evaluate(scaling_steps(len(scales), cast(ValueType, sums.dtype.name)), [sums, *scales])
 
 
 def _expanded(

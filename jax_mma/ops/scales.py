@@ -88,10 +88,12 @@ def permuted_like(operand: Quantized, own: str, other: Any, labels: str) -> tupl
     return (other.replace(values=taken) if isinstance(other, Quantized) else taken), wider
 
 
-def split_outer_scales(operand: Operand, own: str, result: str) -> tuple[Operand, list[Labelled]]:
+def split_outer_scales(
+    operand: Operand, own: str, result: str, *, only_global: bool = False
+) -> tuple[Operand, list[Labelled]]:
     """Takes out the scales that are constant along K, and so can wait for the sums.
 
-    They come back with labels of the result.
+    They come back with labels of the result. With `only_global`, the operand keeps its own scale.
     """
     if not isinstance(operand, Quantized):
         return operand, []
@@ -103,7 +105,8 @@ def split_outer_scales(operand: Operand, own: str, result: str) -> tuple[Operand
         if _varying(operand.global_scale, own, contracted):
             return operand, []
         outer, inner = [operand.global_scale], operand.replace(global_scale=None)
-    if operand.zero_point is None and not _varying(operand.scale, own, contracted):
+    is_constant = operand.zero_point is None and not _varying(operand.scale, own, contracted)
+    if is_constant and not only_global:
         outer, inner = [operand.repeated_scale(kept), *outer], operand.values
     # An operand with nothing along K has no scale either.
     outer = [scale if scale.size else jnp.ones((1,) * scale.ndim) for scale in outer]
@@ -142,12 +145,24 @@ def _as_partner(
         return with_powers_folded(todense(operand).astype(jnp.bfloat16), own, scales)
 
 
+def _has_wide_group_scales(operand: Operand) -> bool:
+    """For dense codes that have lost their outer scales."""
+    if not isinstance(operand, Quantized) or isinstance(operand.values, SparseMatrix):
+        return False
+    scale_dtype = operand.scale.dtype
+    is_wide = dtypes.has_wide_range(scale_dtype) or scale_dtype == jnp.float8_e8m0fnu
+    return is_wide and dtypes.is_narrow(operand.dtype)
+
+
 def outer_scales_as_terms(spec: Spec, inputs: Inputs) -> tuple[Spec, Inputs]:
     """The same product, with an epilogue that begins by applying those scales."""
     labels = spec.labels
     with extra_pass("scales are repeated for each row"):
         a, a_scales = split_outer_scales(inputs.a, labels.a, labels.result)
-        b, b_scales = split_outer_scales(inputs.b, labels.b, labels.result)
+        # A kernel scales each group's sum by the tokens' scale, which may be huge. Then the
+        # weight's cannot wait.
+        is_urgent = _has_wide_group_scales(a) and dtypes.is_narrow(inputs.b.dtype)
+        b, b_scales = split_outer_scales(inputs.b, labels.b, labels.result, only_global=is_urgent)
     a, a_scales = _as_partner("a", a, labels.a, a_scales, b)
     b, b_scales = _as_partner("b", b, labels.b, b_scales, a)
     if not (scales := a_scales + b_scales):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial, reduce
 from math import prod
 from typing import Literal, NamedTuple, cast
 
@@ -70,15 +71,39 @@ class Step(NamedTuple):
 Steps = tuple[Step, ...]
 
 
+F32_ONE_BITS = 0x3F800000
+
+
 def identity(type_name: str) -> Steps:
     return (Step("input", cast(ValueType, type_name)),)
 
 
 def scaling_steps(count: int, value_type: ValueType) -> Steps:
-    """They multiply the sum by each of the first `count` terms in turn."""
+    """They multiply the sum by the first `count` terms, in an order that keeps it in range.
+
+    A huge scale could make the sum overflow before a small one brought it back, and the product of
+    two small scales could underflow. So each further scale acts before the first one if it is under
+    1, and otherwise after it.
+    """
     steps = [Step("input", value_type, number=number) for number in range(1 + count)]
-    for scale in range(1, 1 + count):
-        steps.append(Step("mul", value_type, (0 if scale == 1 else len(steps) - 1, scale)))
+
+    def step(
+        operation: str, *arguments: int, result: ValueType = value_type, number: int = 0
+    ) -> int:
+        steps.append(Step(operation, result, arguments, number))
+        return len(steps) - 1
+
+    factors = list(range(1, 1 + count))
+    if count > 1 and value_type == "float32":
+        one, factors = step("constant", number=F32_ONE_BITS), [1]
+        for scale in range(2, 1 + count):
+            is_small = step("lt", step("abs", scale), one, result="bool")
+            before, after = (
+                step("select_n", is_small, one, scale),
+                step("select_n", is_small, scale, one),
+            )
+            factors = [before, *factors, after]
+    reduce(partial(step, "mul"), factors, 0)
     return tuple(steps)
 
 

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import lru_cache
+from math import gcd
 from typing import Any
 
 from jax_mma.isa import CATALOG
 from jax_mma.isa.dtypes import BF16, E8M0, S4, S8
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
+from jax_mma.plan.arithmetic import MAX_INTERVAL_K
 from jax_mma.plan.config import Config, GpuConfig
 from jax_mma.plan.cpu import CpuConfig
 from jax_mma.plan.problem import Layout, Operand, Problem, Unsupported
@@ -150,7 +152,7 @@ def _orientations(problem: Problem) -> list[Problem]:
     if not possible:
         raise Unsupported(
             "a kernel takes zero points and group scales on the sparse operand, or on one of two "
-            "dense ones; the other may only have scales in the same groups"
+            "dense ones; the other may only have scales, in groups that end where those do"
         )
     return possible
 
@@ -158,7 +160,9 @@ def _orientations(problem: Problem) -> list[Problem]:
 def _can_be_b(b: Operand, a: Operand) -> bool:
     """Only A's codes are adjusted by a kernel, and B's scales are applied together with A's."""
     needs_conversion = b.sparse or b.has_zero_points or b.holds_codes
-    return not needs_conversion and b.group_size in (0, a.group_size)
+    if b.scales and (not a.scales or b.group_size % gcd(a.group_size, MAX_INTERVAL_K)):
+        return False
+    return not needs_conversion
 
 
 def _copied_rows(config: Config) -> int:

@@ -1,5 +1,7 @@
 """Sums and values stay in range wherever the true result is ordinary."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -152,3 +154,31 @@ def test_huge_tokens_and_cotangents_under_grad(kernel_backend, axis):
     result, pull_back = jax.vjp(lambda x: kernel_backend.matmul(x, w), x)
     np.testing.assert_allclose(result, 5.12e34, 1e-3)
     np.testing.assert_allclose(pull_back(x)[0], 5.12e34, 1e-3)
+
+
+# The tokens' and the weight's type and group size. In each, both operands have scales.
+BOTH_SCALED = {
+    "channels": (("int8", None), ("int8", None)),
+    "token groups": (("int8", 128), ("int8", None)),
+    "fp8 channels": (("float8_e4m3fn", None), ("float8_e4m3fn", None)),
+    "weight groups": (("int8", None), ("int4", 128)),
+    "groups": (("int8", 64), ("int8", 128)),
+}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", BOTH_SCALED)
+@pytest.mark.parametrize("backend_name", ["xla", "kernel"])
+def test_quantized_tokens_of_any_size(backend, random, name, backend_name):
+    (token_type, token_group), (weight_type, weight_group) = BOTH_SCALED[name]
+    extremes = [(HUGE, 0.01), (3e38, 1e-9), (TINY, 10), (TINY, 1e20), (1e-18, 1e-12)]
+    if not token_group and not weight_group:
+        extremes += [(TINY, 1e36), (TINY, 1e-4)]
+    tokens, weights = np.float32(extremes).T[..., None, None]
+    x = np.float32(tokens * random.uniform(0.5, 1, (len(extremes), 8, 8192)))
+    w = np.float32(weights * random.uniform(0.5, 1, (len(extremes), 8192, 16)))
+    x = jax_mma.quantize(x, token_type, -1, group_size=token_group)
+    w = jax_mma.quantize(w, weight_type, group_size=weight_group)
+    matmul = partial(jax_mma.matmul, backend="xla") if backend_name == "xla" else backend.matmul
+    result = matmul(x, w, precision="highest")
+    np.testing.assert_allclose(result, f64(x.todense()) @ f64(w.todense()), 2e-5)

@@ -119,7 +119,7 @@ class Sm90Stage {
   static_assert(Instruction::kM == kSubtileM && Instruction::kN == Config::kTileN);
   static_assert(Config::kTileK == kIntervals * kIntervalMmas * Instruction::kK);
   static_assert(kGroupSize % Config::kIntervalK == 0);
-  static_assert(!kBHasScales || Config::BScales::kGroupSize == kGroupSize);
+  static_assert(Config::BScales::kGroupSize % Config::kIntervalK == 0);
   static_assert(Config::kPromotes || (kGroupSize == 0 && kMaxOrder == 0));
   static_assert(BTile::kBytes % kTileAlignment == 0);
 
