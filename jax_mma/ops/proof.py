@@ -9,7 +9,6 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import reduce
-from math import gcd
 from typing import Any, NamedTuple
 
 import jax
@@ -28,7 +27,6 @@ from jax_mma.ops.epilogue import evaluate
 from jax_mma.ops.flatten import kernel_buffers, output_of
 from jax_mma.ops.spec import Inputs
 from jax_mma.plan import problem as planned
-from jax_mma.plan.arithmetic import MAX_INTERVAL_K
 from jax_mma.plan.config import GpuConfig
 from jax_mma.plan.problem import Layout, Precision, Problem, ceil_div, round_up
 from jax_mma.runtime.device import Device
@@ -36,6 +34,7 @@ from jax_mma.runtime.device import Device
 # It goes round the deepest pipeline, and ends inside a stage and inside a block of 2:4 values.
 _K = 3560
 _BATCH = 2
+_MAX_GROUP_ROWS = 3
 # A sum then has few non-zero products: an activation does not saturate, and no sum is rounded.
 _NONZEROS_IN_B = 16
 _PASSED = b"passed"
@@ -89,21 +88,33 @@ def shrunk(config: GpuConfig) -> GpuConfig:
     # Every split needs an iteration.
     missing_iterations = max(0, config.split_k - ceil_div(_K, config.iteration_k))
     k = _K + missing_iterations * config.iteration_k
-    # Whether K ends inside an interval can shape the main loop, so that stays too.
-    interval_k = gcd(problem.a.group_size or 1, MAX_INTERVAL_K)
-    k = k if problem.k % interval_k else round_up(k, interval_k)
 
-    outer_axes = len(problem.batch) - 1
-    shared, own = (0,) * (outer_axes + 1), (0,) * outer_axes + (1,)
-    small = replace(
-        problem,
-        a=replace(problem.a, mn=m, k=k, batch_strides=own),
-        b=replace(problem.b, mn=n, k=k, batch_strides=own),
-        batch=(1,) * outer_axes + (_BATCH,),
-        terms=tuple(term._replace(batch_strides=shared) for term in problem.terms),
-    )
-    # With one SM, a persistent CTA goes through several tiles.
-    return replace(config, problem=small, target=replace(config.target, cores=1))
+    def of_depth(k: int) -> GpuConfig:
+        outer_axes = len(problem.batch) - 1
+        shared, own = (0,) * (outer_axes + 1), (0,) * outer_axes + (1,)
+        small = replace(
+            problem,
+            a=replace(_in_small_blocks(problem.a), mn=m, k=k, batch_strides=own),
+            b=replace(_in_small_blocks(problem.b), mn=n, k=k, batch_strides=own),
+            batch=(1,) * outer_axes + (_BATCH,),
+            terms=tuple(term._replace(batch_strides=shared) for term in problem.terms),
+        )
+        # With one SM, a persistent CTA goes through several tiles.
+        return replace(config, problem=small, target=replace(config.target, cores=1))
+
+    # A main loop with long intervals is only compiled where they divide K.
+    ragged = of_depth(k)
+    if ragged.iteration_k == config.iteration_k:
+        return ragged
+    return of_depth(round_up(k, config.iteration_k))
+
+
+def _in_small_blocks(operand: planned.Operand) -> planned.Operand:
+    """Even the narrowest tile then has rows with different scales."""
+    if operand.scales is None:
+        return operand
+    group_rows = min(operand.scales.group_rows, _MAX_GROUP_ROWS)
+    return replace(operand, scales=operand.scales._replace(group_rows=group_rows))
 
 
 def _count_wrong(config: GpuConfig, device: Device, binary: bytes) -> tuple[int, int]:
@@ -147,7 +158,8 @@ def _count_wrong(config: GpuConfig, device: Device, binary: bytes) -> tuple[int,
 
 def _tolerances(problem: Problem) -> tuple[float, float]:
     """The relative and the absolute one. Only an activation's last bits may tip the rounding."""
-    if all(step.operation in ("input", "add", "mul") for step in problem.epilogue):
+    after_scales = problem.epilogue[len(problem.with_only_scales().epilogue) :]
+    if all(step.operation in ("input", "add", "mul") for step in after_scales):
         return 0, 0
     if problem.output_type.integer:
         return 0, int(problem.epilogue[-1].type == "float32")

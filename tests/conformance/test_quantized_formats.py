@@ -10,6 +10,7 @@ import pytest
 
 import jax_mma
 from jax_mma.settings import pinned
+from tests.emulator import Fault, emulate
 from tests.support.backends import running_on
 from tests.support.oracle import assert_exact, dtype_named, f64, masked, small_integers
 
@@ -104,6 +105,7 @@ PRODUCTS = {
     "block fp8": (BF16, BLOCK_FP8, 800),
     "sparse deepseek": (TOKEN_FP8, BLOCK_FP8._replace(sparse=True), 800),
     "int8 groups": (Format("int8", (1, 64)), asymmetric("uint4", 64), 416),
+    "longer token groups": (Format("int8", (1, 128)), asymmetric("uint4", 32), 416),
     "mxfp4": (mx(FP4), mx(FP4), 416),
     "mxfp8": (mx(E4M3), mx(E4M3), 400),
 }
@@ -239,3 +241,36 @@ def test_scan_and_the_gradient_of_the_tokens(kernel_backend, random):
     result, pull_back = jax.vjp(jax.jit(total), x)
     assert_exact(result, f64(x) @ exact.sum(0).T)
     assert_exact(pull_back(x)[0], f64(x) @ exact.sum(0))
+
+
+SCALES = "common/group_scales.cuh"
+# The target, the product, and a fault in what only that kind of product uses.
+FAULTS = {
+    "zero point": ("sm_90", "gptq", Fault(SCALES, "(array, k) % 8;", "(array, k) % 4;")),
+    "short group": ("sm_90", "gptq", Fault(SCALES, "(k, array.k - 1)", "(k, array.k - 128)")),
+    "power": ("gfx942", "nvfp4", Fault(SCALES, "outer_power_ * inverse_of_power(power)", "1")),
+    "e4m3 scale": ("sm_80", "nvfp4", Fault(SCALES, "{scale.bits}", "{scale.bits & ~8u}")),
+    "block of rows": ("sm_90", "block fp8", Fault(SCALES, "/ array.group_rows", "/ 128")),
+    "token scale": ("sm_90", "deepseek", Fault("sm90/stage.cuh", "[value % 2]", "[0]")),
+    "mx scale": (
+        "gfx950",
+        "mxfp4",
+        Fault("warp_mma/warp_tile.cuh", "offset(lane / Fragments::kM,", "offset(0,"),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(each, marks=[pytest.mark.sweep] * (i > 0)) for i, each in enumerate(FAULTS)],
+)
+def test_the_first_use_proof_sees_a_fault_in(name, random):
+    target, product, fault = FAULTS[name]
+    tokens, weight, _ = PRODUCTS[product]
+    x, exact_x = matrix_of(random, (19, 768), tokens)
+    w, exact_w = matrix_of(random, (136, 768), weight)
+    options = {"transpose_b": True, "backend": "mma", **F32}
+    with emulate(target, prove=True):
+        assert_exact(jax_mma.matmul(x, w, **options), exact_x @ exact_w.T)
+    with emulate(target, fault=fault, prove=True), pytest.raises(RuntimeError, match="wrong"):
+        jax_mma.matmul(x, w, **options)

@@ -1,6 +1,7 @@
 """Properties of every plan, and what `explain` says about one."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -44,17 +45,25 @@ def problems(draw):
         draw(st.sampled_from([1, 1, 7, 2**20])),
     )
     types = st.sampled_from([each for each in dtypes.OPERAND_TYPES if each != dtypes.F64])
-    k = group * draw(sizes)
+    k = group * draw(sizes) - draw(st.sampled_from([0, 0, group - 4]))
 
-    def operand(may_be_weight):
+    def operand(may_be_weight, may_have_scales):
         element = draw(types)
         layouts = [Layout.PACKED] if element.bits == 6 else DENSE
         layout = draw(st.sampled_from(layouts + [Layout.SPARSE] * may_be_weight))
-        grouped = may_be_weight and draw(st.booleans())
-        scales = GroupScales(dtypes.F32, group, DENSE[1]) if grouped else None
+        scales = None
+        if may_have_scales and draw(st.booleans()):
+            scale_type = draw(st.sampled_from(dtypes.GROUP_SCALE_TYPES))
+            has_zero_points = may_be_weight and element.integer and draw(st.booleans())
+            group_rows = draw(st.sampled_from([1, 128]))
+            scales = GroupScales(scale_type, group, DENSE[1], has_zero_points, group_rows)
         return Operand(element, layout, draw(sizes), k, (int(batch > 1),), scales)
 
-    a, b = draw(st.permutations([operand(False), operand(True)]))
+    weight = operand(may_be_weight=True, may_have_scales=True)
+    tokens = operand(may_be_weight=False, may_have_scales=weight.scales is not None)
+    if weight.scales and weight.type.bits <= 8 and tokens.type in (dtypes.BF16, dtypes.F32):
+        weight = replace(weight, holds_codes=True)
+    a, b = draw(st.permutations([tokens, weight]))
     precision = draw(st.sampled_from([each for each in Precision if each is not Precision.F64]))
     exact = all(each.type.integer and not each.scales for each in (a, b))
     sums = dtypes.S32 if exact else dtypes.F32
@@ -92,7 +101,8 @@ def test_any_problem_within_the_limits_gets_legal_configs(problem, target):
                 assert max(tensor.box_columns, tensor.box_lines) <= 256
                 assert tensor.columns * tensor.element_bytes % 16 == 0
                 assert tensor.box_columns * tensor.element_bytes % 16 == 0
-        assert record.encode(launch, b"", ["a", "metadata", "scales", "b", "output"])
+        buffers = ["a", "metadata", "scales", "zero_points", "b", "b_scales", "output"]
+        assert record.encode(launch, b"", buffers)
         assert render(shrunk(config)) == render(config)
 
 
