@@ -47,9 +47,9 @@ def entrants_for(row: Row) -> Entrants:
     if chosen is None:
         return {}
     peers: dict[str, Callable[..., Contender]] = {}
-    if chosen.weight == "int4":
+    if chosen.weight == "int4" and not chosen.act_order:
         peers = {"torch_int4": _int4}
-    elif chosen.tokens == chosen.weight and not chosen.sparse:
+    elif chosen.tokens == chosen.weight and not (chosen.sparse or chosen.group_size):
         peers = {"cublaslt": _cublaslt}
     # cuSPARSELt has only 1:2 for f32, no accurate mode for fp8, and no odd sizes.
     elif row.case in ("sparse_bf16", "sparse_fp8", "sparse_int8"):
@@ -60,7 +60,7 @@ def entrants_for(row: Row) -> Entrants:
             "cusparselt_nm": partial(_cusparselt, search=True, tokens_first=False),
             "cusparselt_nm_unsearched": partial(_cusparselt, search=False, tokens_first=False),
         }
-    tokens = tokens_for(chosen.tokens, row.m, row.k)
+    tokens = tokens_for(chosen, row.m, row.k)
     weight = next(weights_for(chosen, row.n, row.k))
     return {name: partial(peer, chosen, tokens, weight) for name, peer in peers.items()}
 

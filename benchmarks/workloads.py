@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import jax_mma
 from benchmarks.job import BASELINE, OURS
 from benchmarks.rows import Row
+from jax_mma.arrays.base import todense
 from jax_mma.bench import FORMATS, Format
 from jax_mma.timing import Contender, random_array, rotation
 
@@ -50,8 +51,8 @@ def workload_for(row: Row) -> Workload:
 
 
 @lru_cache(maxsize=8)
-def tokens_for(dtype: str, m: int, k: int) -> jax.Array:
-    return replace(_BF16, tokens=dtype).random_tokens(m, k)
+def tokens_for(chosen: Format, m: int, k: int) -> Any:
+    return chosen.random_tokens(m, k)
 
 
 @lru_cache(maxsize=8)
@@ -62,13 +63,13 @@ def weights_for(chosen: Format, n: int, k: int) -> Iterator[Any]:
 def ours(row: Row, chosen: Format) -> Contender:
     return Contender.compiled(
         partial(matmul, **chosen.options),
-        tokens_for(chosen.tokens, row.m, row.k),
+        tokens_for(chosen, row.m, row.k),
         weights_for(chosen, row.n, row.k),
     )
 
 
 def _jnp_matmul(plain: Format, row: Row) -> Contender:
-    tokens = tokens_for(plain.tokens, row.m, row.k)
+    tokens = tokens_for(plain, row.m, row.k)
     run = partial(_jitted_matmul(plain), tokens)
     return Contender(lambda w: run(w).block_until_ready(), weights_for(plain, row.n, row.k))
 
@@ -80,16 +81,17 @@ def _jitted_matmul(plain: Format) -> Callable[..., jax.Array]:
 
 
 def _product(row: Row, chosen: Format) -> Workload:
-    tokens = tokens_for(chosen.tokens, row.m, row.k)
+    tokens = tokens_for(chosen, row.m, row.k)
     weight = next(weights_for(chosen, row.n, row.k))
     entrants = {OURS: partial(ours, row, chosen), BASELINE: partial(_jnp_matmul, _BF16, row)}
     # XLA has no 2:4 format. A 2:4 int4 weight has no peer at all, so dense int4 stands in.
     if not chosen.sparse or chosen.weight == "int4":
         entrants["xla"] = partial(_xla, row, chosen)
     explanation = jax_mma.explain(tokens, weight, backend="mma", **chosen.options)
+    plain_tokens = todense(tokens).astype(chosen.plain.tokens)
     return Workload(
         entrants,
-        _jitted_matmul(chosen.plain)(tokens.astype(chosen.plain.tokens), chosen.expand(weight)),
+        _jitted_matmul(chosen.plain)(plain_tokens, chosen.expand(weight)),
         chosen.tolerance(row.k),
         {
             "tile": explanation.config.summary["tile"],
@@ -117,11 +119,20 @@ def _xla(row: Row, chosen: Format) -> Contender:
         scaled = groups * weight.scale.astype(tokens.dtype)[..., None]
         return tokens @ scaled.reshape(weight.shape).T
 
+    def dequantized(tokens: Any, weight: jax_mma.Quantized) -> jax.Array:
+        # XLA fuses the expansion with the rounding, so only bf16 reaches memory.
+        return todense(tokens).astype(jnp.bfloat16) @ chosen.expand(weight)
+
     weights = weights_for(chosen, row.n, row.k)
     if chosen.sparse:
         weights = rotation(with_zeros(next(weights)))
-    function = two_narrow_operands if chosen.tokens == chosen.weight else weight_only
-    return Contender.compiled(function, tokens_for(chosen.tokens, row.m, row.k), weights)
+    function: Callable[..., jax.Array] = weight_only
+    only_scales_rows = chosen.symmetric and chosen.group_rows == 1 and not chosen.act_order
+    if chosen.has_scaled_tokens or not only_scales_rows or chosen.scale == "float8_e4m3fn":
+        function = dequantized
+    elif chosen.tokens == chosen.weight:
+        function = two_narrow_operands
+    return Contender.compiled(function, tokens_for(chosen, row.m, row.k), weights)
 
 
 @jax.jit
@@ -154,7 +165,7 @@ def _layer_inputs(row: Row) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Tokens, a bias, and an array like the result."""
     bias = random_array((row.n,), jnp.bfloat16, 1, seed=3)
     like_result = random_array((row.m, row.n), jnp.bfloat16, 1, seed=4)
-    return tokens_for("bfloat16", row.m, row.k), bias, like_result
+    return tokens_for(_BF16, row.m, row.k), bias, like_result
 
 
 def _fused(row: Row, chosen: Format) -> Workload:
@@ -206,7 +217,7 @@ def _batched(row: Row, chosen: Format) -> Workload:
 
 
 def _transposed(row: Row) -> Workload:
-    tokens, weight = tokens_for("bfloat16", row.m, row.k), _BF16.random_weight(row.n, row.k)
+    tokens, weight = tokens_for(_BF16, row.m, row.k), _BF16.random_weight(row.n, row.k)
     if row.case == "transposed_a":
         return _beside_jnp(
             partial(matmul, transpose_a=True), lambda x, w: x.T @ w, tokens.T, weight, weight

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_mma.api import explain, matmul
 from jax_mma.arrays.base import Operand, bits_of, todense
-from jax_mma.arrays.quantized import quantize
+from jax_mma.arrays.quantized import Quantized, quantize
 from jax_mma.arrays.sparse import prune
 from jax_mma.timing import (
     Contender,
@@ -31,7 +32,8 @@ _FAST_FP8 = lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32_FAST_ACCUM
 class Format:
     """The operands and options of `tokens[m, k] @ weight[k, n]`.
 
-    Two 8-bit operands have no scales, which is the one form that every library takes.
+    Two 8-bit operands without groups have no scales, which is the one form that every library
+    takes. With groups, narrow tokens have scales in the same ones as the weight.
     """
 
     tokens: str
@@ -41,6 +43,13 @@ class Format:
     group_size: int | None = None
     scale: str = "float32"
     precision: lax.PrecisionLike = None
+    symmetric: bool = True
+    group_rows: int = 1  # how many of the weight's rows share a scale
+    act_order: bool = False
+
+    @property
+    def has_scaled_tokens(self) -> bool:
+        return bits_of(self.tokens) <= 8 and self.group_size is not None
 
     @property
     def transposed(self) -> bool:
@@ -72,9 +81,15 @@ class Format:
     def shapes(self, m: int, n: int, k: int) -> tuple[Any, Any]:
         """The operands as `jax.eval_shape` gives them."""
         dense = jax.ShapeDtypeStruct((n, k) if self.transposed else (k, n), self.plain.weight)
-        return jax.ShapeDtypeStruct((m, k), self.tokens), jax.eval_shape(self.store, dense)
+        tokens = jax.ShapeDtypeStruct((m, k), self.tokens)
+        if self.has_scaled_tokens:
+            plain_tokens = jax.ShapeDtypeStruct((m, k), self.plain.tokens)
+            tokens = jax.eval_shape(partial(self._quantized, dtype=self.tokens), plain_tokens)
+        return tokens, jax.eval_shape(self.store, dense)
 
-    def random_tokens(self, m: int, k: int) -> jax.Array:
+    def random_tokens(self, m: int, k: int) -> Operand:
+        if self.has_scaled_tokens:
+            return self._quantized(self.plain.random_tokens(m, k), self.tokens)
         return random_array((m, k), self.tokens, 32 if self.tokens == "int8" else 1, seed=1)
 
     def random_weight(self, n: int, k: int) -> Operand:
@@ -85,10 +100,29 @@ class Format:
         stored = prune(weight, axis=-1) if self.sparse else weight
         if bits_of(self.weight) > 8:
             return stored
-        quantized = quantize(
-            stored, self.weight, -1, group_size=self.group_size, scale_dtype=self.scale
+        quantized = self._quantized(stored, self.weight)
+        if bits_of(self.tokens) <= 8 and not self.has_scaled_tokens:
+            return quantized.values
+        if self.group_rows == 1 and not self.act_order:
+            return quantized
+        # The weight is random, so it need not stay the same matrix.
+        k = weight.shape[-1]
+        return Quantized(
+            quantized.values,
+            quantized.scale[:: self.group_rows],
+            block_shape=(self.group_rows, self.group_size or k),
+            permutation=np.random.default_rng(0).permutation(k)[None] if self.act_order else None,
         )
-        return quantized.values if bits_of(self.tokens) == 8 else quantized
+
+    def _quantized(self, matrix: Any, dtype: str) -> Quantized:
+        return quantize(
+            matrix,
+            dtype,
+            -1,
+            group_size=self.group_size,
+            scale_dtype=self.scale,
+            symmetric=self.symmetric,
+        )
 
     @partial(jax.jit, static_argnums=0)
     def expand(self, weight: Operand) -> jax.Array:
@@ -97,7 +131,9 @@ class Format:
         return dense.T if self.transposed else dense
 
 
-_BF16, _FP8 = "bfloat16", "float8_e4m3fn"
+_BF16, _FP8, _FP4 = "bfloat16", "float8_e4m3fn", "float4_e2m1fn"
+_MX: dict[str, Any] = {"group_size": 32, "scale": "float8_e8m0fnu"}
+_ZERO_POINTS: dict[str, Any] = {"group_size": 128, "scale": _BF16, "symmetric": False}
 FORMATS = {
     "dense_bf16": Format(_BF16, _BF16),
     "sparse_bf16": Format(_BF16, _BF16, sparse=True),
@@ -113,7 +149,16 @@ FORMATS = {
     "sparse_int8_weight": Format(_BF16, "int8", sparse=True),
     "dense_fp8_weight": Format(_BF16, _FP8),
     "dense_fp6_weight": Format(_BF16, "float6_e2m3fn"),
-    "dense_mxfp4_weight": Format(_BF16, "float4_e2m1fn", group_size=32, scale="float8_e8m0fnu"),
+    "dense_mxfp4_weight": Format(_BF16, _FP4, **_MX),
+    "dense_nvfp4_weight": Format(_BF16, _FP4, group_size=16, scale=_FP8),
+    "dense_uint4": Format(_BF16, "uint4", **_ZERO_POINTS),
+    "sparse_uint4": Format(_BF16, "uint4", sparse=True, **_ZERO_POINTS),
+    "dense_uint8_weight": Format(_BF16, "uint8", **_ZERO_POINTS),
+    "dense_int4_act_order": Format(_BF16, "int4", group_size=128, scale=_BF16, act_order=True),
+    "dense_block_fp8_weight": Format(_BF16, _FP8, group_size=128, group_rows=128),
+    "dense_block_fp8": Format(_FP8, _FP8, group_size=128, group_rows=128),
+    "dense_mxfp8": Format(_FP8, _FP8, **_MX),
+    "dense_mxfp4": Format(_FP4, _FP4, **_MX),
     "dense_f32": Format("float32", "float32", "float32", precision="highest"),
     "sparse_f32": Format("float32", "float32", "float32", sparse=True, precision="highest"),
 }
@@ -176,11 +221,11 @@ def _compare(m: int, n: int, k: int, name: str) -> Comparison:
     theirs = Contender.compiled(
         in_jnp, plain.random_tokens(m, k), rotation(plain.random_weight(n, k))
     )
-    expected = in_jnp(tokens.astype(plain.tokens), chosen.expand(weight))
+    expected = in_jnp(todense(tokens).astype(plain.tokens), chosen.expand(weight))
     check(ours.result(), expected, chosen.tolerance(k))
 
     explanation = explain(tokens, weight, **chosen.options)
-    [device] = tokens.devices()
+    [device] = expected.devices()
     clock = best_clock() if device.platform == "gpu" else wall_clock
     contenders = {"ours": ours, "jnp": theirs}
     for turn in turns(contenders):

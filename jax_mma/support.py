@@ -1,6 +1,7 @@
 """The support table, made by asking the planner."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +11,12 @@ from jax.lax import DotAlgorithmPreset
 from jax_mma.api import explain
 from jax_mma.arrays.quantized import quantize
 from jax_mma.arrays.sparse import prune
+from jax_mma.bench import FORMATS
 
 _SIZE = 4096
+
+# The tokens and the weight, as `jax.eval_shape` gives them.
+Operands = tuple[Any, Any]
 
 
 class _Kind(NamedTuple):
@@ -26,6 +31,16 @@ class _Kind(NamedTuple):
             f", `{getattr(self.precision, 'name', self.precision)}`" if self.precision else ""
         )
         return f"{self.tokens} x {self.weight}{groups}{precision}"
+
+    def shapes(self, *, sparse: bool) -> Operands:
+        def stored(dense: jax.Array) -> Any:
+            weight = prune(dense, axis=-1) if sparse else dense
+            if self.group_size:
+                return quantize(weight, self.weight, axis=-1, group_size=self.group_size)
+            return weight.astype(self.weight)
+
+        weight = jax.eval_shape(stored, jax.ShapeDtypeStruct((_SIZE, _SIZE), jnp.float32))
+        return jax.ShapeDtypeStruct((_SIZE, _SIZE), self.tokens), weight
 
 
 _KINDS = (
@@ -50,30 +65,51 @@ _KINDS = (
     _Kind("bfloat16", "float4_e2m1fn", 32),
 )
 
+# The benchmark's formats for the checkpoints that are published, by the label of their line.
+_PUBLISHED = {
+    "bfloat16 x uint4, groups of 128 with zero points (GPTQ, AWQ)": "dense_uint4",
+    "bfloat16 x uint8, groups of 128 with zero points": "dense_uint8_weight",
+    "bfloat16 x int4, groups of 128 in act-order": "dense_int4_act_order",
+    "bfloat16 x NVFP4": "dense_nvfp4_weight",
+    "bfloat16 x MXFP4": "dense_mxfp4_weight",
+    "bfloat16 x float8_e4m3fn, blocks of 128 x 128": "dense_block_fp8_weight",
+    "float8_e4m3fn, groups of 128 x blocks of 128 x 128 (DeepSeek)": "dense_block_fp8",
+    "MXFP8 x MXFP8": "dense_mxfp8",
+    "MXFP4 x MXFP4": "dense_mxfp4",
+}
+
 
 def support_table(target_names: Sequence[str]) -> str:
-    """Markdown: what `backend="auto"` runs for 4096 tokens and a 4096 x 4096 [out, in] weight."""
+    """Markdown: what `backend="mma"` runs for 4096 tokens and a 4096 x 4096 [out, in] weight."""
     header = [f"{name} {form}" for name in target_names for form in ("dense", "2:4")]
     rows = [["tokens x weight", *header], ["---"] * (len(header) + 1)]
     with jax.enable_x64():
-        for kind in _KINDS:
+        for label, dense, sparse, precision in _lines():
             cells = [
-                _choice(kind, name, sparse) for name in target_names for sparse in (False, True)
+                _choice(*operands, precision, target)
+                for target in target_names
+                for operands in (dense, sparse)
             ]
-            rows.append([str(kind), *cells])
+            rows.append([label, *cells])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def _choice(kind: _Kind, target: str, sparse: bool) -> str:
-    def stored(dense: jax.Array) -> Any:
-        weight = prune(dense, axis=-1) if sparse else dense
-        if kind.group_size:
-            return quantize(weight, kind.weight, axis=-1, group_size=kind.group_size)
-        return weight.astype(kind.weight)
+def _lines() -> Iterator[tuple[str, Operands, Operands, Any]]:
+    """Each has a label, the operands with a dense and with a 2:4 weight, and the precision."""
+    for kind in _KINDS:
+        yield str(kind), kind.shapes(sparse=False), kind.shapes(sparse=True), kind.precision
+    for label, name in _PUBLISHED.items():
+        dense, sparse = (
+            replace(FORMATS[name], sparse=sparse).shapes(_SIZE, _SIZE, _SIZE)
+            for sparse in (False, True)
+        )
+        yield label, dense, sparse, None
 
-    weight = jax.eval_shape(stored, jax.ShapeDtypeStruct((_SIZE, _SIZE), jnp.float32))
-    tokens = jax.ShapeDtypeStruct((_SIZE, _SIZE), kind.tokens)
-    choice = explain(tokens, weight, transpose_b=True, precision=kind.precision, target=target)
-    if choice.instruction:
-        return f"`{choice.instruction}`"
-    return "XLA" if choice.backend == "xla" else "kernel"
+
+def _choice(tokens: Any, weight: Any, precision: Any, target: str) -> str:
+    options = {"transpose_b": True, "precision": precision, "target": target}
+    try:
+        choice = explain(tokens, weight, backend="mma", **options)
+    except ValueError:
+        return "XLA"
+    return f"`{choice.instruction}`" if choice.instruction else "kernel"

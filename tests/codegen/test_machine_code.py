@@ -6,6 +6,7 @@ from functools import partial
 import jax
 import pytest
 
+from jax_mma.bench import FORMATS
 from jax_mma.compiler import nvrtc
 from jax_mma.compiler.render import render
 from jax_mma.isa import instructions
@@ -16,6 +17,7 @@ from tests.support.machine_code import (
     machine_code,
     opcode,
     ranking_for,
+    ranking_of_format,
     registers_touched_in_flight,
 )
 from tests.support.wait_states import results_used_too_early
@@ -54,7 +56,16 @@ KINDS = {
     "fp6 groups": ("bfloat16", "float6_e2m3fn", 32, {}),
     "fp4 groups": ("bfloat16", "float4_e2m1fn", 32, {}),
 }
-
+# These are formats of the benchmark, which either a dense or a 2:4 weight may have.
+FORMAT_KINDS = {
+    "uint4 zero points": "dense_uint4",
+    "uint8 zero points": "dense_uint8_weight",
+    "nvfp4": "dense_nvfp4_weight",
+    "fp8 blocks": "dense_block_fp8_weight",
+    "deepseek": "dense_block_fp8",
+    "mxfp8": "dense_mxfp8",
+    "mxfp4": "dense_mxfp4",
+}
 
 GPUS = [name for name in TARGETS if name != "cpu"]
 
@@ -62,7 +73,14 @@ GPUS = [name for name in TARGETS if name != "cpu"]
 def has_instruction(target, kind):
     if kind == "f64":
         return target not in ("sm_70", "sm_75", "gfx908", "gfx1200", "gfx1201")
-    return target not in ("sm_70", "sm_75") or KINDS[kind][0] not in ("bfloat16", "float32")
+    tokens = KINDS[kind][0] if kind in KINDS else FORMATS[FORMAT_KINDS[kind]].tokens
+    return target not in ("sm_70", "sm_75") or tokens not in ("bfloat16", "float32")
+
+
+def ranking_of(target, kind, sparse):
+    if kind in FORMAT_KINDS:
+        return ranking_of_format(target, FORMAT_KINDS[kind], sparse)
+    return ranking_for(target, *KINDS[kind], sparse)
 
 
 def swept(cases, features, quick=lambda *case: False):
@@ -82,7 +100,7 @@ def swept(cases, features, quick=lambda *case: False):
 
 def products(targets):
     """Neighbours differ in both target and kind, so that few of them cover all of both."""
-    kinds = list(KINDS)
+    kinds = [*KINDS, *FORMAT_KINDS]
     for shift in range(len(kinds)):
         for sparse in (False, True):
             for index, target in enumerate(targets):
@@ -128,7 +146,7 @@ def test_the_compiler_is_the_one_that_reports_inserted_fences():
 )
 def test_every_tile_of_the_sm90_kernel(target, kind, sparse):
     spilling = 0
-    for [config] in by_tile(ranking_for(target, *KINDS[kind], sparse)):
+    for [config] in by_tile(ranking_of(target, kind, sparse)):
         code = check(config)
         spilling += code.spilled_bytes > 0
         # With fewer registers at entry, a consumer would wait for ever for its share.
@@ -154,12 +172,15 @@ def test_the_search_for_registers_in_flight_can_fail():
         swept(
             products(GPUS),
             product_features,
-            lambda target, kind, sparse: sparse and (kind == "f16" or target == "sm_90"),
+            lambda target, kind, sparse: (
+                (target, kind, sparse) in (("sm_90", "deepseek", False), ("gfx950", "mxfp4", False))
+                or (sparse and kind in KINDS and (kind == "f16" or target == "sm_90"))
+            ),
         )
     ),
 )
 def test_the_config_that_runs_has_no_spill(target, kind, sparse):
-    ranking = ranking_for(target, *KINDS[kind], sparse)
+    ranking = ranking_of(target, kind, sparse)
     config = best_config(ranking)
     assert check(config).spilled_bytes == 0
     # Each config that is passed over costs a compilation at first use.
@@ -179,7 +200,7 @@ def test_only_the_expected_types_lack_a_kernel(target):
     list(swept(products([each for each in GPUS if each != "sm_90"]), product_features)),
 )
 def test_every_tile_of_the_warp_mma_kernel(target, kind, sparse):
-    tiles = by_tile(ranking_for(target, *KINDS[kind], sparse))
+    tiles = by_tile(ranking_of(target, kind, sparse))
     usable = [any(check(config).spilled_bytes == 0 for config in tile) for tile in tiles]
     assert 2 * sum(usable) >= len(usable)
 

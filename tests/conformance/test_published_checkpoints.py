@@ -45,4 +45,6 @@ def test_a_kernel_multiplies_by_the_writers_weights(place, target, folder, rando
         # The writer rounded its weights, and the kernel's scaling and sums round in f32.
         bound = (QUANTIZED_CHECKPOINTS[folder] + 2**-21) * (np.abs(x) @ np.abs(weight))
         assert np.all(np.abs(f64(result) - x @ weight) <= bound), name
-        assert not [each for each in passes if each.startswith("b ") or "scales" in each], name
+        over_the_weight = [each for each in passes if each.startswith("b ") or "scales" in each]
+        # Only rows that are no multiple of 16 bytes may be copied, to align them.
+        assert not over_the_weight or (k % 32 and all("padded" in each for each in over_the_weight))

@@ -70,6 +70,7 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypa
             for each in (
                 ["sm_70", "sm_75"],
                 ["sm_80", "sm_89"],
+                ["sm_100", "sm_120"],
                 ["gfx908", "gfx90a"],
                 ["gfx942", "gfx950"],
                 ["gfx1201"],

@@ -3,12 +3,13 @@
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 from cuda.pathfinder import find_nvidia_binary_utility
 
 import jax_mma
+from jax_mma.bench import FORMATS
 from jax_mma.compiler import clang, nvrtc
 from jax_mma.compiler.render import render
 from jax_mma.runtime.device import Device
@@ -55,6 +56,13 @@ def ranking_for(target, tokens_type, weight_type, group, options, sparse):
         matrix = jax.ShapeDtypeStruct((SIZE, SIZE), "float32")
         operands = jax.eval_shape(tokens, matrix), jax.eval_shape(stored, matrix)
         return jax_mma.explain(*operands, target=target, backend="mma", **options).ranking
+
+
+def ranking_of_format(target, name, sparse):
+    """The same for one of the benchmark's formats."""
+    chosen = replace(FORMATS[name], sparse=sparse)
+    operands = chosen.shapes(SIZE, SIZE, SIZE)
+    return jax_mma.explain(*operands, target=target, backend="mma", **chosen.options).ranking
 
 
 def best_config(ranking):
