@@ -2,6 +2,7 @@
 
 from jax_mma import fragment, isa, pruning, testing
 from jax_mma.api import dot_general, explain, matmul
+from jax_mma.arrays.indexing import concatenate
 from jax_mma.arrays.placement import shardings
 from jax_mma.arrays.quantized import Quantized, quantize
 from jax_mma.arrays.sparse import SparseMatrix, compress, prune
@@ -17,6 +18,7 @@ __all__ = [
     "SparseMatrix",
     "Tuning",
     "compress",
+    "concatenate",
     "dot_general",
     "explain",
     "export_checks",

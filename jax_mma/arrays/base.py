@@ -10,48 +10,93 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
+
+from jax_mma.arrays.view import Fold, Shape, View
 
 # For each axis of a leaf, the logical axis that it follows, or None for one inside a block.
 LeafAxes = tuple[int | None, ...]
+# It selects along the axis of a leaf whose number it gets. The axis stays, and new ones may lead.
+Pick = Callable[[jax.Array, int], jax.Array]
 Node = TypeVar("Node")
 
 
 class StructuredMatrix(ABC):
-    """A stack of matrices whose shape follows from its leaves, so scan and vmap can slice it."""
+    """A stack of matrices whose shape follows from its leaves, so scan and vmap can slice it.
+
+    A weight whose contracted axes are others than one of its last two is stored as such a stack
+    too, and has a `fold`. The abstract methods all concern what is stored.
+    """
 
     # NumPy then leaves `array @ matrix` to __rmatmul__.
     __array_ufunc__ = None
-    # The layer that defines jax_mma.matmul sets this to it.
+    # The modules that define these functions set them here.
     product: ClassVar[Callable[..., jax.Array]]
+    index: ClassVar[Callable[..., Any]]
+
+    fold: Fold | None
 
     @property
     @abstractmethod
-    def shape(self) -> tuple[int, ...]: ...
+    def stored_shape(self) -> Shape: ...
 
     @property
     @abstractmethod
     def dtype(self) -> np.dtype[Any]: ...
 
-    @property
     @abstractmethod
-    def mT(self) -> Self:
+    def folded(self, fold: Fold | None) -> Self:
+        """The same leaves with another fold."""
+
+    @abstractmethod
+    def transposed(self) -> Self:
         """The same stack with each matrix transposed."""
 
     @abstractmethod
     def expanded(self) -> jax.Array:
-        """`todense` without the checks."""
+        """The stack as an array, without checks."""
 
     @abstractmethod
     def leaf_axes(self) -> list[LeafAxes]:
         """In the order of `jax.tree.leaves`."""
+
+    @abstractmethod
+    def along(self, axis: int, pick: Pick) -> Self:
+        """What `pick` would make of the expanded stack. It may raise NeedsExpanding."""
+
+    @abstractmethod
+    def check_cut(self, axis: int) -> None:
+        """Raises NeedsExpanding if blocks or groups run along the axis."""
 
     def checked(self) -> Self:
         """The matrix to calculate with. Raises if its leaves no longer make one."""
         return self
 
     def todense(self) -> jax.Array:
-        return self.checked().expanded()
+        if self.fold is None:
+            return self.checked().expanded()
+        return self.view.seen(self.unfolded.todense())
+
+    @property
+    def unfolded(self) -> Self:
+        """The stack of matrices that is stored."""
+        return self if self.fold is None else self.folded(None)
+
+    @property
+    def view(self) -> View:
+        return View.of(self.stored_shape, self.fold)
+
+    @property
+    def shape(self) -> Shape:
+        return self.stored_shape if self.fold is None else self.view.shape
+
+    @property
+    def mT(self) -> Self:
+        """With the last two axes swapped."""
+        if self.fold is None:
+            return self.transposed()
+        return self.folded((*self.fold[:-2], self.fold[-1], self.fold[-2]))
 
     @property
     def ndim(self) -> int:
@@ -78,6 +123,9 @@ class StructuredMatrix(ABC):
     def __rmatmul__(self, other: Any) -> jax.Array:
         return StructuredMatrix.product(other, self)
 
+    def __getitem__(self, key: Any) -> Any:
+        return StructuredMatrix.index(self, key)
+
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"A {type(self).__name__} is never expanded silently. Call `.todense()`.")
 
@@ -100,13 +148,18 @@ def check_single(value: object) -> None:
 
 
 def exportable(node_type: type[Node]) -> type[Node]:
-    """Lets `jax.export` serialize a pytree node whose static data is a flat tuple."""
+    """Lets `jax.export` serialize a pytree node whose static data is a tuple."""
     return jax.export.register_pytree_node_serialization(
         node_type,
         serialized_name=f"jax_mma.{node_type.__name__}",
         serialize_auxdata=lambda static: json.dumps(static).encode(),
-        deserialize_auxdata=lambda data: tuple(json.loads(data)),
+        deserialize_auxdata=lambda data: as_tuples(json.loads(data)),
     )
+
+
+def as_tuples(value: Any) -> Any:
+    """JSON has only lists, which cannot be hashed."""
+    return tuple(map(as_tuples, value)) if isinstance(value, list) else value
 
 
 def as_array(value: Any) -> jax.Array:
@@ -180,6 +233,19 @@ def matrix_axis(axis: int, shape: tuple[int, ...]) -> int:
             "axis: -2 for `w` in `x @ w`, or -1 for a left operand or an [out, in] weight."
         )
     return from_end
+
+
+def take_positions(array: jax.Array, positions: Any, axis: int) -> jax.Array:
+    """`jnp.take` that clamps, and that gives its result a sharding on a mesh with Explicit axes."""
+    sharding, out_sharding = jax.typeof(array).sharding, None
+    if positions.ndim == 0 and not any(sharding.spec[axis : axis + 1]):
+        return lax.dynamic_index_in_dim(array, positions, axis, keepdims=False)
+    if sharding.mesh.explicit_axes:
+        own = jax.typeof(positions).sharding.spec
+        taken = set(jax.tree.leaves(tuple(own)))
+        others = [None if taken & set(jax.tree.leaves(each)) else each for each in sharding.spec]
+        out_sharding = sharding.update(spec=jax.P(*others[:axis], *own, *others[axis + 1 :]))
+    return array.at[*[slice(None)] * axis, positions].get(mode="clip", out_sharding=out_sharding)
 
 
 def other_axis(axis: int) -> int:

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from jax_mma.arrays import fp6
 from jax_mma.arrays.base import (
     LeafAxes,
+    Pick,
     StructuredMatrix,
     bits_of,
     check_integers,
@@ -23,6 +24,7 @@ from jax_mma.arrays.base import (
     other_axis,
     reshape_axes,
 )
+from jax_mma.arrays.view import Fold, NeedsExpanding, Shape
 from jax_mma.plan.problem import block_values
 
 _STATIC = {"static": True}
@@ -38,6 +40,7 @@ class BlockedMatrix(StructuredMatrix):
     padding: int = field(metadata=_STATIC)
     # If `values` holds the bytes of a 6-bit type, this names the type.
     packed_type: str | None = field(default=None, metadata=_STATIC)
+    fold: Fold | None = field(default=None, metadata=_STATIC)
 
     k_per_value: ClassVar[int] = 1
 
@@ -46,7 +49,7 @@ class BlockedMatrix(StructuredMatrix):
             check_integers("packed values", self.values)
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def stored_shape(self) -> Shape:
         *batch, blocks, rows, _ = self.values.shape
         k = blocks * self._block_values * self.k_per_value - self.padding
         return (*batch, k, rows) if self.axis == -2 else (*batch, rows, k)
@@ -57,9 +60,21 @@ class BlockedMatrix(StructuredMatrix):
             getattr(ml_dtypes, self.packed_type) if self.packed_type else self.values.dtype
         )
 
-    @property
-    def mT(self) -> Self:
+    def folded(self, fold: Fold | None) -> Self:
+        return replace(self, fold=fold)
+
+    def transposed(self) -> Self:
         return replace(self, axis=other_axis(self.axis))
+
+    def along(self, axis: int, pick: Pick) -> Self:
+        self.check_cut(axis)
+        leaves, structure = jax.tree.flatten(self)
+        each_leaf = zip(leaves, self.leaf_axes(), strict=True)
+        return structure.unflatten([pick(leaf, own.index(axis)) for leaf, own in each_leaf])
+
+    def check_cut(self, axis: int) -> None:
+        if axis == len(self.stored_shape) + self.axis:
+            raise NeedsExpanding("it is compressed along that axis")
 
     @property
     def has_native_blocks(self) -> bool:
@@ -78,13 +93,13 @@ class BlockedMatrix(StructuredMatrix):
         position = jnp.arange(blocks * length).reshape(blocks, 1, length)
         if length == _FOUR_BIT_BLOCK:
             position = _in_four_bit_order(position)
-        is_value = position < self.shape[self.axis] // self.k_per_value
-        is_value = jnp.expand_dims(is_value, range(self.ndim - 2))
+        is_value = position < self.stored_shape[self.axis] // self.k_per_value
+        is_value = jnp.expand_dims(is_value, range(self.values.ndim - 3))
         return replace(self, values=jnp.where(is_value, self.values, jnp.zeros((), self.dtype)))
 
     def leaf_axes(self) -> list[LeafAxes]:
-        batch = range(self.ndim - 2)
-        return [(*batch, self.ndim + self.axis, self.ndim + other_axis(self.axis), None)]
+        ndim = self.values.ndim - 1
+        return [(*range(ndim - 2), ndim + self.axis, ndim + other_axis(self.axis), None)]
 
     @property
     def _block_values(self) -> int:
@@ -98,7 +113,7 @@ class BlockedMatrix(StructuredMatrix):
         if self._block_values == _FOUR_BIT_BLOCK:
             blocks = _permute(blocks, (4, 2, 4), source=-1, destination=-3)
         stored = reshape_axes(blocks.mT, -3, -1, blocks.shape[-3] * blocks.shape[-1])
-        return stored[..., : self.shape[self.axis] // self.k_per_value, :]
+        return stored[..., : self.stored_shape[self.axis] // self.k_per_value, :]
 
 
 def blocked_fields(stored: jax.Array, dtype: DTypeLike, k_per_value: int) -> dict[str, Any]:

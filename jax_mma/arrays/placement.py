@@ -44,6 +44,8 @@ def shardings(w: Any, sharding: NamedSharding | PartitionSpec) -> Any:
             f"Expected a NamedSharding or PartitionSpec over the axes of shape {w.shape}, but got "
             f"{sharding!r}."
         )
+    if getattr(w, "fold", None):
+        return _folded_shardings(w, sharding, spec)
     mesh = (
         sharding.mesh if isinstance(sharding, NamedSharding) else jax.sharding.get_abstract_mesh()
     )
@@ -90,6 +92,20 @@ def shardings(w: Any, sharding: NamedSharding | PartitionSpec) -> Any:
         placed = [sharding.update(spec=each) for each in specs]
         return jax.tree.unflatten(jax.tree.structure(w), placed)
     return jax.tree.unflatten(jax.tree.structure(w), specs)
+
+
+def _folded_shardings(w: Any, sharding: NamedSharding | PartitionSpec, spec: PartitionSpec) -> Any:
+    entries, dropped = w.view.stored_entries(spec.partitions)
+    if dropped:
+        raise ValueError(
+            f"Axis {dropped[0]} of this matrix of shape {w.shape} cannot be split: it is stored as "
+            f"{w.stored_shape}, within an earlier axis. Shard that one."
+        )
+    stored: Any = PartitionSpec(*entries)
+    if isinstance(sharding, NamedSharding):
+        sharding.shard_shape(w.shape)  # This raises unless the shards are equal.
+        stored = sharding.update(spec=stored)
+    return shardings(w.unfolded, stored).folded(w.fold)
 
 
 def _cuts_groups(w: Quantized, axis: int, shards: int) -> bool:

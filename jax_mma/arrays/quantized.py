@@ -18,6 +18,7 @@ from jax_mma.arrays import fp6
 from jax_mma.arrays.base import (
     LeafAxes,
     Operand,
+    Pick,
     StructuredMatrix,
     as_array,
     bits_of,
@@ -25,13 +26,14 @@ from jax_mma.arrays.base import (
     exportable,
     is_concrete,
     leaf_axes,
-    matrix_axis,
     reshape_axes,
+    take_positions,
     todense,
 )
 from jax_mma.arrays.blocked import BlockedMatrix, pack
 from jax_mma.arrays.convert import convert
 from jax_mma.arrays.sparse import SparseMatrix, assemble
+from jax_mma.arrays.view import Axes, Fold, NeedsExpanding, Shape, folding
 
 _FLOAT32 = np.finfo(np.float32)
 _E4M3 = ml_dtypes.finfo(ml_dtypes.float8_e4m3fn)
@@ -40,6 +42,7 @@ _CHILDREN = ("values", "scale", "zero_point", "global_scale", "permutation")
 
 # The elements for each scale along the last two axes, or None where the shapes imply them.
 UnevenBlock = tuple[int | None, int | None]
+Static = tuple[UnevenBlock, Fold | None]
 
 
 @exportable
@@ -64,6 +67,7 @@ class Quantized(StructuredMatrix):
     global_scale: Any
     permutation: Any
     uneven_block: UnevenBlock
+    fold: Fold | None
 
     def __init__(
         self,
@@ -77,7 +81,13 @@ class Quantized(StructuredMatrix):
     ) -> None:
         if isinstance(values, Quantized):
             raise TypeError("The values are quantized already. Multiply the two scales instead.")
-        self.values, self.scale = _as_matrix(values), _as_scale(scale, "scale")
+        self.values, self.scale, self.fold = _as_matrix(values), _as_scale(scale, "scale"), None
+        if getattr(self.values, "fold", None):
+            raise ValueError(
+                f"Scales belong to the stored matrices of these values, {self.values.unfolded!r}. "
+                "Make them with `quantize`, or wrap `values.unfolded` and call "
+                "`.folded(values.fold)` on the result."
+            )
         if not _is_real(self.dtype):
             raise TypeError(f"The values are {self.dtype}. Give the two parts a matrix each.")
         self.zero_point = self.global_scale = self.permutation = None
@@ -98,7 +108,7 @@ class Quantized(StructuredMatrix):
         return changed
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def stored_shape(self) -> Shape:
         return self.values.shape
 
     @property
@@ -109,15 +119,15 @@ class Quantized(StructuredMatrix):
     @property
     def block_shape(self) -> tuple[int, ...]:
         """The elements that one scale covers along each axis. A last block may have fewer."""
-        counts = _full_rank(self.scale.shape, self.ndim)
-        stored = ((None,) * self.ndim + self.uneven_block)[2:]
+        counts = _full_rank(self.scale.shape, self.values.ndim)
+        stored = ((None,) * self.values.ndim + self.uneven_block)[2:]
         block = tuple(
             length or _implied_length(size, count)
-            for length, size, count in zip(stored, self.shape, counts, strict=True)
+            for length, size, count in zip(stored, self.values.shape, counts, strict=True)
         )
-        if not _covers(counts, block, self.shape):
+        if not _covers(counts, block, self.values.shape):
             raise ValueError(
-                f"Scales of shape {self.scale.shape} do not fit values of shape {self.shape}. "
+                f"Scales of shape {self.scale.shape} do not fit values of shape {self.values.shape}. "
                 + _CUT_BLOCKS
             )
         return block
@@ -135,13 +145,58 @@ class Quantized(StructuredMatrix):
         extras = (self.zero_point, self.global_scale, self.permutation, *self.uneven_block)
         return all(each is None for each in extras)
 
-    @property
-    def mT(self) -> Self:
+    def folded(self, fold: Fold | None) -> Self:
+        return self.replace(fold=fold)
+
+    def at_full_rank(self) -> Self:
+        """Gives every leaf all the axes. A scalar that was stacked has only batch axes."""
+
+        def expanded(leaf: jax.Array) -> jax.Array:
+            return jnp.expand_dims(leaf, tuple(range(leaf.ndim, self.values.ndim)))
+
+        leaves = {name: getattr(self, name) for name in ("scale", "zero_point", "global_scale")}
+        return self.replace(**jax.tree.map(expanded, leaves))
+
+    def along(self, axis: int, pick: Pick) -> Self:
+        size, length = self.values.shape[axis], self.block_shape[axis]
+        from_end = axis - self.values.ndim
+        if from_end == self.permuted_axis:
+            raise NeedsExpanding("that axis is stored in another order")
+        is_structured = isinstance(self.values, StructuredMatrix)
+        values = self.values.along(axis, pick) if is_structured else pick(self.values, axis)
+        leading = values.shape[: values.ndim - self.values.ndim]
+
+        def picked(leaf: jax.Array) -> jax.Array:
+            if leaf.shape[axis] == size:
+                return pick(leaf, axis)
+            if leaf.shape[axis] == 1:
+                return jnp.broadcast_to(leaf, leading + leaf.shape)
+            # What is picked may cut blocks, so each position gets the scale of its own.
+            blocks = take_positions(leaf, pick(jnp.arange(size) // length, 0), axis)
+            return jnp.moveaxis(blocks, range(axis, axis + len(leading)), range(len(leading)))
+
+        whole = self.at_full_rank()
+        others = jax.tree.map(picked, {name: getattr(whole, name) for name in _CHILDREN[1:]})
+        rows, columns = self.uneven_block
+        uneven = (None if from_end == -2 else rows, None if from_end == -1 else columns)
+        return self.replace(values=values, uneven_block=uneven, **others)
+
+    def check_cut(self, axis: int) -> None:
+        if isinstance(self.values, StructuredMatrix):
+            self.values.check_cut(axis)
+        shape, block = self.values.shape, self.block_shape
+        if axis - len(shape) == self.permuted_axis:
+            raise NeedsExpanding("that axis is stored in another order")
+        # Blocks that span another axis too still leave groups along that one.
+        if 1 < block[axis] < shape[axis] and prod(block) == block[axis]:
+            raise NeedsExpanding("its groups of scales run along that axis")
+
+    def transposed(self) -> Self:
         def transposed(leaf: Any) -> Any:
             # A scalar, stacked or not, has no matrix axes.
-            if leaf is None or leaf.ndim <= max(self.ndim - 2, 0):
+            if leaf is None or leaf.ndim <= max(self.values.ndim - 2, 0):
                 return leaf
-            return leaf.mT if leaf.ndim == self.ndim else leaf[..., None, :]
+            return leaf.mT if leaf.ndim == self.values.ndim else leaf[..., None, :]
 
         children = {name: transposed(getattr(self, name)) for name in _CHILDREN[1:]}
         return self.replace(values=self.values.mT, uneven_block=self.uneven_block[::-1], **children)
@@ -162,7 +217,7 @@ class Quantized(StructuredMatrix):
         )
         if not values - scale:
             return
-        counts = zip(self.scale.shape, self.shape, strict=False)
+        counts = zip(self.scale.shape, self.values.shape, strict=False)
         if any(count not in (1, size) for count, size in counts):
             raise ValueError(
                 f"The values vary over the mesh axes {set(values - scale)}, but their group scales "
@@ -177,7 +232,7 @@ class Quantized(StructuredMatrix):
 
     def dequantized(self, dtype: DTypeLike) -> jax.Array:
         """As `todense`, calculated in `dtype`."""
-        axes = tuple(range(self.ndim))
+        axes = tuple(range(self.values.ndim))
         dense = widened(self.values, dtype)
         if self.zero_point is not None:
             zero_point = self.repeated(self.zero_point.astype(dtype), axes)
@@ -186,7 +241,7 @@ class Quantized(StructuredMatrix):
             dense -= zero_point
         dense *= self.repeated(self.scale.astype(dtype), axes)
         if self.global_scale is not None:
-            shape = _full_rank(self.global_scale.shape, self.ndim)
+            shape = _full_rank(self.global_scale.shape, self.values.ndim)
             dense *= self.global_scale.astype(dtype).reshape(shape)
         if self.permuted_axis is not None:
             dense = _in_logical_order(dense, self.permutation, self.permuted_axis)
@@ -198,11 +253,11 @@ class Quantized(StructuredMatrix):
 
     def repeated(self, per_block: jax.Array, axes: tuple[int, ...]) -> jax.Array:
         """As `repeated_scale`, for any array of the scale's shape."""
-        array = jnp.expand_dims(per_block, tuple(range(per_block.ndim, self.ndim)))
+        array = jnp.expand_dims(per_block, tuple(range(per_block.ndim, self.values.ndim)))
         block = self.block_shape
         for axis in axes:
-            if array.shape[axis] not in (1, self.shape[axis]):
-                array = _repeat(array, axis, block[axis], self.shape[axis])
+            if array.shape[axis] not in (1, self.values.shape[axis]):
+                array = _repeat(array, axis, block[axis], self.values.shape[axis])
         return array
 
     def leaf_axes(self) -> list[LeafAxes]:
@@ -211,19 +266,20 @@ class Quantized(StructuredMatrix):
             tuple(range(leaf.ndim)) for leaf in others if leaf is not None
         ]
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], UnevenBlock]:
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Static]:
         children = self.values, self.scale, self.zero_point, self.global_scale, self.permutation
-        return children, self.uneven_block
+        return children, (self.uneven_block, self.fold)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], UnevenBlock]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Static]:
         children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _CHILDREN]
-        return children, self.uneven_block
+        return children, (self.uneven_block, self.fold)
 
     @classmethod
-    def tree_unflatten(cls, uneven_block: UnevenBlock, children: Sequence[Any]) -> Self:
+    def tree_unflatten(cls, static: Static, children: Sequence[Any]) -> Self:
         """Checks little, because JAX fills trees with all kinds of objects."""
         quantized = object.__new__(cls)
-        vars(quantized).update(zip(_CHILDREN, children, strict=True), uneven_block=uneven_block)
+        vars(quantized).update(zip(_CHILDREN, children, strict=True))
+        quantized.uneven_block, quantized.fold = static
         check_integers("zero points", quantized.zero_point)
         check_integers("permuted positions", quantized.permutation)
         return quantized
@@ -236,6 +292,8 @@ class Quantized(StructuredMatrix):
         parts = [f"{name}={described(leaf)}" for name, leaf in children.items() if leaf is not None]
         if any(self.uneven_block):
             parts.append(f"uneven_block={self.uneven_block}")
+        if self.fold and all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(self)):
+            parts.append(f"shape={self.shape}")
         return f"Quantized({', '.join(parts)})"
 
 
@@ -455,7 +513,7 @@ def _as_matrix(value: Any, axis: int = -2) -> Any:
 def quantize(
     x: ArrayLike | SparseMatrix,
     dtype: DTypeLike,
-    axis: int | None = -2,
+    axis: Axes | None = -2,
     *,
     group_size: int | None = None,
     scale_dtype: DTypeLike = jnp.float32,
@@ -463,9 +521,10 @@ def quantize(
 ) -> Quantized:
     """Scales `x` into the range of `dtype`, and rounds it.
 
-    `axis` is the one that a product contracts. There is one scale for each output channel, or for
-    each `group_size` elements along `axis`, where the last group may be short; `axis=None` gives
-    one for each matrix. `symmetric=False` adds a zero point to each scale, and takes integer types.
+    `axis` is the one that a product contracts, or a tuple of those. There is one scale for each
+    output channel, or for each `group_size` elements along `axis`, where the last group may be
+    short; `axis=None` gives one for each matrix. `symmetric=False` adds a zero point to each scale,
+    and takes integer types.
 
     MX formats have `group_size=32` and the power-of-two `scale_dtype=jnp.float8_e8m0fnu`. NVFP4 has
     `group_size=16` and `scale_dtype=jnp.float8_e4m3fn`, which adds a global scale for each matrix.
@@ -499,12 +558,14 @@ def quantize(
             f"scale_dtype={scale_dtype} cannot hold every scale. Use float32, bfloat16, "
             "float8_e8m0fnu or float8_e4m3fn."
         )
-    if axis is not None:
-        axis = matrix_axis(axis, operand.shape)
-    if isinstance(operand, SparseMatrix) and axis not in (None, operand.axis):
+    if (
+        isinstance(operand, SparseMatrix)
+        and axis is not None
+        and folding(operand.shape, axis) != folding(operand.shape, operand.sparse_axes)
+    ):
         raise ValueError(
-            f"The matrix is sparse along axis {operand.axis}, so that is the contracted one. Pass "
-            f"axis={operand.axis}."
+            f"The matrix is sparse along axis {operand.sparse_axes}, so that is the contracted "
+            f"one. Pass axis={operand.sparse_axes}."
         )
     if group_size is not None and (axis is None or operator.index(group_size) < 1):
         raise ValueError(
@@ -519,7 +580,15 @@ def quantize(
         raise ValueError(
             f"{dtype} is packed as a matrix, but the shape is {operand.shape}. Add an axis."
         )
-    return _quantize(operand, dtype, axis, group_size, scale_dtype, symmetric)
+    options = (group_size, scale_dtype, symmetric)
+    if isinstance(operand, SparseMatrix):
+        stored_axis = None if axis is None else operand.axis
+        return _quantize(operand.unfolded, dtype, stored_axis, *options).folded(operand.fold)
+    if axis is None:
+        return _quantize(operand, dtype, None, *options)
+    folded = folding(operand.shape, axis)
+    matrices = folded.matrices(todense(operand)) if folded.fold else operand
+    return _quantize(matrices, dtype, folded.axis, *options).folded(folded.fold)
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))

@@ -19,11 +19,11 @@ from jax_mma.arrays.base import (
     check_integers,
     exportable,
     is_concrete,
-    matrix_axis,
     other_axis,
     reshape_axes,
 )
 from jax_mma.arrays.blocked import BlockedMatrix, blocked_fields, pad_k
+from jax_mma.arrays.view import Axes, Folding, folding
 
 _GROUPS_PER_WORD = 4
 # The hardware's index is first + 4 * second, and 0 is illegal. Stored XOR this, 0 means positions 0
@@ -55,6 +55,15 @@ class SparseMatrix(BlockedMatrix):
         super().__post_init__()
         check_integers("indices", self.indices)
 
+    @property
+    def sparse_axes(self) -> int | tuple[int, ...]:
+        """The `axis` that made it, counted from the end. `self.axis` is that of what is stored."""
+        if self.fold is None:
+            return self.axis
+        last = enumerate(self.fold, -len(self.fold))
+        axes = tuple(axis for axis, (stored, _, _) in last if stored == self.axis)
+        return axes[0] if len(axes) == 1 else axes
+
     def checked(self) -> Self:
         if id(self.indices) in _legal_indices or not is_concrete(self.indices):
             return self
@@ -75,7 +84,7 @@ class SparseMatrix(BlockedMatrix):
         place = _column(np.arange(4), kept.ndim)
         others = jnp.where(second == place, kept[..., 1:, :], jnp.zeros((), kept.dtype))
         groups = jnp.where(first == place, kept[..., :1, :], others)
-        dense = reshape_axes(groups, -3, -1, self.shape[self.axis])
+        dense = reshape_axes(groups, -3, -1, self.stored_shape[self.axis])
         return dense if self.axis == -2 else dense.mT
 
     @jax.jit
@@ -85,7 +94,8 @@ class SparseMatrix(BlockedMatrix):
 
     @partial(jax.jit, static_argnames="dtype")
     def astype(self, dtype: DTypeLike) -> "SparseMatrix":
-        return assemble(self.stored_values(), self.kept_positions(), dtype, self.axis)
+        stored = assemble(self.stored_values(), self.kept_positions(), dtype, self.axis)
+        return stored.folded(self.fold)
 
     def with_values(self, values: jax.Array) -> Self:
         """The same pattern with other values, in the shape and order of `self.values`."""
@@ -105,7 +115,8 @@ class SparseMatrix(BlockedMatrix):
 
     @partial(jax.jit, static_argnames="dtype")
     def _with_dense(self, dense: jax.Array, dtype: DTypeLike) -> "SparseMatrix":
-        return _keep(_groups(dense, self.axis), self.kept_positions(), dtype, self.axis)
+        groups = _groups(dense if self.fold is None else self.view.stored(dense), self.axis)
+        return _keep(groups, self.kept_positions(), dtype, self.axis).folded(self.fold)
 
     @jax.jit
     def kept_positions(self) -> Positions:
@@ -113,7 +124,7 @@ class SparseMatrix(BlockedMatrix):
         shifts = _column(np.arange(0, 16, 4), self.indices.ndim + 1)
         nibbles = ((self.indices[..., None, :] >> shifts) & 15) ^ INDEX_FLIP
         nibbles = reshape_axes(nibbles, -3, -1, nibbles.shape[-3] * _GROUPS_PER_WORD)
-        nibbles = nibbles[..., : self.shape[self.axis] // 4, :]
+        nibbles = nibbles[..., : self.stored_shape[self.axis] // 4, :]
         return nibbles & 3, nibbles >> 2
 
     def has_legal_indices(self) -> bool:
@@ -143,18 +154,19 @@ class SparseMatrix(BlockedMatrix):
         # The leaves may be other things than arrays, such as shardings.
         if not hasattr(self.values, "shape"):
             return f"SparseMatrix(values={self.values!r}, indices={self.indices!r})"
-        return f"SparseMatrix(shape={self.shape}, dtype={self.dtype}, axis={self.axis})"
+        return f"SparseMatrix(shape={self.shape}, dtype={self.dtype}, axis={self.sparse_axes})"
 
 
-def prune(dense: ArrayLike, axis: int = -2, *, scores: ArrayLike | None = None) -> SparseMatrix:
+def prune(dense: ArrayLike, axis: Axes = -2, *, scores: ArrayLike | None = None) -> SparseMatrix:
     """Keeps the best two of every four elements along `axis`, the one that a product contracts.
 
-    The best have the highest `scores`, or else the largest magnitudes. Ties go to the lower index,
-    and NaN ranks highest, so that it is never hidden.
+    A tuple of axes counts as the one axis that a reshape would make of them. The best have the
+    highest `scores`, or else the largest magnitudes. Ties go to the lower index, and NaN ranks
+    highest, so that it is never hidden.
     """
     if dtype := _six_bit_dtype(dense):
         return prune(dense.astype(jnp.bfloat16), axis, scores=scores).astype(dtype)  # type: ignore[union-attr]
-    dense, axis = _checked(dense, axis)
+    dense, folded = _checked(dense, axis)
     if scores is not None:
         scores = as_array(scores)
         if scores.shape != dense.shape or jnp.iscomplexobj(scores):
@@ -162,10 +174,10 @@ def prune(dense: ArrayLike, axis: int = -2, *, scores: ArrayLike | None = None) 
                 f"scores must be real and have the matrix's shape {dense.shape}, but they are "
                 f"{scores.dtype} of shape {scores.shape}."
             )
-    return _prune(dense, scores, axis)
+    return _prune(dense, scores, folded)
 
 
-def compress(masked: ArrayLike, axis: int = -2) -> SparseMatrix:
+def compress(masked: ArrayLike, axis: Axes = -2) -> SparseMatrix:
     """Stores, without loss, a matrix with at most two non-zeros in every four along `axis`."""
     if isinstance(masked, jax.core.Tracer):
         raise ValueError(
@@ -176,12 +188,12 @@ def compress(masked: ArrayLike, axis: int = -2) -> SparseMatrix:
         return compress(masked.astype(jnp.bfloat16), axis).astype(dtype)  # type: ignore[union-attr]
     # In this mode a concrete array can be checked inside jit too.
     with jax.ensure_compile_time_eval():
-        masked, axis = _checked(masked, axis)
+        masked, folded = _checked(masked, axis)
         # The mode also puts our own constants on the device one by one.
         with jax.transfer_guard("allow"):
-            if _is_too_dense(masked, axis):
-                raise ValueError(_describe_first_bad_group(masked, axis))
-            return _prune(masked, None, axis)
+            if _is_too_dense(folded.matrices(masked), folded.axis):
+                raise ValueError(_describe_first_bad_group(masked, axis, folded))
+            return _prune(masked, None, folded)
 
 
 def _six_bit_dtype(dense: Any) -> str | None:
@@ -190,7 +202,7 @@ def _six_bit_dtype(dense: Any) -> str | None:
     return dense.dtype.name if is_array and bits_of(dense.dtype) == 6 else None
 
 
-def _checked(dense: ArrayLike, axis: int) -> tuple[jax.Array, int]:
+def _checked(dense: ArrayLike, axis: Axes) -> tuple[jax.Array, Folding]:
     if isinstance(dense, SparseMatrix):
         raise TypeError("The matrix is sparse already. To prune it anew, pass its `.todense()`.")
     if isinstance(dense, StructuredMatrix):
@@ -200,17 +212,18 @@ def _checked(dense: ArrayLike, axis: int) -> tuple[jax.Array, int]:
         raise ValueError(
             f"A sparse matrix needs two axes, but the shape is {dense.shape}. Add one."
         )
-    axis = matrix_axis(axis, dense.shape)
-    if dense.shape[axis] % 4:
+    folded = folding(dense.shape, axis)
+    if folded.k % 4:
         raise ValueError(
             f"The sparse axis {axis} of shape {dense.shape} must be a multiple of 4. Pad it with "
             "zeros, in both operands."
         )
-    return dense, axis
+    return dense, folded
 
 
 @partial(jax.jit, static_argnums=2)
-def _prune(dense: jax.Array, scores: jax.Array | None, axis: int) -> SparseMatrix:
+def _prune(dense: jax.Array, scores: jax.Array | None, folded: Folding) -> SparseMatrix:
+    (dense, scores), axis = jax.tree.map(folded.matrices, (dense, scores)), folded.axis
     ranked, keys_of = (dense, _magnitude_keys) if scores is None else (scores, _score_keys)
     # The matrix is sliced first, or XLA would store the keys of the whole matrix.
     key = [keys_of(_groups(ranked, axis)[..., place, :]) for place in range(4)]
@@ -222,7 +235,7 @@ def _prune(dense: jax.Array, scores: jax.Array | None, axis: int) -> SparseMatri
     kept = [is_kept(place) for place in range(4)]
     first = jnp.where(kept[0], 0, jnp.where(kept[1], 1, 2)).astype(jnp.uint16)
     second = jnp.where(kept[3], 3, jnp.where(kept[2], 2, 1)).astype(jnp.uint16)
-    return _keep(_groups(dense, axis), (first, second), dense.dtype, axis)
+    return _keep(_groups(dense, axis), (first, second), dense.dtype, axis).folded(folded.fold)
 
 
 def _float_bits(array: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -292,16 +305,18 @@ def _is_too_dense(masked: jax.Array, axis: int) -> jax.Array:
     return jnp.any(_nonzeros(masked, axis) > 2)
 
 
-def _describe_first_bad_group(masked: jax.Array, axis: int) -> str:
-    counts = np.asarray(_nonzeros(masked, axis))
+def _describe_first_bad_group(masked: jax.Array, given: Axes, folded: Folding) -> str:
+    matrices, axis = folded.matrices(masked), folded.axis
+    counts = np.asarray(_nonzeros(matrices, axis))
     group = np.unravel_index(np.argmax(counts > 2), counts.shape)
     place = [str(index) for index in group]
     place[axis] = f"{4 * group[axis]}:{4 * group[axis] + 4}"
+    seen_as = f"as matrices of shape {matrices.shape}, " if folded.fold else ""
     problem = (
-        f"The matrix is not 2:4 along axis {axis}: group [{', '.join(place)}] has {counts[group]} "
-        "non-zeros."
+        f"The matrix is not 2:4 along axis {given if folded.fold else axis}: {seen_as}group "
+        f"[{', '.join(place)}] has {counts[group]} non-zeros."
     )
     other = other_axis(axis)
-    if masked.shape[other] % 4 == 0 and not _is_too_dense(masked, other):
+    if not folded.fold and masked.shape[other] % 4 == 0 and not _is_too_dense(masked, other):
         return f"{problem} It is 2:4 along the other axis: pass axis={other}."
     return f"{problem} jax_mma.prune would drop the smallest ones."

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jax_mma.arrays.base import bits_of
+from jax_mma.arrays.base import as_tuples, bits_of
 from jax_mma.arrays.blocked import BlockedMatrix
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.sparse import SparseMatrix
@@ -29,7 +29,7 @@ _METADATA_KEY = "jax_mma"
 # The arrays of a Quantized, besides its values.
 _ARRAYS = ("scale", "zero_point", "global_scale", "permutation")
 # The fields that each version allows beside those that describe the values.
-_FIELDS = {1: {"scale"}, 2: {*_ARRAYS, "block_shape"}}
+_FIELDS = {1: {"scale"}, 2: {*_ARRAYS, "block_shape", "fold"}}
 
 Description = dict[str, Any]
 Parts = dict[str, UnwrittenTensor]
@@ -110,6 +110,9 @@ def _arrays_of(matrix: Quantized) -> dict[str, Any]:
 
 
 def _encode_parts(name: str, tensor: Any) -> tuple[Description, Parts]:
+    if getattr(tensor, "fold", None):
+        description, parts = _encode_parts(name, tensor.unfolded)
+        return description | {"fold": tensor.fold}, parts
     if isinstance(tensor, Quantized):
         description, parts = _encode_parts(name, tensor.values)
         for part, array in _arrays_of(tensor).items():
@@ -202,6 +205,9 @@ def _manifest(file: TensorFile) -> tuple[set[str], dict[str, Any]]:
 
 
 def _read(description: Description, stored: Mapping[str, StoredTensor]) -> Any:
+    if "fold" in description:
+        unfolded = {field: value for field, value in description.items() if field != "fold"}
+        return _read(unfolded, stored).folded(as_tuples(description["fold"]))
     dtype, axis = packing.TYPES_BY_NAME[description["dtype"]], description.get("axis")
     shape = _stored_shape(tuple(description["shape"]), axis)
     if description["layout"] == "2:4":
@@ -253,6 +259,10 @@ def _is_valid(description: Any, fields: set[str]) -> bool:
     match description:
         case {"layout": layout, "dtype": str(dtype), "shape": list(shape), **others}:
             extras: dict[str, Any] = {field: others.pop(field) for field in fields & others.keys()}
+            if "fold" in extras:
+                is_matrix = "scale" in extras or "axis" in others
+                if not (is_matrix and _are_sizes(shape) and _is_fold(extras.pop("fold"), shape)):
+                    return False
             if dtype not in packing.TYPES_BY_NAME or (extras and "scale" not in extras):
                 return False
             if not _are_sizes(shape) or not _are_sizes(extras.pop("block_shape", [])):
@@ -264,6 +274,22 @@ def _is_valid(description: Any, fields: set[str]) -> bool:
                 return layout == "2:4" or (layout == "dense" and is_six_bit)
             return layout == "dense" and not others
     return False
+
+
+def _is_fold(fold: Any, shape: list[int]) -> bool:
+    """Whether the parts of each matrix axis cover it exactly once."""
+    if not isinstance(fold, list) or len(fold) < 2 or len(shape) < 2:
+        return False
+    covered = {-2: 1, -1: 1}
+    try:
+        for axis, stride, size in sorted(fold, key=lambda p: (p[2] is None, p[1], p[2] != 1)):
+            size = shape[axis] // stride if size is None else size
+            if stride != covered[axis] or not _are_sizes([-axis, stride, size]):
+                return False
+            covered[axis] *= size
+    except (TypeError, ValueError, LookupError, ZeroDivisionError):
+        return False
+    return list(covered.values()) == shape[-2:]
 
 
 def _are_sizes(sizes: Any) -> bool:

@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax_mma.arrays.base import Operand, StructuredMatrix
 from jax_mma.arrays.quantized import as_operand
 from jax_mma.arrays.sparse import SparseMatrix
+from jax_mma.arrays.view import NeedsExpanding
 from jax_mma.ops.dtypes import has_x64
 from jax_mma.ops.epilogue import Activation
 from jax_mma.ops.sharding import mesh_of
@@ -93,6 +94,11 @@ def matmul_labels(a: Any, b: Any, options: Options) -> tuple[Operand, Operand, L
     a, b = as_operand(a), as_operand(b)
     described = f"a{list(a.shape)}{'.mT' if options.transpose_a else ''} @ "
     described += f"b{list(b.shape)}{'.mT' if options.transpose_b else ''}"
+    if getattr(a, "fold", None) or getattr(b, "fold", None):
+        raise ValueError(
+            f"{described} contracts one of the last two axes, but a weight is compressed along "
+            "others. Multiply it with dot_general, or call jnp.einsum under jax_mma.rewrite."
+        )
     if a.ndim == 0 or b.ndim == 0:
         raise ValueError(
             f"Cannot multiply {described}: an operand is a scalar. Use `*` or `alpha`."
@@ -144,7 +150,7 @@ def check_sparse_operands(a: Operand, b: Operand, labels: Labels) -> None:
         if not isinstance(operand, SparseMatrix):
             continue
         if own[operand.axis] not in labels.contracted:
-            raise ValueError(
+            raise NeedsExpanding(
                 f"Operand {name} of shape {operand.shape} is sparse along axis {operand.axis}, "
                 f"which is not the contracted one. Prune it with axis={-3 - operand.axis}, or "
                 "transpose it."

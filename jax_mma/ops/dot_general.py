@@ -13,11 +13,14 @@ from jax.sharding import PartitionSpec
 from jax_mma.arrays.base import StructuredMatrix
 from jax_mma.arrays.convert import saturates
 from jax_mma.arrays.quantized import Quantized
+from jax_mma.arrays.view import NeedsExpanding
+from jax_mma.arrays.viewed import Viewed
 from jax_mma.compat import INLINE_WHILE_TRACING
 from jax_mma.ops.arguments import Options
 from jax_mma.ops.dtypes import DType, is_inexact, natural_dtype, sum_dtype
 from jax_mma.ops.product import multiply
 from jax_mma.ops.spec import Inputs, Labels
+from jax_mma.ops.views import viewed_product
 from jax_mma.plan.problem import Precision
 
 
@@ -37,15 +40,24 @@ def multiply_like_lax(lhs: Any, rhs: Any, numbers: Any, options: Options) -> jax
         if _only_lax_can(lhs, rhs, dtype, options.out_sharding):
             return by_lax(lhs, rhs, precision=options.precision, out_sharding=options.out_sharding)
 
-    labels = _labels(lhs.ndim, rhs.ndim, numbers)
+    operands, labels = Inputs(lhs, rhs), _labels(lhs.ndim, rhs.ndim, numbers)
 
     # Our own conversions saturate, so such a result comes from the sums by lax's conversion.
     unconverted = dtype
     if saturates(dtype) and not (isinstance(lhs, Quantized) or isinstance(rhs, Quantized)):
-        k = labels.contracted_size(Inputs(lhs, rhs))
+        k = labels.contracted_size(operands)
         unconverted = sum_dtype(lhs, rhs, k, dtype, Precision.DEFAULT)
     options = options._replace(preferred_element_type=unconverted)
-    return multiply(lhs, rhs, labels, {}, options, may_expand=False).astype(dtype)
+    if not (getattr(lhs, "fold", None) or getattr(rhs, "fold", None)):
+        return multiply(lhs, rhs, labels, {}, options, may_expand=False).astype(dtype)
+    try:
+        product = viewed_product(Viewed.of(lhs), Viewed.of(rhs), numbers)
+    except NeedsExpanding as reason:
+        raise ValueError(
+            f"Cannot multiply {lhs.shape} by {rhs.shape} along {numbers[0]} as they are stored, "
+            f"because {reason}. Compress the weight along exactly its contracted axes."
+        ) from None
+    return product.run(options).astype(dtype)
 
 
 def _only_lax_can(lhs: jax.Array, rhs: jax.Array, dtype: DType, out_sharding: Any) -> bool:

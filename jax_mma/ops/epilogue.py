@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from math import prod
 from typing import Any, cast, get_args
 
 import jax
@@ -174,7 +175,7 @@ def _steps_of_terms(dtype: DType, names: tuple[str, ...]) -> Steps:
 def _inline(
     steps: list[Step], closed: Any, arguments: Sequence[_Value], shape: tuple[int, ...]
 ) -> list[_Value]:
-    """Appends a closed jaxpr to `steps`. Its arrays must be scalars, or have `shape`."""
+    """Appends a closed jaxpr to `steps`. Its arrays must be scalars, or be as large as `shape`."""
     if closed.consts:
         raise NotFusable("it captures arrays")
     known = dict(zip(closed.jaxpr.invars, arguments, strict=True))
@@ -207,6 +208,9 @@ def _append_equation(
     # A broadcast's dimensions ascend, so between equal shapes it moves nothing.
     if name == "broadcast_in_dim" and first.shape in ((), result.shape):
         return arguments[0]
+    # Every array has all the elements, so a reshape leaves them paired as they were.
+    if name == "reshape" and parameters["dimensions"] is None:
+        return arguments[0]
     if name == "convert_element_type" and result.dtype == first.dtype:
         return arguments[0]
     if name == "convert_element_type" and not isinstance(arguments[0], int):
@@ -217,7 +221,8 @@ def _append_equation(
     rounds_away = (
         name == "round" and parameters["rounding_method"] != lax.RoundingMethod.TO_NEAREST_EVEN
     )
-    if result.shape not in ((), shape) or rounds_away or not can_render(step, tuple(steps)):
+    is_elementwise = result.shape == () or result.size == prod(shape)
+    if not is_elementwise or rounds_away or not can_render(step, tuple(steps)):
         raise NotFusable(f"it uses {name}")
     return _append(steps, step)
 

@@ -13,6 +13,7 @@ from jax_mma.arrays.base import Operand, todense
 from jax_mma.arrays.blocked import BlockedMatrix
 from jax_mma.arrays.convert import convert
 from jax_mma.arrays.quantized import Quantized
+from jax_mma.arrays.view import NeedsExpanding
 from jax_mma.ops import arguments, dtypes, scales
 from jax_mma.ops.arguments import Options, belongs_to
 from jax_mma.ops.dtypes import DType
@@ -175,7 +176,7 @@ def _as_kernels_read_them(
 ) -> tuple[Operand, Operand, Labels]:
     """Applies a permutation to the other operand, and expands what no kernel could read."""
     operands = {
-        name: scales.at_full_rank(each) if isinstance(each, Quantized) else each
+        name: each.at_full_rank() if isinstance(each, Quantized) else each
         for name, each in (("a", a), ("b", b))
     }
     for name, other in ("ba", "ab"):
@@ -187,7 +188,7 @@ def _as_kernels_read_them(
                 operand, own, operands[other], getattr(labels, other), along_k
             )
         if reason and not may_expand:
-            raise ValueError(
+            raise NeedsExpanding(
                 f"No kernel can read operand {name} of shape {operand.shape} as it is stored, "
                 f"because {reason}. Compress it as a matrix along the contracted axis, or pass its "
                 "`.todense()`."

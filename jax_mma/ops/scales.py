@@ -25,16 +25,6 @@ _F32_EXPONENT = 0x7F800000
 _MIN_POWER = 2.0**-50
 
 
-def at_full_rank(operand: Quantized) -> Quantized:
-    """Gives every leaf an axis for each label. A scalar that was stacked has only batch axes."""
-
-    def expanded(leaf: jax.Array) -> jax.Array:
-        return jnp.expand_dims(leaf, tuple(range(leaf.ndim, operand.ndim)))
-
-    leaves = {name: getattr(operand, name) for name in ("scale", "zero_point", "global_scale")}
-    return operand.replace(**jax.tree.map(expanded, leaves))
-
-
 def why_expanded(
     operand: Quantized, own: str, other: Operand, other_labels: str, contracted: str
 ) -> str | None:
