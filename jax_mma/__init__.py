@@ -9,6 +9,7 @@ from jax_mma.arrays.sparse import SparseMatrix, compress, prune
 from jax_mma.checkpoint import load, save
 from jax_mma.explanation import Explanation
 from jax_mma.ops.primitive import products_saveable
+from jax_mma.rewriting import rewrite
 from jax_mma.runtime.device import export_checks
 from jax_mma.tuning import Tuning, tune
 
@@ -30,6 +31,7 @@ __all__ = [
     "prune",
     "pruning",
     "quantize",
+    "rewrite",
     "save",
     "shardings",
     "testing",

@@ -1,6 +1,7 @@
 """Whatever differs between JAX versions, is private, or is behaviour that JAX does not document."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend import source_info_util
 from jax.extend.core import get_opaque_trace_state
 from jax.interpreters import mlir, partial_eval
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
@@ -47,6 +49,45 @@ def live_equations(jaxpr: Any) -> list[Any]:
 def scopes_of(equation: Any) -> list[str]:
     """The named scopes round an equation, the outermost first."""
     return [scope.name for scope in equation.source_info.name_stack.stack]
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any], Sequence[Any]]:
+    """Its equations, inputs and results, and the constants that the first inputs hold."""
+    body = getattr(jaxpr, "jaxpr", jaxpr)
+    return body.eqns, [*body.constvars, *body.invars], body.outvars, getattr(jaxpr, "consts", ())
+
+
+def bind_equation(equation: Any, arguments: Sequence[Any]) -> Sequence[Any]:
+    primitive = equation.primitive
+    results = primitive.bind(*arguments, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+@contextmanager
+def context_of(equation: Any) -> Iterator[None]:
+    """What is traced here keeps the equation's source line, named scopes and mesh."""
+    source = equation.source_info
+    scopes = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=scopes), equation.ctx.manager:
+        yield
+
+
+def source_of(equation: Any) -> str:
+    return source_info_util.summarize(equation.source_info)
+
+
+def is_transposed(equation: Any) -> bool:
+    """Whether the equation belongs to the backward pass of a gradient."""
+    scopes = equation.source_info.name_stack.stack
+    return any((type(each).__name__, each.name) == ("Transform", "transpose") for each in scopes)
+
+
+def scan_counts(equation: Any) -> tuple[int, int]:
+    """How many of a scan's arguments are constants, and how many are carried."""
+    if "ft_in" not in equation.params:
+        return equation.params["num_consts"], equation.params["num_carry"]
+    constants, carried, _ = equation.params["ft_in"].update(equation.invars).unpack()
+    return len(list(constants)), len(list(carried))
 
 
 class _Quiet(tuple[Any, ...]):

@@ -70,7 +70,9 @@ class BlockedMatrix(StructuredMatrix):
         self.check_cut(axis)
         leaves, structure = jax.tree.flatten(self)
         each_leaf = zip(leaves, self.leaf_axes(), strict=True)
-        return structure.unflatten([pick(leaf, own.index(axis)) for leaf, own in each_leaf])
+        return jax.tree.unflatten(
+            structure, [pick(leaf, own.index(axis)) for leaf, own in each_leaf]
+        )
 
     def check_cut(self, axis: int) -> None:
         if axis == len(self.stored_shape) + self.axis:

@@ -182,7 +182,7 @@ def concatenate(matrices: Sequence[Matrix], axis: int) -> Matrix:
             f"Cannot join along axis {axis}, because {reason}. Join the dense weights, and then "
             "compress the result."
         ) from None
-    joined = _joined_quantized if isinstance(first, Quantized) else _joined
+    joined: Any = _joined_quantized if isinstance(first, Quantized) else _joined
     return joined(stored, stored_axis, join).folded(fold)
 
 
@@ -230,7 +230,7 @@ def _joined_quantized(matrices: Sequence[Any], axis: int, join: Join) -> Quantiz
         full = [(*common[:axis], each.shape[axis], *common[axis + 1 :]) for each in matrices]
         return join(list(map(jnp.broadcast_to, arrays, full)), axis)
 
-    def given_or(name: str, neutral: int, dtype: Any) -> list[jax.Array] | None:
+    def given_or(name: str, neutral: int, dtype: Any) -> Any:
         arrays = [getattr(each, name) for each in matrices]
         if all(array is None for array in arrays):
             return None

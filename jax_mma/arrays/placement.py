@@ -78,7 +78,7 @@ def shardings(w: Any, sharding: NamedSharding | PartitionSpec) -> Any:
     values = w.values if isinstance(w, Quantized) else w
     specs = list(map(values_spec, jax.tree.leaves(values), leaf_axes(values)))
     if isinstance(w, Quantized):
-        cut = {axis for axis in divided if _cuts_groups(w, axis, shards[axis])}
+        cut = {axis for axis in divided if w.cuts_blocks(axis, shards[axis])}
         if cut and isinstance(sharding, PartitionSpec):
             if mesh.empty:
                 refuse(min(cut), "groups unless a NamedSharding gives the mesh")
@@ -106,11 +106,6 @@ def _folded_shardings(w: Any, sharding: NamedSharding | PartitionSpec, spec: Par
         sharding.shard_shape(w.shape)  # This raises unless the shards are equal.
         stored = sharding.update(spec=stored)
     return shardings(w.unfolded, stored).folded(w.fold)
-
-
-def _cuts_groups(w: Quantized, axis: int, shards: int) -> bool:
-    size, length = w.shape[axis], w.block_shape[axis]
-    return length < size and size % (length * shards) != 0
 
 
 def _current_mesh() -> Any:

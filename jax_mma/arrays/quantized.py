@@ -127,8 +127,8 @@ class Quantized(StructuredMatrix):
         )
         if not _covers(counts, block, self.values.shape):
             raise ValueError(
-                f"Scales of shape {self.scale.shape} do not fit values of shape {self.values.shape}. "
-                + _CUT_BLOCKS
+                f"Scales of shape {self.scale.shape} do not fit values of shape "
+                f"{self.values.shape}. {_CUT_BLOCKS}"
             )
         return block
 
@@ -190,6 +190,11 @@ class Quantized(StructuredMatrix):
         # Blocks that span another axis too still leave groups along that one.
         if 1 < block[axis] < shape[axis] and prod(block) == block[axis]:
             raise NeedsExpanding("its groups of scales run along that axis")
+
+    def cuts_blocks(self, axis: int, shards: int) -> bool:
+        """Whether so many equal shards along the axis would end within a block of scales."""
+        size, length = self.values.shape[axis], self.block_shape[axis]
+        return length < size and size % (length * shards) != 0
 
     def transposed(self) -> Self:
         def transposed(leaf: Any) -> Any:

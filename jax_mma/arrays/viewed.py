@@ -62,7 +62,10 @@ class Viewed:
     def stacked(self, part: Part) -> Self:
         """The same view, with `part` as the first stored axis. That may copy what is stored."""
         view = self.view
-        if part == (-len(view.stored_shape), 1, view.stored_shape[0]) and part.axis < -2:
+        is_first = part == (-len(view.stored_shape), 1, view.stored_shape[0]) and part.axis < -2
+        if is_first and all(
+            leaf.shape[:1] == (part.size,) for leaf in jax.tree.leaves(self.stored)
+        ):
             return self
 
         def to_front(leaf: jax.Array, at: int) -> jax.Array:
@@ -73,6 +76,24 @@ class Viewed:
         stored = _within(self.stored, part, to_front)
         leading = Part(-stored.ndim, 1, part.size)
         return replace(self, stored=stored, view=_resized(view, stored.shape, part, leading, 1))
+
+    def without_leading_axis(self) -> Self:
+        """For scan: each leaf leads with the first axis, but the view is that of one slice."""
+        viewed, count = self, len(self.view.axes[0])
+        for place in reversed(range(count)):
+            viewed = viewed.stacked(viewed.view.axes[0][place])
+        return replace(
+            viewed,
+            stored=jax.tree.map(
+                lambda leaf: leaf.reshape(self.shape[0], *leaf.shape[count:]), viewed.stored
+            ),
+            view=View(viewed.view.stored_shape[count:], viewed.view.axes[1:]),
+        )
+
+    def with_leading_axes(self, sizes: Sequence[int]) -> Self:
+        """The view for leaves that have gained such axes."""
+        shape = (*sizes, *self.view.stored_shape)
+        return replace(self, view=View(shape, View.of(shape).axes[: len(sizes)] + self.view.axes))
 
     def _only_part(self, axis: int) -> Part:
         parts = self.view.axes[axis]

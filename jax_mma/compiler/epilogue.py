@@ -75,6 +75,8 @@ _TEMPLATES: dict[ValueType, dict[str, str]] = {
     },
 }
 
+FLOAT_OPERATIONS = {*_TEMPLATES["float32"], *_TEMPLATES["bool"], "integer_pow"}
+
 _MAX_EXPONENT = 16
 _ONE = Step("constant", "float32", number=F32_ONE_BITS)
 

@@ -21,7 +21,7 @@ Activation = Callable[[jax.Array], jax.Array]
 
 # Each step is repeated for every accumulator register, so a long function compiles slowly.
 _MAX_STEPS = 64
-_IDENTITIES = {"copy", "stop_gradient", "pvary"}
+IDENTITIES = {"copy", "stop_gradient", "pvary"}
 
 # An earlier step's number, or a scalar that is known now.
 _Value = int | np.ndarray[Any, Any]
@@ -192,7 +192,7 @@ def _inline(
         results = [read(atom) for atom in equation.invars]
         if called := called_jaxpr(equation):
             results = _inline(steps, called, results, shape)
-        elif equation.primitive.name not in _IDENTITIES:
+        elif equation.primitive.name not in IDENTITIES:
             results = [_append_equation(steps, equation, results, shape)]
         known.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in closed.jaxpr.outvars]

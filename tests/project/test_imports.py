@@ -17,6 +17,7 @@ BELOW = {
     "ops": {"compat", "runtime", "compiler", "arrays", "plan", "isa", "settings"},
     "timing": {"compat"},
     "tuning": {"timing", "ops", "runtime", "compiler", "arrays", "plan"},
+    "rewriting": {"compat", "ops", "compiler", "arrays"},
     "explanation": {"compat", "ops", "runtime", "plan"},
     "api": {"explanation", "ops", "runtime", "arrays", "isa"},
 }

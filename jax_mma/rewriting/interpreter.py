@@ -1,0 +1,144 @@
+"""Traces a function with arrays in place of its weights, and evaluates that with the weights."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.tree_util import keystr
+from jax.typing import DTypeLike
+
+from jax_mma import compat
+from jax_mma.arrays.base import StructuredMatrix, bits_of
+from jax_mma.arrays.quantized import Quantized
+from jax_mma.arrays.view import NeedsExpanding
+from jax_mma.rewriting import calls, moves
+from jax_mma.rewriting.products import multiply_now, schedule_product
+from jax_mma.rewriting.program import Node, Program
+from jax_mma.rewriting.weight import Path, Weight, as_arrays, is_weight, is_wide_float, operation_of
+
+# A jitted function up to this size, such as `jnp.take` or one layer's product, is spliced into its
+# caller, so that what follows can be fused. A larger one keeps a trace that its callers share.
+_MAX_SPLICED_EQUATIONS = 12
+
+
+def rewrite(f: Callable[..., Any], *, dtype: DTypeLike | None = None) -> Callable[..., Any]:
+    """Lets `f`, which was written for dense arrays, take compressed matrices among its arguments.
+
+    Each product and row lookup that uses one runs on it as it is stored, and a bias and an
+    elementwise activation that follow a product are fused into it. An operation that would have to
+    expand a weight raises. As under `jax.jit`, `f` is traced, and so must be pure.
+
+    Args:
+      f: Any JAX function, such as a Flax model's `apply`.
+      dtype: The float type in which `f` sees quantized weights. By default that is a weakly typed
+        float32, so that a product takes the type of its other operand.
+    """
+    if dtype is not None and not is_wide_float(dtype):
+        raise ValueError(
+            f"dtype={dtype} is no float of 16 bits or more. Name the model's own type."
+        )
+
+    def as_weight(path: Any, leaf: Any) -> Any:
+        if not isinstance(leaf, StructuredMatrix):
+            return leaf
+        is_scaled = isinstance(leaf, Quantized) or bits_of(leaf.dtype) == 6
+        own = np.dtype(dtype or jnp.float32) if is_scaled else leaf.dtype
+        _, argument, *keys = path
+        name = f"in argument {keystr((argument,), simple=True)}"
+        name = f"{keystr(tuple(keys), simple=True, separator='.')!r} {name}" if keys else name
+        is_weak = is_scaled and dtype is None
+        return Weight.of(leaf.checked(), dtype=own, path=Path(name), weak_type=is_weak)
+
+    @wraps(f, updated=())
+    def rewritten(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = jax.tree.map_with_path(as_weight, (args, kwargs), is_leaf=_is_matrix)
+        results = Interpreter().call(lambda args, kwargs: f(*args, **kwargs), args, kwargs)
+        return jax.tree.map(_as_result, results, is_leaf=is_weight)
+
+    return rewritten
+
+
+def _is_matrix(node: object) -> bool:
+    return isinstance(node, StructuredMatrix)
+
+
+def _as_result(value: Any) -> Any:
+    return value.as_matrix() if is_weight(value) else value
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    # A gradient contracts a weight along its other axis, so its products expand what they must.
+    is_backward: bool = False
+
+    @property
+    def in_backward_pass(self) -> "Interpreter":
+        return Interpreter(is_backward=True)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Only weights are traced as arguments, so the other leaves need not be arrays."""
+        leaves, structure = jax.tree.flatten(arguments, is_leaf=is_weight)
+        weights = {place: leaf for place, leaf in enumerate(leaves) if is_weight(leaf)}
+        if not weights:
+            return function(*arguments)
+        returned: list[Any] = []
+
+        def with_arrays(arrays: dict[int, jax.Array]) -> list[Any]:
+            given = jax.tree.unflatten(structure, [arrays.get(*each) for each in enumerate(leaves)])
+            returned.extend(jax.tree.flatten(function(*given)))
+            return [leaf for leaf in returned[0] if isinstance(leaf, jax.core.Tracer)]
+
+        jaxpr = jax.make_jaxpr(with_arrays)({at: each.abstract() for at, each in weights.items()})
+        results = iter(self.evaluate(jaxpr, *weights.values()))
+        result_leaves, result_structure = returned
+        return result_structure.unflatten(
+            next(results) if isinstance(leaf, jax.core.Tracer) else leaf for leaf in result_leaves
+        )
+
+    def evaluate(self, jaxpr: Any, *arguments: Any) -> list[Any]:
+        program = Program(jaxpr, arguments)
+        for node, values in program:
+            with compat.context_of(node.equation):
+                if node.function:
+                    program.write(node, node.function(*values))
+                elif any(map(is_weight, values)):
+                    is_backward = self.is_backward or compat.is_transposed(node.equation)
+                    Interpreter(is_backward)._follow_weights(program, node, values)
+                else:
+                    program.write(node, compat.bind_equation(node.equation, values))
+        return program.results()
+
+    def _follow_weights(self, program: Program, node: Node, values: Sequence[Any]) -> None:
+        equation, name, reason = node.equation, node.name, None
+        try:
+            if name == "jit" and _is_small(equation) and not compat.is_transposed(equation):
+                return program.splice(node, equation.params["jaxpr"])
+            if name == "dot_general" and self.is_backward:
+                return program.write(node, multiply_now(node, *values))
+            if name == "dot_general":
+                return schedule_product(program, node, *values)
+            if name in calls.RULES:
+                return program.write(node, calls.RULES[name](self, equation, *values))
+            if name in moves.RULES and (
+                is_weight(values[0]) or equation.primitive.multiple_results
+            ):
+                return program.write(node, moves.RULES[name](equation, *values))
+        except NeedsExpanding as error:
+            reason = str(error)
+        if name == "dot_general" and self.is_backward:
+            arrays = [each.todense() if is_weight(each) else each for each in values]
+        else:
+            arrays = as_arrays(values, operation_of(equation), reason)
+        return program.write(node, compat.bind_equation(equation, arrays))
+
+
+def _is_small(call: Any) -> bool:
+    shardings = (*call.params["in_shardings"], *call.params["out_shardings"])
+    if any(isinstance(each, NamedSharding) for each in shardings):
+        return False
+    return len(call.params["jaxpr"].eqns) <= _MAX_SPLICED_EQUATIONS
