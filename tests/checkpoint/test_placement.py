@@ -169,6 +169,7 @@ growth(lambda: jax_mma.save(sys.argv[2], tensors))
 """
 
 
+@pytest.mark.share
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_loading_and_saving_hold_no_second_copy_of_a_model(tmp_path, random):
     sample = checkpoints.gptq(random, (1024, 2048), group=128, reorder=True)

@@ -166,18 +166,27 @@ def test_the_search_for_registers_in_flight_can_fail():
     assert registers_touched_in_flight(weakened)
 
 
+QUICK_PRODUCTS = {
+    ("sm_90", "bf16", True),
+    ("sm_90", "deepseek", False),
+    ("sm_80", "f16", True),
+    ("gfx942", "f16", True),
+    ("gfx950", "mxfp4", False),
+    ("gfx1201", "f16", True),
+}
+
+
+def spill_features(target, kind, sparse):
+    """CI also compiles each 2:4 kind for Hopper, and 2:4 f16 for every target."""
+    features = product_features(target, kind, sparse)
+    if sparse and kind in KINDS and (kind == "f16" or target == "sm_90"):
+        features.append((target, kind, sparse))
+    return features
+
+
 @pytest.mark.parametrize(
     ("target", "kind", "sparse"),
-    list(
-        swept(
-            products(GPUS),
-            product_features,
-            lambda target, kind, sparse: (
-                (target, kind, sparse) in (("sm_90", "deepseek", False), ("gfx950", "mxfp4", False))
-                or (sparse and kind in KINDS and (kind == "f16" or target == "sm_90"))
-            ),
-        )
-    ),
+    list(swept(products(GPUS), spill_features, lambda *case: case in QUICK_PRODUCTS)),
 )
 def test_the_config_that_runs_has_no_spill(target, kind, sparse):
     ranking = ranking_of(target, kind, sparse)

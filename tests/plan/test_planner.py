@@ -115,7 +115,14 @@ def test_the_proof_has_an_iteration_for_every_split(target):
 
 @pytest.mark.parametrize("weight_is_left", [False, True])
 @pytest.mark.parametrize("layout", [Layout.SPARSE, Layout.MN_MAJOR])
-@pytest.mark.parametrize(("m", "k"), [(4096, 4096), (28672, 4096), (768, 3072)])
+@pytest.mark.parametrize(
+    ("m", "k"),
+    [
+        (4096, 4096),
+        pytest.param(28672, 4096, marks=pytest.mark.share),
+        pytest.param(768, 3072, marks=pytest.mark.share),
+    ],
+)
 def test_all_token_counts_share_ten_binaries(m, k, layout, weight_is_left):
     def source(count):
         tokens = Operand(dtypes.BF16, DENSE[weight_is_left and count > 1], count, k)

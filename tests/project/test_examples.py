@@ -52,7 +52,12 @@ def test_flax_layer(run):
     ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def page_case(page):
+    marks = [pytest.mark.share] if page.name == "performance.md" else []  # It times large products.
+    return pytest.param(page, id=str(page.relative_to(ROOT)), marks=marks)
+
+
+@pytest.mark.parametrize("page", [page_case(page) for page in PAGES])
 def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = page.read_text(encoding="utf-8")

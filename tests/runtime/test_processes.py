@@ -78,7 +78,7 @@ SHARDED_LAYER = """
 """
 
 
-@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+@pytest.mark.parametrize("axis_type", ["Auto", pytest.param("Explicit", marks=pytest.mark.share)])
 def test_the_persistent_cache_hits_and_never_returns_another_calls_program(tmp_path, axis_type):
     settings = {
         "JAX_COMPILATION_CACHE_DIR": tmp_path,
@@ -115,6 +115,7 @@ def test_two_hosts_split_k():
     assert on_two_hosts(code) == ["4", "4"]
 
 
+@pytest.mark.share
 def test_hosts_whose_clocks_disagree_get_one_table_and_one_program():
     code = """
         import hashlib, sys, jax, jax.numpy as jnp
@@ -138,6 +139,7 @@ def test_hosts_whose_clocks_disagree_get_one_table_and_one_program():
     assert first == second and first.startswith("1 False ")
 
 
+@pytest.mark.share
 def test_a_table_from_the_environment_is_part_of_the_persistent_caches_key(tmp_path):
     code = """
         import sys, jax, jax.numpy as jnp, jax_mma
@@ -187,6 +189,7 @@ def test_eight_threads_make_their_first_products_at_once():
     assert output(start(code)) == "8"
 
 
+@pytest.mark.share
 def test_eight_processes_share_the_kernel_cache(tmp_path):
     code = """
         import warnings
