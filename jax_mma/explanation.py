@@ -103,7 +103,7 @@ def explain_traced(call: Any, device: Device, without_primitive: str) -> Explana
 def _why_a_kernel(config: Config) -> str:
     if isinstance(config, GpuConfig):
         return f"{config.target.name} has {config.instruction.name} for these types."
-    return "The 2:4 kernel for CPUs takes these types."
+    return "The kernel for CPUs takes these types."
 
 
 def _stand_for_kernel(buffers: dict[str, jax.Array], output: jax.ShapeDtypeStruct) -> jax.Array:

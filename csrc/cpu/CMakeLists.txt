@@ -1,4 +1,4 @@
-# The 2:4 kernel for CPUs. It is an extension of its own, which stands beside the package.
+# The kernel for CPUs. It is an extension of its own, which stands beside the package.
 nanobind_add_module(_jax_mma_cpu NOMINSIZE instruction_sets.cc module.cc)
 target_include_directories(_jax_mma_cpu SYSTEM PRIVATE "${JAXLIB_DIRECTORY}/include")
 target_compile_options(_jax_mma_cpu PRIVATE -Wall -Wextra)
@@ -25,6 +25,7 @@ if(TARGETS_X86_64)
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw)
   add_kernel(avx2 ${avx2})
+  add_kernel(avx_vnni ${avx2} -mavxvnni)
   add_kernel(avx512 ${avx512})
   add_kernel(avx512_bf16 ${avx512} -mavx512bf16 -mavx512vnni)
 endif()

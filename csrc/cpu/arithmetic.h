@@ -1,90 +1,145 @@
-// The ways to multiply a block by one token's activations.
+// The ways to multiply the weight by a token's activations.
 //
-// A block is consumed in fragments, each of which is what one instruction multiplies. A fragment
-// holds its weights and the positions of the activations that face them, so it is decoded once and
-// serves every token of a tile. Activations at pruned positions are never picked, so Inf or NaN
-// there has no effect.
+// A step is consumed in fragments, each of which is what one instruction multiplies. A fragment of
+// a 2:4 weight comes with the positions of the activations that face its values. Those at pruned
+// positions are never picked, so Inf or NaN there has no effect.
 //
-// Each arithmetic has `fragment`, which decodes fragment i, and `add`, which adds its products to
-// an accumulator. kZero is how it wants an activation of zero to be staged.
+// In each arithmetic, `weights` and `positions` decode fragment i, `picked` reads the activations
+// for a 2:4 fragment, and `add` adds the products of a bundle of fragments to an accumulator.
+// `packed` makes an Activation of a token's element.
 #pragma once
 
-#include "block.h"
+#include <concepts>
+
+#include "values.h"
 
 namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET {
 
-struct Fragment {
-  Words weights, positions;
+struct Bf16 {
+  uint16_t bits;
+
+  explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
+};
+
+template <size_t kFragments = 1>
+using Bundle = std::array<Words, kFragments>;
+
+// What holds for an arithmetic unless it says otherwise.
+struct Defaults {
+  // Whether a bundle is all of a step's fragments, and not just one.
+  static constexpr bool kBundlesSteps = false;
+
+  // Which of the eight values in a step of a 2:4 weight the fragments take as their i-th.
+  static constexpr int kept_value(int i) { return i; }
 };
 
 // This multiplies a weight of any type, widened to f32.
-struct FloatArithmetic {
+struct FloatArithmetic : Defaults {
   using Activation = float;
   using Accumulator = Floats;
-  static constexpr int kFragmentValues = 1;
-  static constexpr Activation kZero = 0;
 
-  static Fragment fragment(const auto& block, int i) {
-    return {Words(block.value(i)), block.positions() >> 2 * i};
+  static Activation packed(auto element) { return float(element); }
+  static Words weights(const auto& values, int i) { return Words(values.value(i)); }
+  static Words positions(Words indices, int i) { return indices >> 2 * i; }
+  static Words picked(const Activation* step, Words positions, int i) {
+    return Words(pick(step + i / 2 * 4, positions));
   }
+  static Accumulator add(Accumulator sum, Bundle<> activations, Bundle<> weights) {
+    return multiply_add(Floats(activations[0]), Floats(weights[0]), sum);
+  }
+  static Words scaled(Words weights, float factor) { return Words(Floats(weights) * factor); }
+};
 
-  static Accumulator add(Accumulator accumulator, Fragment fragment, int i,
-                         const Activation* activations) {
-    const float* quad = activations + i / 2 * 4;
-    return multiply_add(pick(quad, fragment.positions), Floats(fragment.weights), accumulator);
+#ifdef JAX_MMA_HAS_INTEGER_DOTS
+
+// What the arithmetics of 16-bit pairs share. A fragment has both kept values of a quad, which is
+// four elements along K.
+struct Pairs : Defaults {
+  // Position p is bytes 2p and 2p + 1 of the quad.
+  static Words positions(Words indices, int i) {
+    if constexpr (kLanes == 16) {
+      constexpr Words kTable = (kLaneNumbers % 4 | kLaneNumbers / 4 << 16) * 0x0202 + 0x01000100;
+      return look_up(kTable, indices >> 4 * i);
+    }
+    // Each nibble has twice a first position in the low half, and twice a second in the high half.
+    const Words doubled = indices << 1 | indices << 15;
+    const Words bytes =
+        i < 2 ? within_lanes<0x02020000>(doubled) : within_lanes<0x03030101>(doubled);
+    return (bytes >> i % 2 * 4 & 0x06060606) | 0x01000100;
+  }
+  static Words picked(const auto* step, Words positions, int i) {
+    return shuffle_bytes(broadcast_8_bytes(step + 4 * i), positions);
   }
 };
 
-#ifdef JAX_MMA_HAS_DOT_PRODUCTS
+// This takes any 8-bit integers, and their zero points.
+struct Int16Arithmetic : Pairs {
+  using Activation = int16_t;
+  using Accumulator = Integers;
 
-// What each of the 16 possible indices of a quad means. A quad is four elements along K.
-inline constexpr Words kFirstPosition = kLaneNumbers & 3, kSecondPosition = kLaneNumbers >> 2;
-
-// This multiplies both kept values of a quad at once.
-struct Bf16Arithmetic {
-  using Activation = uint16_t;
-  using Accumulator = Floats;
-  static constexpr int kFragmentValues = 2;
-  static constexpr Activation kZero = 0;
-
-  static Fragment fragment(const auto& block, int i) {
-    // Position p is bytes 2p and 2p + 1 of the quad.
-    constexpr Words kBytes = kFirstPosition * 0x0202 + kSecondPosition * 0x02020000 + 0x01000100;
-    return {block.bf16_pair(i), look_up(kBytes, block.positions() >> 4 * i)};
-  }
-
-  static Accumulator add(Accumulator accumulator, Fragment fragment, int i,
-                         const Activation* activations) {
-    return dot_bf16(pick_bytes(activations + 4 * i, fragment.positions), fragment.weights,
-                    accumulator);
+  static Activation packed(std::integral auto element) { return element; }
+  static Words weights(const auto& values, int i) { return values.int16_pair(i); }
+  static Accumulator add(Accumulator sum, Bundle<> activations, Bundle<> weights) {
+    return dot_int16(activations[0], weights[0], sum);
   }
 };
 
-// This multiplies the four kept values of two quads at once.
-struct Int8Arithmetic {
+// This takes int8 tokens. Without VNNI it sums in 16 bits at first, and takes only 4-bit weights.
+struct Int8Arithmetic : Defaults {
   using Activation = uint8_t;
   using Accumulator = Integers;
-  static constexpr int kFragmentValues = 4;
-  // The instruction wants one unsigned operand, so activations are staged with their sign bit
-  // flipped, which adds 128. The kernel then subtracts the result for a token of zeros.
-  static constexpr Activation kZero = 0x80;
 
-  static Fragment fragment(const auto& block, int i) {
-    constexpr Words kLowBytes = kFirstPosition + (kSecondPosition << 8);
-    // The second quad lies four bytes further on.
-    constexpr Words kHighBytes = (kLowBytes + 0x0404) << 16;
-    return {block.int8_quad(i), look_up(kLowBytes, block.positions() >> 8 * i) |
-                                    look_up(kHighBytes, block.positions() >> (8 * i + 4))};
+  static constexpr bool kBundlesSteps = !kHasVnni;
+  static_assert(kStepK / 2 * 255 * 15 < 1 << 15, "half of a step's products must fit 16 bits");
+
+  // The instruction wants one unsigned operand, so 128 is added to the activations. The kernel then
+  // subtracts what `add_offset` has summed, which is the result for a token of zeros.
+  static Activation packed(std::same_as<int8_t> auto element) { return element + 128; }
+
+  template <size_t kCount>
+  static Accumulator add_offset(Accumulator sum, Bundle<kCount> weights) {
+    Bytes total = {};
+    unrolled<kCount>([&](int i) { total += Bytes(weights[i]); });
+    return add<1>(sum, {Words{} + 0x80808080}, {Words(total)});
   }
 
-  static Accumulator add(Accumulator accumulator, Fragment fragment, int i,
-                         const Activation* activations) {
-    return dot_bytes(pick_bytes(activations + 8 * i, fragment.positions), fragment.weights,
-                     accumulator);
+  // Fragment i has value i of the quads 0, 2, 1 and 3, whose positions are the cheapest to decode.
+  static constexpr int kept_value(int i) { return std::array{0, 4, 2, 6, 1, 5, 3, 7}[i]; }
+  static Words positions(Words indices, int i) {
+    return ((indices | indices << 12) >> 2 * i & 0x03030303) | 0x0c040800;
+  }
+  static Words weights(const auto& values, int i) { return values.int8_quad(i); }
+  static Words picked(const Activation* step, Words positions, int) {
+    return shuffle_bytes(broadcast_16_bytes(step), positions);
   }
 
-  static Accumulator add_zeros(Accumulator accumulator, Fragment fragment) {
-    return dot_bytes(Words{} + kZero * 0x01010101u, fragment.weights, accumulator);
+  template <size_t kCount>
+  static Accumulator add(Accumulator sum, Bundle<kCount> activations, Bundle<kCount> weights) {
+#ifdef JAX_MMA_HAS_VNNI
+    return dot_bytes(activations[0], weights[0], sum);
+#else
+    Shorts pairs = {};
+    unrolled<kCount>([&](int i) { pairs += dot_byte_pairs(activations[i], weights[i]); });
+    return dot_int16(Words(pairs), Words{} + 0x00010001, sum);
+#endif
+  }
+};
+
+#endif
+#ifdef JAX_MMA_HAS_BF16_DOTS
+
+struct Bf16Arithmetic : Pairs {
+  using Activation = Bf16;
+  using Accumulator = Floats;
+
+  static Activation packed(std::same_as<Bf16> auto element) { return element; }
+  static Words weights(const auto& values, int i) { return values.bf16_pair(i); }
+  static Accumulator add(Accumulator sum, Bundle<> activations, Bundle<> weights) {
+    return dot_bf16(activations[0], weights[0], sum);
+  }
+  static Words scaled(Words weights, float factor) {
+    return Words(Floats(weights << 16) * factor) >> 16 |
+           Words(Floats(weights & 0xffff0000) * factor);
   }
 };
 

@@ -7,19 +7,25 @@
 namespace jax_mma::cpu {
 
 // clang-format off
-namespace portable { Kernel kernel_for(Types); }
-namespace avx2 { Kernel kernel_for(Types); }
-namespace avx512 { Kernel kernel_for(Types); }
-namespace avx512_bf16 { Kernel kernel_for(Types); }
+namespace portable { Kernel kernel_for(Variant); }
+namespace avx2 { Kernel kernel_for(Variant); }
+namespace avx_vnni { Kernel kernel_for(Variant); }
+namespace avx512 { Kernel kernel_for(Variant); }
+namespace avx512_bf16 { Kernel kernel_for(Variant); }
 // clang-format on
 
 namespace {
 
 #ifdef __x86_64__
-// Older versions of clang cannot ask __builtin_cpu_supports for this one.
+// Older versions of clang cannot ask __builtin_cpu_supports for these.
 bool has_f16c() {
   unsigned eax, ebx, ecx, edx;
   return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+
+bool has_avx_vnni() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
 }
 #endif
 
@@ -35,6 +41,7 @@ std::vector<InstructionSet> detect() {
       __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
   if (has_avx512 && has_dot_products) sets.push_back({"avx512_bf16", avx512_bf16::kernel_for});
   if (has_avx512) sets.push_back({"avx512", avx512::kernel_for});
+  if (has_avx2 && has_avx_vnni()) sets.push_back({"avx_vnni", avx_vnni::kernel_for});
   if (has_avx2) sets.push_back({"avx2", avx2::kernel_for});
 #endif
   sets.push_back({"portable", portable::kernel_for});

@@ -10,7 +10,7 @@ namespace jax_mma::cpu {
 
 struct InstructionSet {
   std::string_view name;
-  Kernel (*kernel_for)(Types);  // gives null for types that the build lacks
+  Kernel (*kernel_for)(Variant);  // gives nulls for a variant that the build lacks
 };
 
 // The fastest comes first.

@@ -1,201 +1,230 @@
-// The 2:4 product. This file is compiled once for each instruction set.
+// The product, for 2:4 and dense weights. This file is compiled once for each instruction set.
 //
-// The weight is never expanded: each row picks the activations that face its values, with one
-// shuffle for each multiplication. These are the loops, from the outside in:
+// These are the loops, from the outside in:
 //
-//   iteration  a few blocks along K, each a contiguous run of the task's rows
-//   tokens     a tile's worth, staged once for the whole sweep
-//   rows       one vector of them; the tile's accumulators are in registers from here on
-//   block      loaded and transposed
-//   fragment   decoded once, and multiplied by every token
+//   band       rows that are worked on together, so that memory is read in long runs
+//   iteration  128 elements along K
+//   strip      128 rows, whose scales and zero points are read at once
+//   tile       two vectors of rows, decoded once into fragments that stay in the L1 cache
+//   tokens     a tile's worth; its accumulators are in registers from here on
+//   segment    the steps that share a scale, after which the accumulators go into the totals
 //
-// Rows are swept inside an iteration because they are contiguous in memory. The order of the
-// additions depends on K and the token tile alone, so any division of the rows gives the same bits.
+// A single token multiplies each fragment as it is decoded. The order of the additions depends on K
+// and on whether there is one token, so any division of the work gives the same bits.
 #include <algorithm>
 #include <type_traits>
 
-#include "arithmetic.h"
-#include "operands.h"
+#include "readers.h"
+#include "tile.h"
+#include "totals.h"
 
 namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET {
 namespace {
 
-static_assert(kMaxTile % kLanes == 0 && kMaxTile % kTileTokens == 0);
+// A single token has several independent chains of additions, to hide the latency of each.
+constexpr int kChains = 4;
 
-// An iteration reads more streams than the hardware's prefetcher follows, so we prefetch this many
-// rows ahead.
-constexpr int64_t kPrefetchRows = 64;
-
-// With few tokens, each has several independent chains of additions, to hide the latency of a
-// multiply-add.
-constexpr int kMinChains = 4;
-
-// A tile has 1, 2, 4, 8, 12 or 16 tokens.
-constexpr int next_tile_size(int tokens) { return tokens < 4 ? 2 * tokens : tokens + 4; }
-
-template <Type kWeight, class Arithmetic>
+template <Layout kLayout, Type kWeight, class Arithmetic>
 class TaskRunner {
-  static constexpr int kBlockK = Block<kWeight>::kK;
-  static constexpr int kIterationK = kIterationBlocks * kBlockK;
-  static constexpr int kFragments = Block<kWeight>::kValues / Arithmetic::kFragmentValues;
-
-  static_assert(kIterationK / 2 * 128 * 255 < 1 << 24,
-                "f32 must hold an iteration's 8-bit sums exactly");
-
+  static constexpr bool kSparse = kLayout == Layout::kSparse;
+  static constexpr bool kHasZeroPoints = kWeight == Type::kU8 || kWeight == Type::kS4;
+  // The single token's decoding spares a shift for each value, by leaving it kAmplification larger.
+  static constexpr bool kAmplifies =
+      std::is_same_v<Arithmetic, FloatArithmetic> && (kWeight == Type::kS8 || kWeight == Type::kS4);
+  using Weights = Reader<kLayout, kWeight, Arithmetic>;
+  using Decoded = Tile<Arithmetic, kSparse>;
+  using Fragments = typename Decoded::Fragments;
+  using Activation = typename Arithmetic::Activation;
   using Accumulator = typename Arithmetic::Accumulator;
-  using Weights = Panel<kWeight>;
-  using Tokens = StagedTokens<Arithmetic, kBlockK>;
 
  public:
   TaskRunner(const Product& product, const Task& task)
-      : product_(product), task_(task), padded_tokens_(padded_tokens(task.tokens.size())) {}
+      : product_(product), task_(task), weights_(product), totals_(product, task) {}
 
   void run() {
-    std::fill_n(totals_, ceil_div(task_.rows.size(), kLanes) * padded_tokens_, Words{});
-    for (Range iteration = iteration_after({0, 0}); iteration.size() > 0;
-         iteration = iteration_after(iteration)) {
-      for (int64_t token = task_.tokens.begin; token < task_.tokens.end; token += kTileTokens) {
-        sweep_rows({token, std::min(token + kTileTokens, task_.tokens.end)}, iteration);
-      }
-    }
-    if (product_.output_type == Type::kBF16) {
-      write_output([](Words totals) { return to_bf16(Floats(totals)); });
-    } else {
-      write_output([](Words totals) { return totals; });
-    }
+    sum(false);
+    if (totals_.write(false)) return;
+    // Integer totals cannot have overflowed, so only their scaling is done again.
+    if (product_.sum_type != Type::kS32) sum(true);
+    totals_.write(true);
   }
 
  private:
-  // An iteration never crosses from one group's scales to the next. The one after the last is
-  // empty.
-  Range iteration_after(Range iteration) const {
-    const int64_t group_end = round_up(iteration.end + 1, product_.group_size);
-    return {iteration.end, std::min({iteration.end + kIterationK, group_end, product_.k})};
-  }
-
-  // Adds one iteration to the totals of these tokens, with the smallest tile that holds them.
-  template <int kTokens = 1>
-  void sweep_rows(Range tokens, Range iteration) {
-    if constexpr (kTokens < kTileTokens) {
-      if (tokens.size() > kTokens) return sweep_rows<next_tile_size(kTokens)>(tokens, iteration);
+  [[gnu::noinline]] void sum(bool with_headroom) {
+    const bool is_single = product_.token_count == 1 && !with_headroom;
+    totals_.clear();
+    // The last tile may lack a vector of rows.
+    if (!is_single) tile_ = {};
+    if (!product_.scales.buffer) std::fill_n(scales_[0], kStripVectors, Floats{} + 1);
+    if (kHasZeroPoints && !product_.zero_points.buffer) {
+      const Words zeros = spread_zero_points<kWeight>(Words{}, code_book_);
+      for (auto& each : zero_points_) std::fill_n(each, kStripVectors, zeros);
     }
-    const Range rows = task_.rows, next_iteration = iteration_after(iteration);
-    const Tokens staged(product_, tokens, iteration, kTokens);
-    const Weights weights = Weights::of(product_, iteration);
-    const Weights next_weights =
-        next_iteration.size() > 0 ? Weights::of(product_, next_iteration) : weights;
-
-    for (int64_t row = rows.begin; row < rows.end; row += kLanes) {
-      const int64_t ahead = row + std::min(kPrefetchRows, rows.size());
-      const Weights upcoming =
-          ahead < rows.end ? weights.from_row(ahead) : next_weights.from_row(ahead - rows.size());
-      Weights panel = weights.from_row(row);
-      if (row + kLanes > rows.end) panel = edge_rows_.copy_of(panel, rows.end - row);
-      multiply_tile<kTokens>(panel, upcoming, staged, totals_at(tokens.begin, row));
+    for (const Range band : Pieces{task_.rows, Weights::band_rows(task_)}) {
+      for (Iteration each(product_); each.k.size() > 0; each.advance(product_)) {
+        for (const Range strip : Pieces{band, kStripRows}) {
+          load_groups(each, strip);
+          weights_.begin_strip(band, strip, each.k);
+          is_single ? sum_single(each, strip) : sum_tiles(each, strip, with_headroom);
+        }
+      }
     }
   }
 
-  template <int kTokens>
-  [[gnu::flatten]] void multiply_tile(const Weights& panel, const Weights& upcoming,
-                                      const Tokens& tokens, Words* totals) const {
-    constexpr int kChains = ceil_div(kMinChains, kTokens);
-    Accumulator accumulators[kTokens][kChains] = {};
-    Accumulator zeros_accumulator = {};
+  void load_groups(const Iteration& iteration, Range strip) {
+    if (!product_.scales.buffer) return;
+    for (int segment = 0; segment < iteration.segments; ++segment) {
+      const int64_t group = iteration.first_group + segment;
+      load_floats(product_.scales, strip, group, iteration.segments, scales_[segment]);
+      if (!kHasZeroPoints || !product_.zero_points.buffer) continue;
+      Words* codes = zero_points_[segment];
+      load_codes(product_.zero_points, strip, group, iteration.segments, codes);
+      for (int vector = 0; vector * kLanes < strip.size(); ++vector) {
+        codes[vector] = spread_zero_points<kWeight>(codes[vector], code_book_);
+      }
+    }
+  }
 
-    for (int b = 0; b < panel.blocks; ++b) {
-      upcoming.prefetch(b);
-      const Block<kWeight> block = panel.load(b);
-      unrolled<kFragments>([&](int i) {
-        const Fragment fragment = Arithmetic::fragment(block, i);
-        unrolled<kTokens>([&](int token) {
-          Accumulator& chain = accumulators[token][i % kChains];
-          chain = Arithmetic::add(chain, fragment, i, tokens.at(b, token));
+  // Calls `use(step, bundle, weights, positions)` for every bundle of one of the strip's vectors,
+  // and `end(segment)` after each segment.
+  template <bool kAmplified>
+  void decode(const Iteration& iteration, int vector, auto use, auto end) {
+    using Step = Values<kWeight, Decoded::kStepValues, kAmplified>;
+    auto panel = weights_.panel(vector);
+    const Words code_book = code_book_;
+    for (int block = 0, segment = 0; segment < iteration.segments; ++block) {
+      const auto words = panel.block(block);
+      unrolled<Weights::kBlockSteps>([&](int in_block) {
+        const int step = block * Weights::kBlockSteps + in_block;
+        if (in_block > 0 && segment == iteration.segments) return;
+        panel.prefetch(block, in_block);
+        Step values{{}, code_book, kHasZeroPoints ? zero_points_[segment][vector] : Words{}};
+        unrolled<Step::kWords>(
+            [&](int i) { values.words[i] = words[in_block * Step::kWords + i]; });
+        Words indices = {};
+        if constexpr (kSparse) indices = panel.positions(step);
+        unrolled<Decoded::kStepBundles>([&](int bundle) {
+          Fragments weights, positions;
+          unrolled<Decoded::kBundleFragments>([&](int in_bundle) {
+            const int i = bundle * Decoded::kBundleFragments + in_bundle;
+            weights[in_bundle] = Arithmetic::weights(values, i);
+            positions[in_bundle] = kSparse ? Arithmetic::positions(indices, i) : Words{};
+          });
+          use(step, bundle, weights, positions);
         });
-        if constexpr (Arithmetic::kZero != 0) {
-          zeros_accumulator = Arithmetic::add_zeros(zeros_accumulator, fragment);
+        if (step + 1 == iteration.segment_ends[segment]) [[unlikely]] {
+          end(segment++);
         }
       });
     }
-
-    const Floats scales = panel.scales ? load<Floats>(panel.scales) : Floats{} + 1;
-    const bool exact = std::is_same_v<Accumulator, Integers> || product_.output_type == Type::kS32;
-    unrolled<kTokens>([&](int token) {
-      Accumulator sum = accumulators[token][0] - zeros_accumulator;
-      unrolled<kChains - 1>([&](int chain) { sum += accumulators[token][chain + 1]; });
-      if (exact) {
-        totals[token] += Words(__builtin_convertvector(sum, Integers));
-      } else {
-        totals[token] = Words(multiply_add(Floats(sum), scales, Floats(totals[token])));
-      }
-    });
   }
 
-  // `stored` turns a vector of totals into a vector of the result's elements.
-  void write_output(auto stored) {
-    constexpr int kElementBytes = sizeof(stored(Words{})) / kLanes;
-    for (int64_t token = task_.tokens.begin; token < task_.tokens.end; ++token) {
-      const auto write = [&](int64_t row, int64_t count) {
-        const auto vector = stored(*totals_at(token, row));
-        std::memcpy(product_.output + (token * product_.rows + row) * kElementBytes, &vector,
-                    count * kElementBytes);
+  [[gnu::noinline, gnu::flatten]] void sum_tiles(const Iteration iteration, Range strip,
+                                                 bool with_headroom) {
+    const int vectors = ceil_div(strip.size(), kLanes);
+    for (int vector = 0; vector < vectors; ++vector) {
+      const int in_tile = vector % kTileVectors;
+      Accumulator offset = {};
+      const auto use = [&](int step, int i, const Fragments& weights, const Fragments& positions) {
+        unrolled<Decoded::kBundleFragments>([&](int j) {
+          tile_.weights[step][i][in_tile][j] = weights[j];
+          if constexpr (kSparse) tile_.positions[step][i][in_tile][j] = positions[j];
+        });
+        if constexpr (Decoded::kHasOffset) offset = Arithmetic::add_offset(offset, weights);
       };
-      int64_t row = task_.rows.begin;
-      for (; row + kLanes <= task_.rows.end; row += kLanes) write(row, kLanes);
-      if (row < task_.rows.end) write(row, task_.rows.end - row);
+      decode<false>(iteration, vector, use, [&](int segment) {
+        tile_.scales[segment][in_tile] = scales_[segment][vector];
+        if constexpr (Decoded::kHasOffset) tile_.offsets[segment][in_tile] = offset;
+        offset = Accumulator{};
+      });
+      if (in_tile + 1 < kTileVectors && vector + 1 < vectors) continue;
+      if (with_headroom) tile_.make_headroom(iteration.segments);
+      Words* totals = totals_.at(task_.tokens.begin, strip.begin + (vector - in_tile) * kLanes);
+      tile_.multiply(product_, iteration, task_.tokens, totals);
     }
   }
 
-  Words* totals_at(int64_t token, int64_t row) {
-    return totals_ + (row - task_.rows.begin) / kLanes * padded_tokens_ +
-           (token - task_.tokens.begin);
+  [[gnu::noinline, gnu::flatten]] void sum_single(const Iteration iteration, Range strip) {
+    constexpr int kCount = std::min(kChains, Decoded::kStepBundles);
+    const auto* token = packed_at<Activation>(product_, 0, iteration.k.begin);
+    Words* totals = totals_.at(0, strip.begin);
+    const int vectors = ceil_div(strip.size(), kLanes);
+    for (int vector = 0; vector < vectors; ++vector) {
+      Accumulator chains[kCount] = {}, offsets[kCount] = {};
+      const auto use = [&](int step, int i, const Fragments& weights, const Fragments& positions) {
+        Accumulator &chain = chains[i % kCount], &offset = offsets[i % kCount];
+        chain = Decoded::add(chain, token + step * kStepK, weights, positions, i);
+        if constexpr (Decoded::kHasOffset) offset = Arithmetic::add_offset(offset, weights);
+      };
+      decode<kAmplifies>(iteration, vector, use, [&](int segment) {
+        Accumulator sum = chains[0] - offsets[0];
+        unrolled<kCount - 1>([&](int i) { sum += chains[i + 1] - offsets[i + 1]; });
+        unrolled<kCount>([&](int i) { chains[i] = offsets[i] = Accumulator{}; });
+        if constexpr (kAmplifies) sum *= 1 / kAmplification;
+        Decoded::accumulate(totals[vector], sum, scales_[segment][vector], product_, 0,
+                            iteration.first_group + segment);
+      });
+    }
   }
 
-  const Product product_;
+  const Product& product_;
   const Task task_;
-  const int64_t padded_tokens_;
-  EdgeRows<kWeight> edge_rows_;
-  // The totals lie here as [vector of rows, token]. In the result itself tokens are often a power
-  // of two apart, and would evict each other from the cache.
-  Words totals_[kMaxTaskOutputs / kLanes];
+  const Words code_book_ = code_book(product_.weight_type);
+  // These are for each segment of the strip.
+  Floats scales_[kIterationSteps][kStripVectors];
+  Words zero_points_[kHasZeroPoints ? kIterationSteps : 1][kStripVectors];
+  Weights weights_;
+  Decoded tile_;
+  Totals totals_;
 };
 
-template <Type kWeight, class Arithmetic>
-void run(const Product& product, const Task& task) {
-  TaskRunner<kWeight, Arithmetic>(product, task).run();
-}
+template <Layout kLayout, Type kWeight, class Arithmetic>
+constexpr Kernel kKernel{pack<Arithmetic, kSplitsEvenAndOdd<kLayout, kWeight>>,
+                         [](const Product& product, const Task& task) {
+                           TaskRunner<kLayout, kWeight, Arithmetic>(product, task).run();
+                         }};
 
-template <Type kWeight>
-Kernel kernel_for(Types types) {
+template <Layout kLayout, Type kWeight>
+Kernel kernel_for(Type packed) {
   using enum Type;
-  constexpr bool kIsInteger = kWeight == kS8 || kWeight == kS4;
-  if (types.accumulator != kF32 && !(kIsInteger && types.accumulator == kS32)) return nullptr;
-#ifdef JAX_MMA_HAS_DOT_PRODUCTS
+#ifdef JAX_MMA_HAS_BF16_DOTS
   if constexpr (kWeight == kBF16 || bits_of(kWeight) <= 8) {
-    if (types.tokens == kBF16 && types.accumulator == kF32) return run<kWeight, Bf16Arithmetic>;
-  }
-  if constexpr (kIsInteger) {
-    if (types.tokens == kS8 && types.accumulator == kS32) return run<kWeight, Int8Arithmetic>;
+    if (packed == kBF16) return kKernel<kLayout, kWeight, Bf16Arithmetic>;
   }
 #endif
-  return types.tokens == kF32 ? run<kWeight, FloatArithmetic> : nullptr;
+#ifdef JAX_MMA_HAS_INTEGER_DOTS
+  if constexpr (kWeight == kS4 || (kWeight == kS8 && kHasVnni)) {
+    if (packed == kS8) return kKernel<kLayout, kWeight, Int8Arithmetic>;
+  }
+  if constexpr (kWeight == kS8 || kWeight == kU8) {
+    if (packed == kS16) return kKernel<kLayout, kWeight, Int16Arithmetic>;
+  }
+#endif
+  return packed == kF32 ? kKernel<kLayout, kWeight, FloatArithmetic> : Kernel{};
+}
+
+template <Layout kLayout>
+Kernel kernel_for(Variant variant) {
+  using enum Type;
+  const auto [layout, weight, has_zero_points, packed] = variant;
+  if constexpr (kLayout == Layout::kSparse) {
+    if (weight == kF32) return kernel_for<kLayout, kF32>(packed);
+    if (weight == kF16) return kernel_for<kLayout, kF16>(packed);
+    if (weight == kBF16) return kernel_for<kLayout, kBF16>(packed);
+  }
+  if (weight == kE4M3) return kernel_for<kLayout, kE4M3>(packed);
+  if (weight == kE5M2) return kernel_for<kLayout, kE5M2>(packed);
+  if (weight == kS8 && !has_zero_points) return kernel_for<kLayout, kS8>(packed);
+  if (weight == kS8 || weight == kU8) return kernel_for<kLayout, kU8>(packed);
+  return bits_of(weight) == 4 ? kernel_for<kLayout, kS4>(packed) : Kernel{};
 }
 
 }  // namespace
 
-Kernel kernel_for(Types types) {
-  using enum Type;
-  switch (types.weight) {
-    case kF32: return kernel_for<kF32>(types);
-    case kF16: return kernel_for<kF16>(types);
-    case kBF16: return kernel_for<kBF16>(types);
-#ifdef __F16C__  // without it, decoding fp8 is no faster than XLA's copy to bf16
-    case kE4M3: return kernel_for<kE4M3>(types);
-    case kE5M2: return kernel_for<kE5M2>(types);
-#endif
-    case kS8: return kernel_for<kS8>(types);
-    case kS4: return kernel_for<kS4>(types);
-    default: return nullptr;
-  }
+Kernel kernel_for(Variant variant) {
+  using enum Layout;
+  if (variant.layout == kSparse) return kernel_for<kSparse>(variant);
+  return variant.layout == kKMajor ? kernel_for<kKMajor>(variant) : kernel_for<kMMajor>(variant);
 }
 
 }  // namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET

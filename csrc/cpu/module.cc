@@ -1,6 +1,7 @@
 // The XLA FFI handler of the CPU kernel, and the Python module that hands it to JAX.
 #include <nanobind/nanobind.h>
 
+#include <array>
 #include <stdexcept>
 #include <string>
 
@@ -15,13 +16,16 @@ namespace {
 namespace nb = nanobind;
 
 // Raise this and its twin in jax_mma/runtime/cpu.py whenever the call's meaning changes.
-constexpr int kInterfaceVersion = 2;
+constexpr int kInterfaceVersion = 3;
 
-Kernel find_kernel(std::string_view instruction_set, Types types) {
+// So many tokens are worth a task that packs them.
+constexpr int64_t kPackedTokens = 32;
+
+Kernel find_kernel(std::string_view instruction_set, Variant variant) {
   for (const InstructionSet& set : supported_instruction_sets()) {
     if (set.name != instruction_set) continue;
-    const Kernel kernel = set.kernel_for(types);
-    require(kernel, "the CPU kernel does not multiply these types");
+    const Kernel kernel = set.kernel_for(variant);
+    require(kernel.multiply, "the CPU kernel does not multiply these types");
     return kernel;
   }
   throw std::invalid_argument("the program was compiled for " + std::string(instruction_set) +
@@ -29,21 +33,66 @@ Kernel find_kernel(std::string_view instruction_set, Types types) {
                               "JAX_MMA_CPU_VECTORS set to what both machines have");
 }
 
-// No exception may cross into XLA.
-ffi::Error multiply(ffi::ThreadPool pool, ffi::AnyBuffer values, ffi::AnyBuffer indices,
-                    ffi::AnyBuffer tokens, ffi::RemainingArgs scales,
-                    ffi::Result<ffi::AnyBuffer> output, std::string_view instruction_set,
-                    Sizes batch, Sizes weight_strides, Sizes token_strides,
-                    int64_t max_threads) try {
-  Call call{values, indices, tokens, std::nullopt, *output, batch, weight_strides, token_strides};
-  if (!scales.empty()) call.scales = scales.get<ffi::AnyBuffer>(0).value();
-  call.check();
-  const Kernel kernel = find_kernel(instruction_set, call.types());
+Layout layout_named(std::string_view name) {
+  if (name == "SPARSE") return Layout::kSparse;
+  return name == "K_MAJOR" ? Layout::kKMajor : Layout::kMMajor;
+}
 
+Type weight_type_named(std::string_view name) {
+  using enum Type;
+  constexpr std::pair<std::string_view, Type> kTypes[] = {
+      {"f32", kF32},   {"f16", kF16}, {"bf16", kBF16}, {"e4m3", kE4M3}, {"e5m2", kE5M2},
+      {"e2m1", kE2M1}, {"s8", kS8},   {"u8", kU8},     {"s4", kS4},     {"u4", kU4}};
+  for (const auto& [each, type] : kTypes) {
+    if (each == name) return type;
+  }
+  throw std::invalid_argument("the CPU kernel was given a type that it does not know");
+}
+
+// No exception may cross into XLA.
+ffi::Error multiply(ffi::ThreadPool pool, ffi::AnyBuffer values, ffi::AnyBuffer tokens,
+                    ffi::RemainingArgs others, ffi::Result<ffi::AnyBuffer> output,
+                    ffi::Result<ffi::AnyBuffer> packed, std::string_view instruction_set,
+                    std::string_view layout, std::string_view weight_type, bool has_integer_sums,
+                    Sizes operand_counts, int64_t factor_count, int64_t group_size,
+                    int64_t group_rows, bool has_k_major_groups, Sizes batch, Sizes batch_strides,
+                    int64_t max_threads) try {
+  Call call{.values = values,
+            .tokens = tokens,
+            .output = *output,
+            .packed = *packed,
+            .layout = layout_named(layout),
+            .weight_type = weight_type_named(weight_type),
+            .has_integer_sums = has_integer_sums,
+            .factor_count = factor_count,
+            .group_size = group_size,
+            .group_rows = group_rows,
+            .has_k_major_groups = has_k_major_groups,
+            .batch = batch,
+            .batch_strides = batch_strides};
+  const std::array lists{&call.indices, &call.groups, &call.token_scales, &call.terms};
+  require(operand_counts.size() == lists.size(),
+          "the CPU kernel has four kinds of further operands");
+  for (size_t kind = 0, operand = 0; kind < lists.size(); ++kind) {
+    for (int64_t i = 0; i < operand_counts[kind]; ++i) {
+      const auto buffer = others.get<ffi::AnyBuffer>(operand++);
+      require(buffer.has_value(), "an operand of the CPU kernel is missing");
+      lists[kind]->push_back(*buffer);
+    }
+  }
+  call.check();
+  const Kernel kernel = find_kernel(instruction_set, call.variant());
   const int64_t threads = std::max<int64_t>(1, std::min(max_threads, pool.num_threads()));
+
+  const int64_t parts = ceil_div(call.token_count(), kPackedTokens);
+  parallel_for(pool, threads, call.token_matrices() * parts, [&](int64_t part) {
+    const int64_t token = part % parts * kPackedTokens;
+    const Range range{token, std::min(token + kPackedTokens, call.token_count())};
+    kernel.pack(call.tokens_of(part / parts), range);
+  });
   const TaskGrid grid(call.token_count(), call.rows(), ceil_div(threads, call.batch_size()));
   parallel_for(pool, threads, call.batch_size() * grid.size(), [&](int64_t task) {
-    kernel(call.product(task / grid.size()), grid[task % grid.size()]);
+    kernel.multiply(call.product(task / grid.size()), grid[task % grid.size()]);
   });
   return ffi::Error::Success();
 } catch (const std::exception& error) {
@@ -56,14 +105,21 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(kMultiplyOnCpu, multiply,
                                   .Ctx<ffi::ThreadPool>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::AnyBuffer>()
                                   .RemainingArgs()
                                   .Ret<ffi::AnyBuffer>()
+                                  .Ret<ffi::AnyBuffer>()
                                   .Attr<std::string_view>("instruction_set")
+                                  .Attr<std::string_view>("layout")
+                                  .Attr<std::string_view>("weight_type")
+                                  .Attr<bool>("has_integer_sums")
+                                  .Attr<Sizes>("operand_counts")
+                                  .Attr<int64_t>("factor_count")
+                                  .Attr<int64_t>("group_size")
+                                  .Attr<int64_t>("group_rows")
+                                  .Attr<bool>("has_k_major_groups")
                                   .Attr<Sizes>("batch")
-                                  .Attr<Sizes>("weight_strides")
-                                  .Attr<Sizes>("token_strides")
-                                  .Attr<int64_t>("most_threads"));
+                                  .Attr<Sizes>("batch_strides")
+                                  .Attr<int64_t>("max_threads"));
 
 }  // namespace
 

@@ -14,18 +14,23 @@
 
 namespace jax_mma::cpu {
 
+// With this many tokens the arithmetic takes far longer than decoding the weight, which a task does
+// once.
+inline constexpr int64_t kTaskTokens = 128;
+
 // The tasks of one matrix of the output.
 class TaskGrid {
  public:
   // `wanted_tasks` affects only how the rows are cut, which does not change the order of additions.
   TaskGrid(int64_t tokens, int64_t rows, int64_t wanted_tasks)
       : tokens_(tokens), rows_(rows), token_tasks_(ceil_div(tokens, kTaskTokens)) {
-    const int64_t task_tokens = padded_tokens(std::min(tokens, kTaskTokens));
-    const int64_t max_rows = kMaxTaskOutputs / task_tokens / kMaxTile * kMaxTile;
+    const int64_t task_tokens = std::min(tokens, kTaskTokens);
+    const int64_t max_rows =
+        std::min(kMaxTaskRows, kMaxTaskOutputs / task_tokens / kTaskRowMultiple * kTaskRowMultiple);
     // The count is a multiple of the wanted one, so that threads finish together.
     const int64_t row_tasks =
         round_up(ceil_div(rows, max_rows), ceil_div(wanted_tasks, token_tasks_));
-    task_rows_ = round_up(ceil_div(rows, row_tasks), kMaxTile);
+    task_rows_ = round_up(ceil_div(rows, row_tasks), kTaskRowMultiple);
   }
 
   int64_t size() const { return token_tasks_ * ceil_div(rows_, task_rows_); }
@@ -39,9 +44,8 @@ class TaskGrid {
   }
 
  private:
-  // With this many tokens the arithmetic takes longer than reading the weight, which a task does
-  // once.
-  static constexpr int64_t kTaskTokens = 64;
+  // A whole iteration of a task's rows is prefetched, and has to fit the L2 cache.
+  static constexpr int64_t kMaxTaskRows = 2048;
 
   int64_t tokens_, rows_, token_tasks_, task_rows_;
 };
@@ -87,6 +91,10 @@ class WorkQueue {
 // this function, therefore cannot deadlock it.
 template <class Body>
 void parallel_for(xla::ffi::ThreadPool& pool, int64_t threads, int64_t count, const Body& body) {
+  if (threads == 1 || count == 1) {
+    for (int64_t index = 0; index < count; ++index) body(index);
+    return;
+  }
   // A thread that arrives after the return finds the queue empty, and never touches `body`.
   const auto queue = std::make_shared<WorkQueue>(count);
   try {

@@ -11,3 +11,13 @@
 #define JAX_MMA_LANES 4
 #include "vectors/portable.h"
 #endif
+
+namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET {
+
+#ifdef JAX_MMA_HAS_VNNI
+inline constexpr bool kHasVnni = true;
+#else
+inline constexpr bool kHasVnni = false;
+#endif
+
+}  // namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET

@@ -248,9 +248,6 @@ def _in_kernel_type(name: str, operand: Operand, spec: Spec) -> Operand:
         elif not values.has_native_blocks:
             with extra_pass(f"{name} is laid out anew for its type, as `astype` would do once"):
                 operand = _with_values(operand, values.astype(values.dtype))
-        elif values.padding_matters:
-            with extra_pass(f"{name} is copied: the padding of its last block is cleared"):
-                operand = _with_values(operand, values.with_zero_padding())
     if _number_type(operand) not in OPERAND_TYPES:
         known = ", ".join(map(str, OPERAND_TYPES))
         raise Unsupported(f"no kernel multiplies {operand.dtype}; they take {known}")
@@ -364,7 +361,11 @@ def kernel_buffers(config: Config, inputs: Inputs) -> dict[str, jax.Array]:
     for name in "ab":
         role, operand = "a" if name == a_name else "b", getattr(inputs, name)
         given, wanted = getattr(problem, role), getattr(config, role)
-        buffers |= _operand_buffers(role, name, values_of(operand), given, wanted)
+        values = values_of(operand)
+        if isinstance(values, SparseMatrix) and values.padding_matters and config.reads_padding:
+            with extra_pass(f"{name} is copied: the padding of its last block is cleared"):
+                values = values.with_zero_padding()
+        buffers |= _operand_buffers(role, name, values, given, wanted)
         if given.scales:
             buffer = "scales" if role == "a" else "b_scales"
             buffers |= _scale_buffers(buffer, name, operand, given, wanted)

@@ -26,6 +26,8 @@ class Config(ABC):
     """One way to run a problem on one family's kernel."""
 
     family: ClassVar[str]
+    # Whether NaN in the padding of a sparse operand's last block would reach the result.
+    reads_padding: ClassVar[bool] = True
     problem: Problem
     target: Target
 

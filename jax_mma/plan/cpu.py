@@ -1,53 +1,78 @@
-"""The family of the 2:4 kernel for CPUs, csrc/cpu. A is the weight, and B holds the tokens."""
+"""The family of the kernel for CPUs, csrc/cpu. A is the weight, and B holds the tokens."""
 
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from jax_mma.isa.dtypes import BF16, E4M3, E5M2, F16, F32, S4, S8, S32, NumberType
+from jax_mma.isa.dtypes import (
+    BF16,
+    E2M1,
+    E4M3,
+    E5M2,
+    E8M0,
+    F16,
+    F32,
+    S4,
+    S8,
+    S16,
+    U4,
+    U8,
+    NumberType,
+)
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
 from jax_mma.plan.config import Config
-from jax_mma.plan.problem import Layout, Operand, Problem, Unsupported, block_values
+from jax_mma.plan.problem import (
+    Layout,
+    Operand,
+    Problem,
+    Unsupported,
+    round_up,
+    scaling_steps,
+)
 
 
 class InstructionSet(NamedTuple):
     """One build of the kernel."""
 
     name: str
-    lanes: int  # the rows of a tile
+    lanes: int  # of 32 bits; a tile has two vectors of rows
     tile_n: int
-    has_dot_products: bool = False  # of bf16 pairs, and of four 8-bit integers
-    # Each tile along N decodes A anew, so beyond this it pays to copy fp8 to bf16.
-    max_fp8_n: int = 128
+    has_integer_dots: bool = True
+    has_vnni: bool = False  # dot products of any four bytes
+    has_bf16_dots: bool = False
 
 
 INSTRUCTION_SETS = {
     each.name: each
     for each in (
-        InstructionSet("avx512_bf16", lanes=16, tile_n=16, has_dot_products=True),
-        InstructionSet("avx512", lanes=16, tile_n=16),
-        InstructionSet("avx2", lanes=8, tile_n=8),
-        InstructionSet("portable", lanes=4, tile_n=8, max_fp8_n=0),
+        InstructionSet("avx512_bf16", lanes=16, tile_n=8, has_vnni=True, has_bf16_dots=True),
+        InstructionSet("avx512", lanes=16, tile_n=8),
+        InstructionSet("avx_vnni", lanes=8, tile_n=4, has_vnni=True),
+        InstructionSet("avx2", lanes=8, tile_n=4),
+        InstructionSet("portable", lanes=4, tile_n=4, has_integer_dots=False),
     )
 }
 
-WEIGHT_TYPES = (BF16, F16, F32, E4M3, E5M2, S8, S4)
+NARROW_WEIGHT_TYPES = (E4M3, E5M2, E2M1, S8, U8, S4, U4)
+WEIGHT_TYPES = (BF16, F16, F32, *NARROW_WEIGHT_TYPES)  # The wide ones have to be 2:4.
+TABLE_TYPES = (F32, BF16, F16, E4M3, E8M0)  # of scales and terms
+_TOKEN_TYPES = (F32, BF16, S8, U8)
+
+_STEP_K = 16  # kStepK of csrc/cpu/product.h, the least that can have its own scale
+_MAX_TERMS = 6  # kMaxTerms
 
 # Decoding a vector of weights costs about as much as multiplying it by this many tokens.
 _DECODING_IN_TOKENS = 3
 # A thread repays its waking with about this many vector multiplications.
 _MIN_WORK_PER_THREAD = 30_000
 
-# Beyond these token counts it pays to expand the weight, for arithmetic that XLA has and we lack.
-_MAX_N_IN_PORTABLE_CODE = 16
-_MAX_INTEGER_N_IN_F32 = 64
-
 
 @dataclass(frozen=True, kw_only=True)
 class CpuConfig(Config):
     family = "cpu"
+    reads_padding = False
 
     instruction_set: InstructionSet
 
@@ -57,72 +82,98 @@ class CpuConfig(Config):
     ) -> Iterator[tuple[float, Self]]:
         if target.name != "cpu":
             return
-        if not problem.a.sparse:
+        a = problem.a
+        if not a.sparse and a.type not in NARROW_WEIGHT_TYPES:
             raise Unsupported(
-                "the CPU kernel needs an operand that is 2:4 along the contracted axis, and leaves "
-                "dense products to XLA"
+                "the CPU kernel needs an operand that is 2:4 along the contracted axis or has one "
+                f"of the types {', '.join(map(str, NARROW_WEIGHT_TYPES))}, and leaves other dense "
+                "products to XLA"
             )
-        if problem.b.scales:
-            raise Unsupported("the CPU kernel takes group scales only on the sparse operand")
         if target.vectors is None:
             reason = "the CPU extension is missing or out of date, so install jax_mma again"
-            warnings.warn(f"Sparse products are slow: {reason}.", RuntimeWarning, stacklevel=1)
+            warnings.warn(f"Compressed products are slow: {reason}.", RuntimeWarning, stacklevel=1)
             raise Unsupported(reason)
+        if problem.sum_type.bits > 32:
+            raise Unsupported(f"the CPU kernel does not sum in {problem.sum_type}")
+        if a.group_size % _STEP_K:
+            raise Unsupported(
+                f"the CPU kernel needs groups of a multiple of {_STEP_K}, not {a.group_size}"
+            )
+        if problem.b.group_size not in (0, a.group_size):
+            raise Unsupported("the CPU kernel takes the tokens' scales only in the weight's groups")
         config = cls(
             problem=problem, target=target, instruction_set=INSTRUCTION_SETS[target.vectors]
         )
-        a = config.a
-        if a.type not in WEIGHT_TYPES:
-            known = ", ".join(map(str, WEIGHT_TYPES))
-            raise Unsupported(f"the CPU kernel takes no {a.type} weights, only {known}")
-        if a.has_zero_points or a.k % (a.group_size or 1):
-            raise Unsupported("the CPU kernel takes no zero points or short last group")
-        if a.group_size % _min_group_size(a.type):
-            raise Unsupported(
-                f"the CPU kernel needs {a.type} scaled in groups of a multiple of "
-                f"{_min_group_size(a.type)}, not {a.group_size}"
-            )
         yield config._work, config
 
     @property
     def a(self) -> Operand:
         """A narrow float that the kernel does not read is widened, which beats expanding it."""
         a = self.problem.a
-        readable = (
-            a.type in WEIGHT_TYPES
-            and a.group_size % _min_group_size(a.type) == 0
-            and self.problem.n <= self.instruction_set.max_fp8_n
-        )
-        widens = a.type.bits <= 8 and not a.type.integer and not readable
-        scales = a.scales and a.scales._replace(type=F32, layout=Layout.MN_MAJOR, group_rows=1)
-        return replace(a, type=BF16 if widens else a.type, scales=scales)
+        if a.type not in WEIGHT_TYPES:
+            a = replace(a, type=BF16)
+        if a.scales and a.scales.type not in TABLE_TYPES:
+            a = replace(a, scales=a.scales._replace(type=F32))
+        if a.type.bits > 4 or a.sparse:
+            return a
+        # The contiguous axis has to be whole bytes.
+        if a.layout is Layout.K_MAJOR:
+            return replace(a, k=round_up(a.k, 2))
+        return replace(a, mn=round_up(a.mn, 2))
 
     @property
     def b(self) -> Operand:
-        return replace(self.problem.b, type=self._b_type, layout=Layout.K_MAJOR)
+        b = self.problem.b
+        scales = b.scales and b.scales._replace(type=F32, layout=Layout.K_MAJOR, group_rows=1)
+        return replace(b, type=self._token_type, layout=Layout.K_MAJOR, scales=scales)
 
     @property
-    def _b_type(self) -> NumberType:
-        """The narrowest that the kernel has arithmetic for, and that holds both operands."""
-        if not self.instruction_set.has_dot_products:
-            return F32
-        narrow = S8 if self.problem.sum_type == S32 else BF16
-        bits = max(self.a.type.significant_bits, self.problem.b.type.significant_bits)
-        return narrow if bits <= narrow.significant_bits else F32
+    def _token_type(self) -> NumberType:
+        given = self.problem.b.type
+        if given in _TOKEN_TYPES:
+            return given
+        return S8 if given.integer else BF16 if given.bits <= 8 else F32
+
+    @property
+    def arithmetic(self) -> NumberType:
+        """The narrowest type that the kernel multiplies in, and that holds both operands."""
+        a, tokens, vectors = self.a, self._token_type, self.instruction_set
+        if tokens.integer and vectors.has_integer_dots:
+            fits_bytes = a.type == S8 and vectors.has_vnni and not a.has_zero_points
+            if tokens == S8 and (a.type.bits == 4 or fits_bytes):
+                return S8
+            if a.type in (S8, U8):
+                return S16
+        fits_bf16 = tokens == BF16 and a.type.significant_bits <= BF16.significant_bits
+        return BF16 if fits_bf16 and vectors.has_bf16_dots else F32
 
     @property
     def kernel_problem(self) -> Problem:
-        problem = replace(self.problem, output_m_major=True)
-        # A pass of XLA's only to round the sums would take as long as a small layer's product.
-        only_rounds = len(problem.epilogue) == 1 and problem.output_type == BF16
-        return problem if only_rounds and problem.sum_type == F32 else problem.without_epilogue()
+        """A pass of XLA's over the sums would take as long as a small layer's product."""
+        problem = self.problem
+        # A term that is a whole matrix lies like the result, which may be the other way round.
+        has_transposed_term = not problem.output_m_major and any(
+            term.varies_along_m and term.varies_along_n for term in problem.terms
+        )
+        problem = replace(problem, output_m_major=True)
+        is_float = problem.epilogue[0].type == "float32"
+        if is_float and _only_scales_and_adds(problem) and not has_transposed_term:
+            return replace(problem, output_type=BF16 if problem.output_type == BF16 else F32)
+        if not problem.scale_terms:
+            return problem.without_epilogue()
+        return replace(
+            problem,
+            terms=problem.terms[: problem.scale_terms],
+            epilogue=scaling_steps(problem.scale_terms, "float32"),
+            output_type=F32,
+        )
 
     @property
     def _work(self) -> int:
         """In vector multiplications."""
         problem = self.problem
-        values_per_vector = self.instruction_set.lanes * 32 // self._b_type.bits
-        vectors = problem.batch_size * problem.m * problem.k // 2 // values_per_vector
+        values = problem.batch_size * problem.m * problem.k // (2 if problem.a.sparse else 1)
+        vectors = values // (self.instruction_set.lanes * 32 // self.arithmetic.bits)
         return vectors * (problem.n + _DECODING_IN_TOKENS)
 
     @property
@@ -132,25 +183,37 @@ class CpuConfig(Config):
     @property
     def xla_is_faster_because(self) -> str | None:
         name, n = self.instruction_set.name, self.problem.n
-        if name == "portable" and n > _MAX_N_IN_PORTABLE_CODE:
-            lack = "has no shuffle instruction"
-        elif (self._b_type, self.problem.sum_type) == (F32, S32) and n > _MAX_INTEGER_N_IN_F32:
-            lack = "multiplies these integers as f32"
-        else:
-            return None
-        return f"the {name} kernel {lack}, and {n} tokens repay expanding the weight"
+        if name == "portable" and n > 16:
+            return f"{n} tokens repay expanding the weight, with the {name} kernel"
+        return None
 
     @property
     def summary(self) -> dict[str, str]:
-        arithmetic = {F32: "f32 multiply-adds", BF16: "bf16 dot products", S8: "int8 dot products"}
+        vectors = self.instruction_set
+        operations = "multiply-adds" if self.arithmetic == F32 else "dot products"
         threads = "one thread" if self.max_threads == 1 else "XLA's threads"
         return {
-            "vectors": self.instruction_set.name,
-            "tile": f"{self.instruction_set.lanes} rows by up to {self.instruction_set.tile_n} "
-            f"tokens, in {arithmetic[self._b_type]}, on {threads}",
+            "vectors": vectors.name,
+            "tile": f"{2 * vectors.lanes} rows by up to {vectors.tile_n} tokens, in "
+            f"{self.arithmetic.short_name} {operations}, on {threads}",
         }
 
 
-def _min_group_size(weight: NumberType) -> int:
-    """The least that can have its own scale. The kernel reads 4-bit blocks in halves."""
-    return 2 * block_values(max(weight.bits, 8))
+def factor_count(problem: Problem) -> int:
+    """The kernel multiplies the sums by so many of the terms, and then adds the others."""
+    after_scales = problem.epilogue[len(scaling_steps(problem.scale_terms, "float32")) :]
+    return problem.scale_terms + sum(step.operation == "mul" for step in after_scales)
+
+
+def _only_scales_and_adds(problem: Problem) -> bool:
+    """Whether the epilogue multiplies by some terms and then adds the rest, each in its turn."""
+    steps, factors = problem.epilogue, factor_count(problem)
+    last = len(steps) - 1
+    for number in range(len(problem.terms), problem.scale_terms, -1):
+        if steps[last].operation != ("mul" if number <= factors else "add"):
+            return False
+        last, term = steps[last].arguments
+        if (steps[term].operation, steps[term].number) != ("input", number):
+            return False
+    is_scaled_sum = last + 1 == len(scaling_steps(problem.scale_terms, "float32"))
+    return is_scaled_sum and len(problem.terms) <= _MAX_TERMS

@@ -1,15 +1,18 @@
 """The extension that holds the CPU kernel, and the instruction sets that it can use here."""
 
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import jax
 import numpy as np
 
-from jax_mma.plan.cpu import CpuConfig
+from jax_mma.plan.cpu import TABLE_TYPES, CpuConfig, factor_count
+from jax_mma.plan.problem import Layout, Operand, Problem, Term, ceil_div
 
 CPU_CALL = "jax_mma_multiply_on_cpu"
-_INTERFACE_VERSION = 2  # kInterfaceVersion of csrc/cpu/module.cc
+_INTERFACE_VERSION = 3  # kInterfaceVersion of csrc/cpu/module.cc
+_ITERATION_K = 128  # kIterationK of csrc/cpu/product.h
 
 
 def supported_instruction_sets() -> list[str]:
@@ -35,15 +38,44 @@ def call_cpu_kernel(
     config: CpuConfig, buffers: dict[str, jax.Array], output: jax.ShapeDtypeStruct
 ) -> jax.Array:
     register_cpu_call()
-    problem = config.problem
-    return jax.ffi.ffi_call(CPU_CALL, output)(
-        *(buffers[name] for name in ("a", "metadata", "b", "scales") if name in buffers),
-        instruction_set=config.instruction_set.name,
-        batch=np.array(problem.batch, np.int64),
-        weight_strides=np.array(problem.a.batch_strides, np.int64),
-        token_strides=np.array(problem.b.batch_strides, np.int64),
-        most_threads=np.int64(config.max_threads),
+    problem, a, scales = config.kernel_problem, config.a, config.a.scales
+    further = [
+        [buffers[name] for name in names if name in buffers]
+        for names in (["metadata"], ["scales", "zero_points"], ["b_scales"])
+    ]
+    further.append(
+        [_as_stack(buffers[f"term{i}"], term, problem) for i, term in enumerate(problem.terms)]
     )
+    packed_tokens = jax.ShapeDtypeStruct(
+        (len(buffers["b"]), ceil_div(problem.k, _ITERATION_K), problem.n, _ITERATION_K),
+        config.arithmetic.name,
+    )
+    strided: list[Operand | Term] = [problem.a, problem.b, *problem.terms]
+    result, _ = jax.ffi.ffi_call(CPU_CALL, (output, packed_tokens))(
+        buffers["a"],
+        buffers["b"],
+        *chain(*further),
+        operand_counts=np.array([len(each) for each in further], np.int64),
+        instruction_set=config.instruction_set.name,
+        layout=a.layout.name,
+        weight_type=a.type.short_name,
+        has_integer_sums=problem.sum_type.integer,
+        factor_count=np.int64(factor_count(problem)),
+        group_size=np.int64(a.group_size),
+        group_rows=np.int64(scales.group_rows if scales else 1),
+        has_k_major_groups=scales is not None and scales.layout is Layout.K_MAJOR,
+        batch=np.array(problem.batch, np.int64),
+        batch_strides=np.array([each.batch_strides for each in strided], np.int64).ravel(),
+        max_threads=np.int64(config.max_threads),
+    )
+    return result
+
+
+def _as_stack(array: jax.Array, term: Term, problem: Problem) -> jax.Array:
+    """As [matrix, token or 1, row or 1], in a type that the kernel reads."""
+    tokens, rows = problem.n if term.varies_along_n else 1, problem.m if term.varies_along_m else 1
+    array = array if term.type in TABLE_TYPES else array.astype(np.float32)
+    return array.reshape(-1, tokens, rows)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The 2:4 kernel for CPUs, with each instruction set that this processor has."""
+"""The kernel for CPUs, with each instruction set that this processor has."""
 
 import os
 import shlex
@@ -18,6 +18,7 @@ import jax_mma
 from jax_mma.plan.cpu import INSTRUCTION_SETS
 from jax_mma.runtime.cpu import CPU_CALL, register_cpu_call, supported_instruction_sets
 from jax_mma.settings import cpu_vectors
+from tests.support.formats import E4M3, FP4, Format, asymmetric, matrix_of, mx
 from tests.support.oracle import (
     W,
     X,
@@ -29,8 +30,9 @@ from tests.support.oracle import (
     small_integers,
 )
 from tests.support.paths import ROOT
+from tests.support.reference_data import reference_path
 
-# As (tokens, weight). Together they reach every kernel of every build.
+# As (tokens, weight). They are for 2:4 weights without scales.
 TYPE_PAIRS = [
     ("float32", "float32"),
     ("float16", "float16"),
@@ -44,12 +46,36 @@ TYPE_PAIRS = [
     ("uint8", "int4"),
     ("bfloat16", "int4"),
     ("float32", "int4"),
+    ("uint8", "uint8"),
+    ("int8", "uint4"),
+    ("float32", "float4_e2m1fn"),
     ("bfloat16", "float8_e4m3fn"),
     ("float32", "float8_e4m3fn"),
     ("bfloat16", "float8_e5m2"),
     ("float16", "float8_e5m2"),
 ]
 FLOAT_PAIRS = [pair for pair in TYPE_PAIRS if "float" in pair[0]]
+
+BF16, FP32, INT8 = map(Format, ("bfloat16", "float32", "int8"))
+# The tokens and the weight. With each layout, these reach every kernel for narrow weights.
+FORMATS = {
+    "gptq": (Format("float16"), asymmetric("uint4", 128, scale="float16")),
+    "int4": (BF16, Format("int4", (1, 96), "bfloat16")),
+    "int8 by int4": (Format("int8", (1, 0)), asymmetric("int4", 48)),
+    "int8 groups": (Format("int8", (1, 64)), Format("int8", (1, 64))),
+    "int8 channels": (BF16, Format("int8", (1, 0))),
+    "int8 zero points": (BF16, asymmetric("int8", 160)),
+    "uint8": (INT8, asymmetric("uint8", 32)),
+    "uint8 in f32": (FP32, asymmetric("uint8", 0)),
+    "odd blocks": (Format("uint8"), Format("int8", (3, 16), has_zero_points=True)),
+    "nvfp4": (BF16, Format(FP4, (1, 16), E4M3, has_global_scale=True)),
+    "int8 by mxfp4": (INT8, mx(FP4)),
+    "deepseek": (Format(E4M3, (1, 128)), Format(E4M3, (128, 128))),
+    "fp8 in f32": (FP32, Format(E4M3, (0, 0))),
+    "e5m2": (FP32, mx("float8_e5m2")),
+    "e5m2 in bf16": (BF16, Format("float8_e5m2")),
+}
+LAYOUTS = ("2:4", "in, out", "out, in")
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)
@@ -82,19 +108,166 @@ def sum_type(token_type):
     return "int32" if "int" in token_type else "float32"
 
 
-def call_directly(weight, tokens, *scales, sums=None, **changes):
+def stored(weight, layout):
+    """An [out, in] weight in that layout, and what turns it into the right operand of `x @ w`."""
+    if layout == "in, out":
+        return jax.block_until_ready(weight.mT), lambda each: each
+    return weight, lambda each: each.mT
+
+
+def call_directly(weight, tokens, *scales, sums=None, packed_type=np.float32, **changes):
     """The custom call itself, for what the planner would never ask of it."""
     register_cpu_call()
     sums = sums or jax.ShapeDtypeStruct((1, len(tokens), weight.shape[1]), jnp.float32)
+    packed = jax.ShapeDtypeStruct((1, -(-tokens.shape[-1] // 128), len(tokens), 128), packed_type)
     attributes = {
+        "operand_counts": np.int64([1, len(scales), 0, 0]),
         "instruction_set": "portable",
+        "layout": "SPARSE",
+        "weight_type": "f32",
+        "has_integer_sums": False,
+        "factor_count": np.int64(0),
+        "group_size": np.int64(16),
+        "group_rows": np.int64(1),
+        "has_k_major_groups": False,
         "batch": np.int64([1]),
-        "weight_strides": np.int64([0]),
-        "token_strides": np.int64([0]),
-        "most_threads": np.int64(1),
+        "batch_strides": np.int64([0, 0]),
+        "max_threads": np.int64(1),
     }
-    operands = (weight.values[None], weight.indices[None], tokens[None], *scales)
-    return np.asarray(jax.ffi.ffi_call(CPU_CALL, sums)(*operands, **attributes | changes))
+    operands = (weight.values[None], tokens[None], weight.indices[None], *scales)
+    call = jax.ffi.ffi_call(CPU_CALL, (sums, packed))
+    return np.asarray(call(*operands, **attributes | changes)[0])
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("shape", [(141, 332), (288, 512), (7, 131)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", FORMATS)
+def test_quantized_weights(multiply, random, name, layout, shape):
+    tokens, form = FORMATS[name]
+    rows, k = shape[0], shape[1] // 4 * 4 if layout == "2:4" else shape[1]
+    weight, exact = matrix_of(random, (2, rows, k), form._replace(sparse=layout == "2:4"))
+    weight, as_operand = stored(weight, layout)
+    batches = [matrix_of(random, (2, count, k), tokens) for count in (1, 7, 22)]
+
+    @jax.jit
+    def products(batches, weight):
+        return [multiply(x, as_operand(weight), preferred_element_type="float32") for x in batches]
+
+    for (_, x), result in zip(batches, products([x for x, _ in batches], weight), strict=True):
+        assert_exact(result, x @ exact.swapaxes(1, 2))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+@pytest.mark.parametrize("name", ["gptq", "int8 channels", "nvfp4", "deepseek"])
+def test_a_quantized_weight_is_not_copied(random, name, layout):
+    tokens, form = FORMATS[name]
+    weight, _ = matrix_of(random, (512, 512), form)
+    weight, as_operand = stored(weight, layout)
+    x, _ = matrix_of(random, (1, 512), tokens)
+    product = jax.jit(lambda x, weight: jax_mma.matmul(x, as_operand(weight)))
+    assert product.lower(x, weight).compile().memory_analysis().temp_size_in_bytes < 4 * 512 * 4
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("weight_type", ["int8", "uint8", "int4", "uint4"])
+def test_the_extreme_integers_do_not_saturate(multiply, weight_type, layout, tokens):
+    limits = jnp.iinfo(weight_type)
+    ends = np.array([limits.min, limits.max], limits.dtype)
+    kept = np.arange(256) % 4 < (2 if layout == "2:4" else 4)
+    codes = np.repeat(np.repeat(ends, 2)[:, None], 256, 1)
+    values = codes
+    if layout == "2:4":
+        values = jax_mma.prune(f64(codes), -1, scores=np.tile(1.0 * kept, (4, 1)))
+        values = values.astype(codes.dtype)
+    x = np.broadcast_to(np.int8([-128, 127])[:, None, None], (2, tokens, 256))
+    for zero_point in (None, np.tile(ends, 2)[:, None].repeat(2, 1)):
+        weight = jax_mma.Quantized(values, np.ones((4, 2), np.float32), zero_point)
+        weight, as_operand = stored(weight, layout)
+        exact = kept * (f64(codes) - (0 if zero_point is None else f64(zero_point[:, :1])))
+        product = jax.jit(
+            lambda x, w, as_operand=as_operand: [multiply(i, as_operand(w)) for i in x]
+        )
+        assert_exact(product(x, weight), f64(x) @ exact.T)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("tokens", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(
+    ("weight_type", "group"), [("int8", None), ("int4", 128), (FP4, 32), ("float8_e5m2", None)]
+)
+def test_huge_and_tiny_tokens_before_a_small_scale(multiply, tokens, sparse, weight_type, group):
+    dense = np.full((4096, 9), 0.01, np.float32)
+    weight = jax_mma.quantize(
+        jax_mma.prune(dense) if sparse else dense, weight_type, group_size=group
+    )
+    for values in ([1e33], [1e-33], [1e33, 1e-33, 1]):
+        x = np.repeat(np.float32(values)[:, None], 4096, 1)
+        x = jax_mma.quantize(x, tokens, -1) if tokens == "int8" else x.astype(dtype_named(tokens))
+        exact = f64(x.todense() if tokens == "int8" else x) @ f64(weight.todense())
+        np.testing.assert_allclose(
+            multiply(x, weight, preferred_element_type="float32"), exact, 1e-4
+        )
+
+
+@pytest.mark.parametrize("weight_type", ["float32", "bfloat16", E4M3])
+def test_the_padding_of_the_last_block_is_ignored(multiply, random, weight_type):
+    dense = masked(random, np.ones((132, 40), dtype_named(weight_type)))
+    sparse = jax_mma.compress(dense)
+    values = np.asarray(sparse.values).copy()
+    values[f64(values) == 0] = np.nan
+    poisoned = sparse.with_values(jnp.asarray(values))
+    for count in (1, 3):
+        x = small_integers(random, (count, 132))
+        assert_exact(multiply(x, poisoned), f64(x) @ f64(dense))
+        assert jax_mma.explain(x, poisoned).passes == ()
+
+
+@pytest.mark.parametrize("tokens", [FP32, Format("int8", (1, 0))])
+def test_scales_and_terms_need_no_pass(multiply, random, tokens):
+    x, exact_x = matrix_of(random, (2, 5, 64), tokens)
+    w, exact_w = matrix_of(random, (139, 64), Format("int8", (1, 0)))
+    bias = small_integers(random, (139,), "float16")
+    options = {"transpose_b": True, "alpha": 0.5, "bias": bias}
+    expected = exact_x @ exact_w.T / 2 + f64(bias)
+    assert jax_mma.explain(x, w, backend="mma", **options).passes == ()
+    assert_exact(multiply(x, w, **options), expected)
+    assert_exact(multiply(x, w, activation=jax.nn.relu, **options), np.maximum(expected, 0))
+
+
+@pytest.mark.parametrize(
+    "folder",
+    [
+        "gptq_sym_g128",
+        "gptq_asym_actorder",
+        "gptq_8bit",
+        "awq_gemm",
+        "ct_w4a16_sym",
+        "ct_w4a16_asym",
+        "ct_w4a16_actorder",
+        "ct_w8a8_int",
+        "ct_fp8_block",
+        "ct_nvfp4",
+        "ct_mxfp4",
+        "fp8_block_scale_inv",
+        "modelopt_nvfp4",
+        "gpt_oss_mxfp4",
+    ],
+)
+def test_the_published_formats_run_on_the_kernel(random, folder):
+    loaded = jax_mma.load(reference_path("checkpoints", "quantized", folder))
+    weights = [each for each in loaded.values() if isinstance(each, jax_mma.Quantized)]
+    assert weights
+    for weight in weights[:2]:
+        x = normal(random, (3, weight.shape[-1]), "float32")
+        explanation = jax_mma.explain(x, weight, transpose_b=True)
+        assert explanation.backend == "mma"
+        assert not [each for each in explanation.passes if "scales" in each or each[:2] == "b "]
+        result = jax.jit(lambda x, weight: jax_mma.matmul(x, weight.mT))(x, weight)
+        jax_mma.testing.assert_matmul_close(result, x, weight.mT)
 
 
 @pytest.mark.parametrize(("token_type", "weight_type"), TYPE_PAIRS)
@@ -207,7 +380,7 @@ def test_the_number_of_threads_changes_no_bit(vectors, random):
     x = normal(random, (3, 548), "float32")
     x[2] *= 2.0**-126  # threads that differed in flushing subnormals would show here
     first, *rest = (
-        call_directly(weight, x, instruction_set=vectors, most_threads=np.int64(threads))
+        call_directly(weight, x, instruction_set=vectors, max_threads=np.int64(threads))
         for threads in (1, 2, 7)
     )
     assert all(each.tobytes() == first.tobytes() for each in rest)
@@ -226,8 +399,6 @@ def test_more_callers_than_threads_all_finish(random):
 
 @pytest.mark.parametrize(("token_type", "weight_type"), TYPE_PAIRS)
 def test_scratch_is_only_the_size_of_tokens_and_sums(token_type, weight_type):
-    if "float8" in weight_type and supported_instruction_sets() == ["portable"]:
-        pytest.skip("the portable kernel reads a copy of fp8")
     x = jax.ShapeDtypeStruct((16, 4096), dtype_named(token_type))
     weight = jax.eval_shape(
         jax_mma.prune, jax.ShapeDtypeStruct((4096, 4096), dtype_named(weight_type))
@@ -236,7 +407,7 @@ def test_scratch_is_only_the_size_of_tokens_and_sums(token_type, weight_type):
         groups = 64 if weight_type == "int4" else 1
         weight = jax_mma.Quantized(weight, np.ones((groups, 4096), np.float32))
     memory = jax.jit(jax_mma.matmul).lower(x, weight).compile().memory_analysis()
-    assert memory.temp_size_in_bytes <= 2 * 16 * 4096 * 4
+    assert memory.temp_size_in_bytes < 4 * 16 * 4096 * 4
 
 
 def test_explain_describes_the_kernel(vectors):
@@ -246,10 +417,9 @@ def test_explain_describes_the_kernel(vectors):
     assert (explanation.backend, explanation.instruction) == ("mma", None)
     assert f"{vectors}\n" in str(explanation) and "f32 multiply-adds" in str(explanation)
     assert explanation.passes == (
-        "a is copied: the padding of its last block is cleared",
         "b is copied: converted to float32, transposed",
         "the sums are transposed",
-        "the epilogue is applied to the kernel's sums",
+        "the result is converted from float32 to float16",
     )
     with pytest.raises(ValueError, match="compiled when jax_mma was installed"):
         explanation.compile()
@@ -260,22 +430,13 @@ def _in_groups(values, groups):
 
 
 @pytest.mark.parametrize(
-    ("weight_type", "tokens", "copied"),
-    [
-        ("float8_e4m3fn", 128, False),
-        ("float8_e4m3fn", 129, True),
-        ("float8_e4m3fnuz", 1, True),
-        ("float8_e3m4", 1, True),
-        ("float4_e2m1fn", 1, True),
-        ("int4", 129, False),
-    ],
+    ("weight_type", "copied"),
+    [(E4M3, False), (FP4, False), ("float8_e4m3fnuz", True), ("float8_e3m4", True)],
 )
-def test_which_narrow_weights_are_copied(vectors, multiply, random, weight_type, tokens, copied):
+def test_which_narrow_weights_are_copied(multiply, random, weight_type, copied):
     dense, sparse = integer_weight(weight_type, 64, 8)
-    x = small_integers(random, (tokens, 64))
-    with cpu_vectors(vectors):
-        passes = jax_mma.explain(x, sparse, backend="mma").passes
-    copied |= vectors == "portable" and weight_type != "int4"
+    x = small_integers(random, (3, 64))
+    passes = jax_mma.explain(x, sparse, backend="mma").passes
     assert ("b is copied: converted to bfloat16" in passes) == copied
     assert_exact(multiply(x, sparse), f64(x) @ f64(dense))
 
@@ -283,10 +444,12 @@ def test_which_narrow_weights_are_copied(vectors, multiply, random, weight_type,
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda x, w: (x, w.todense()), "leaves dense products to XLA"),
-        (lambda x, w: (x, w.astype(jnp.uint8)), "takes no uint8 weights"),
-        (lambda x, w: (x, _in_groups(w, (4, 8))), "multiple of 32, not 16"),
-        (lambda x, w: (_in_groups(x, (2, 2)), w), "group scales only on the sparse operand"),
+        (
+            lambda x, w: (np.float32(x), np.float32(w.todense())),
+            "leaves other dense products to XLA",
+        ),
+        (lambda x, w: (x, _in_groups(w, (8, 8))), "multiple of 16, not 8"),
+        (lambda x, w: (_in_groups(x, (2, 2)), _in_groups(w, (4, 8))), "in the weight's groups"),
     ],
 )
 def test_what_the_kernel_lacks_runs_on_xla(change, reason):
@@ -349,7 +512,10 @@ def test_an_unusable_extension_warns_and_is_not_called(monkeypatch, fault):
         ({"tokens": np.ones((2, 128), np.float32)}, "do not fit each other"),
         ({"tokens": np.ones(64, np.float32)}, "wrong rank"),
         ({"tokens": np.ones((2, 64), np.float16)}, "does not multiply these types"),
-        ({"tokens": np.ones((2, 64), np.uint8)}, "type that it does not know"),
+        ({"tokens": np.ones((2, 64), np.uint32)}, "type that it does not know"),
+        ({"weight_type": "bf16"}, "do not fit each other"),
+        ({"packed_type": np.int8}, "does not multiply these types"),
+        ({"operand_counts": np.int64([1, 0, 0, 1])}, "is missing"),
         ({"scales": [np.ones((1, 8, 8), np.float32)]}, "scales .* do not fit"),
         ({"sums": jax.ShapeDtypeStruct((1, 2, 9), np.float32)}, "do not fit each other"),
         ({"batch": np.int64([2])}, "batch .* does not fit"),
@@ -357,7 +523,7 @@ def test_an_unusable_extension_warns_and_is_not_called(monkeypatch, fault):
             {
                 "sums": jax.ShapeDtypeStruct((2, 2, 8), np.float32),
                 "batch": np.int64([2]),
-                "weight_strides": np.int64([1]),
+                "batch_strides": np.int64([1, 0]),
             },
             "batch .* does not fit",
         ),

@@ -14,19 +14,46 @@
 
 namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET {
 
-inline constexpr int kTileTokens = 16;  // half of the 32 registers
+inline constexpr int kTileTokens = 8;  // half of the 32 registers
 
 inline Words load_widened(const uint16_t* source) {
   return Words(_mm512_cvtepu16_epi32(load<__m256i>(source)));
 }
 
-inline constexpr Words kLaneNumbers = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+inline Words load_widened(const uint8_t* source) {
+  return Words(_mm512_cvtepu8_epi32(load<__m128i>(source)));
+}
 
-inline EvenAndOdd<Words> unzip(Words low, Words high) {
-  const auto take = [&](Words lanes) {
-    return Words(_mm512_permutex2var_epi32(__m512i(low), __m512i(lanes), __m512i(high)));
-  };
-  return {take(2 * kLaneNumbers), take(2 * kLaneNumbers + 1)};
+inline Words load_strided(const std::byte* source, int64_t stride) {
+  __m512i words = _mm512_castsi128_si512(load<__m128i>(source));
+  words = _mm512_mask_broadcast_i32x4(words, 0x00f0, load<__m128i>(source + stride));
+  words = _mm512_mask_broadcast_i32x4(words, 0x0f00, load<__m128i>(source + 2 * stride));
+  return Words(_mm512_mask_broadcast_i32x4(words, 0xf000, load<__m128i>(source + 3 * stride)));
+}
+
+inline Words broadcast_16_bytes(const void* source) {
+  return Words(_mm512_broadcast_i32x4(load<__m128i>(source)));
+}
+
+inline Words load_twice(const std::byte* source, int64_t stride) {
+  const __m256i words = _mm256_set_m128i(load<__m128i>(source + stride), load<__m128i>(source));
+  return Words(_mm512_permutexvar_epi32(__m512i(kLaneNumbers / 2), _mm512_castsi256_si512(words)));
+}
+
+inline Words look_up(Words table, Words keys) {
+  return Words(_mm512_permutexvar_epi32(__m512i(keys), __m512i(table)));
+}
+
+template <int kBytes>
+inline std::array<Words, 2> zip(Words first, Words second) {
+  const auto a = __m512i(first), b = __m512i(second);
+  if (kBytes == 1) return {Words(_mm512_unpacklo_epi8(a, b)), Words(_mm512_unpackhi_epi8(a, b))};
+  if (kBytes == 2) return {Words(_mm512_unpacklo_epi16(a, b)), Words(_mm512_unpackhi_epi16(a, b))};
+  return {Words(_mm512_unpacklo_epi32(a, b)), Words(_mm512_unpackhi_epi32(a, b))};
+}
+
+inline Words shuffle_bytes(Words bytes, Words positions) {
+  return Words(_mm512_shuffle_epi8(__m512i(bytes), __m512i(positions)));
 }
 
 inline EvenAndOdd<Floats> widen_f16(Words pairs) {
@@ -42,28 +69,48 @@ inline Floats pick(const float* quad, Words positions) {
 
 inline Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
 
-#ifdef __AVX512BF16__
-#define JAX_MMA_HAS_DOT_PRODUCTS
+#define JAX_MMA_HAS_INTEGER_DOTS
 
-// For each lane, the lane of `table` that the four lowest bits of its key name.
-inline Words look_up(Words table, Words keys) {
-  return Words(_mm512_permutexvar_epi32(__m512i(keys), __m512i(table)));
+// Adds the two products of each lane's int16 pairs.
+inline Integers dot_int16(Words a, Words b, Integers sum) {
+#ifdef __AVX512VNNI__
+  return Integers(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+#else
+  return sum + Integers(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#endif
 }
 
-// Each byte of the result is the one of the eight at `source` that its byte of `positions` names.
-inline Words pick_bytes(const void* source, Words positions) {
-  return Words(_mm512_shuffle_epi8(_mm512_set1_epi64(load<int64_t>(source)), __m512i(positions)));
-}
-
-// Adds the two products of each lane's bf16 pairs, in f32.
-inline Floats dot_bf16(Words a, Words b, Floats sum) {
-  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
-}
+#ifdef __AVX512VNNI__
+#define JAX_MMA_HAS_VNNI
 
 // Adds the four products of each lane's bytes.
 inline Integers dot_bytes(Words unsigned_bytes, Words signed_bytes, Integers sum) {
   return Integers(
       _mm512_dpbusd_epi32(__m512i(sum), __m512i(unsigned_bytes), __m512i(signed_bytes)));
+}
+#endif
+
+// The sums of each two products of bytes. They saturate at 16 bits.
+inline Shorts dot_byte_pairs(Words unsigned_bytes, Words signed_bytes) {
+  return Shorts(_mm512_maddubs_epi16(__m512i(unsigned_bytes), __m512i(signed_bytes)));
+}
+
+// The eight bytes at `source`, all over a vector.
+inline Words broadcast_8_bytes(const void* source) {
+  return Words(_mm512_set1_epi64(load<int64_t>(source)));
+}
+
+#ifdef __AVX512BF16__
+#define JAX_MMA_HAS_BF16_DOTS
+
+// As `look_up`, for the 32 halves of lanes.
+inline Words look_up_halves(Words table, Words keys) {
+  return Words(_mm512_permutexvar_epi16(__m512i(keys), __m512i(table)));
+}
+
+// Adds the two products of each lane's bf16 pairs, in f32.
+inline Floats dot_bf16(Words a, Words b, Floats sum) {
+  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
 }
 #endif
 

@@ -14,7 +14,25 @@ inline constexpr int kLanes = JAX_MMA_LANES;
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
 using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+// This has one narrower element for each lane.
 using HalfWords = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// Lane i holds `function(i)`.
+template <class Function>
+constexpr Words for_each_lane(Function function) {
+  return [&]<uint32_t... kLane>(std::integer_sequence<uint32_t, kLane...>) {
+    return Words{uint32_t(function(kLane))...};
+  }(std::make_integer_sequence<uint32_t, kLanes>());
+}
+
+inline constexpr Words kLaneNumbers = for_each_lane([](uint32_t lane) { return lane; });
+
+// These four words, in each 16 bytes of a vector.
+constexpr Words repeated(std::array<uint32_t, 4> words) {
+  return for_each_lane([&](uint32_t lane) { return words[lane % 4]; });
+}
 
 template <class Vector>
 struct EvenAndOdd {
@@ -29,6 +47,15 @@ inline Value load(const void* source) {
 }
 
 inline Floats to_floats(Integers integers) { return __builtin_convertvector(integers, Floats); }
+
+// The same value. Without this, GCC puts off an accumulator's additions and spills the products.
+template <class Vector>
+inline Vector in_register(Vector vector) {
+#ifdef __AVX2__
+  asm("" : "+v"(vector));
+#endif
+  return vector;
+}
 
 // Rounds to nearest, and to even in a tie.
 inline HalfWords to_bf16(Floats floats) {

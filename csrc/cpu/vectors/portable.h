@@ -5,17 +5,55 @@
 
 namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET {
 
-// How many tokens' accumulators a tile holds in registers.
-inline constexpr int kTileTokens = 8;
+// How many tokens' accumulators a tile holds in registers, two vectors for each.
+inline constexpr int kTileTokens = 4;
 
 // Loads one 16-bit word into each lane.
 inline Words load_widened(const uint16_t* source) {
   return Words{source[0], source[1], source[2], source[3]};
 }
 
-// The even and the odd lanes of two vectors laid end to end.
-inline EvenAndOdd<Words> unzip(Words low, Words high) {
-  return {Words{low[0], low[2], high[0], high[2]}, Words{low[1], low[3], high[1], high[3]}};
+// Loads one byte into each lane.
+inline Words load_widened(const uint8_t* source) {
+  return Words{source[0], source[1], source[2], source[3]};
+}
+
+// Fills each 16 bytes of a vector from the next multiple of `stride`.
+inline Words load_strided(const std::byte* source, int64_t) { return load<Words>(source); }
+
+// Puts each word into two lanes. Each 32 bytes of the vector come from the next multiple of
+// `stride`.
+inline Words load_twice(const std::byte* source, int64_t) {
+  const auto first = load<uint32_t>(source), second = load<uint32_t>(source + 4);
+  return Words{first, first, second, second};
+}
+
+// Within each 16 bytes, these are the lower halves of `a` and `b` in turns of kBytes, and then the
+// upper halves.
+template <int kBytes>
+inline std::array<Words, 2> zip(Words a, Words b) {
+  const auto half = [&]<int kFirst, int... kByte>(std::integer_sequence<int, kByte...>) {
+    return Words(__builtin_shufflevector(
+        Bytes(a), Bytes(b),
+        kFirst + kByte / kBytes % 2 * 16 + kByte / kBytes / 2 * kBytes + kByte % kBytes...));
+  };
+  constexpr std::make_integer_sequence<int, 16> kEachByte;
+  return {half.template operator()<0>(kEachByte), half.template operator()<8>(kEachByte)};
+}
+
+// For each lane, the lane of `table` that the lowest bits of its key name.
+inline Words look_up(Words table, Words keys) {
+  keys %= kLanes;
+  return Words{table[keys[0]], table[keys[1]], table[keys[2]], table[keys[3]]};
+}
+
+// For each byte of `positions`, the byte that it names among the same 16 of `bytes`. The position
+// 0x80 gives zero.
+inline Words shuffle_bytes(Words bytes, Words positions) {
+  const Bytes source = Bytes(bytes), places = Bytes(positions);
+  Bytes result;
+  unrolled<16>([&](int i) { result[i] = source[places[i] % 16]; });
+  return Words(result & Bytes(places < 0x80));
 }
 
 // The two f16 values in each lane.

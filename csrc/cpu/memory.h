@@ -1,0 +1,34 @@
+// Ways to read memory that the weight and its scales share.
+#pragma once
+
+#include "product.h"
+#include "vectors.h"
+
+namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET {
+
+inline constexpr int kCacheLineBytes = 64;
+
+// A strip of 4-bit values fills a cache line.
+inline constexpr int kStripRows = 128;
+inline constexpr int kStripVectors = kStripRows / kLanes;
+
+// Addresses are summed as integers, because they may lie beyond the array. Unless this is inlined
+// first, GCC drops the call as having no effect.
+[[gnu::always_inline]] inline void prefetch_line(const void* base, int64_t bytes) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + bytes));
+}
+
+// Reads 16 bytes from each of kLanes rows. Vector i of the result holds word i of every row.
+// `prepare` sees the rows' bytes while they still lie together.
+inline std::array<Words, 4> load_transposed(const std::byte* source, int64_t stride, auto prepare) {
+  const auto rows = [&](int i) { return prepare(load_strided(source + i * stride, 4 * stride)); };
+  const auto even = zip<4>(rows(0), rows(2)), odd = zip<4>(rows(1), rows(3));
+  const auto low = zip<4>(even[0], odd[0]), high = zip<4>(even[1], odd[1]);
+  return {low[0], low[1], high[0], high[1]};
+}
+
+inline std::array<Words, 4> load_transposed(const std::byte* source, int64_t stride) {
+  return load_transposed(source, stride, [](Words words) { return words; });
+}
+
+}  // namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET
