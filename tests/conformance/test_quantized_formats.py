@@ -186,7 +186,7 @@ def test_scan_and_the_gradient_of_the_tokens(kernel_backend, random):
 SCALES = "common/group_scales.cuh"
 # The target, the product, and a fault in what only that kind of product uses.
 FAULTS = {
-    "zero point": ("sm_90", "gptq", Fault(SCALES, "(array, k) % 8;", "(array, k) % 4;")),
+    "zero point": ("sm_90", "gptq", Fault(SCALES, "% 2 * 4;", "% 2 * 3;")),
     "short group": ("sm_90", "gptq", Fault(SCALES, "(k, array.k - 1)", "(k, array.k - 128)")),
     "power": ("gfx942", "nvfp4", Fault(SCALES, "outer_power_ * inverse_of_power(power)", "1")),
     "e4m3 scale": ("sm_80", "nvfp4", Fault(SCALES, "{scale.bits}", "{scale.bits & ~8u}")),

@@ -1,6 +1,7 @@
 // What conversion does to a quantized operand's codes beside widening them.
 #pragma once
 
+#include "arch/packed.cuh"
 #include "common/numbers.cuh"
 
 namespace jax_mma {
@@ -14,11 +15,12 @@ JAX_MMA_DEVICE constexpr uint32_t in_both_halves(uint32_t bits) { return bits * 
 // This returns the largest power of four up to the scale's magnitude, within `min_power` and 1. A
 // power of four has an even exponent, on which the conversion of 8-bit integers relies.
 JAX_MMA_DEVICE float power_below(float scale, float min_power) {
-  constexpr uint32_t kExponent = 0x7F800000, kExponentUnit = 0x00800000;
-  const uint32_t exponent = arch::bit_cast<uint32_t>(scale) & kExponent;
-  const uint32_t limited =
-      min(max(exponent, arch::bit_cast<uint32_t>(min_power)), arch::bit_cast<uint32_t>(1.0f));
-  return arch::bit_cast<float>((limited - kExponentUnit) | kExponentUnit);
+  constexpr uint32_t kUpperExponent = 0x7F000000, kExponentUnit = 0x00800000;
+  // With f32's odd bias, setting the exponent's last bit makes it even. That may double the number,
+  // which is therefore halved first.
+  const uint32_t half = arch::bit_cast<uint32_t>(fmaf(fabsf(scale), 0.5f, min_power));
+  const uint32_t limited = min(half, arch::bit_cast<uint32_t>(1.0f));
+  return arch::bit_cast<float>(arch::mask_and_flip(limited, kUpperExponent, kExponentUnit));
 }
 
 JAX_MMA_DEVICE float inverse_of_power(float power) {
@@ -37,8 +39,8 @@ struct CodeAdjustment {
   static constexpr bool kIsNeeded = kSubtracts || kMultiplies;
 
   static JAX_MMA_DEVICE CodeAdjustment of(uint32_t zero_point, float power) {
-    const uint32_t exponent = arch::bit_cast<uint32_t>(power) >> (kSubtracts ? 15 : 16);
-    return {in_both_halves((kMultiplies ? exponent : 0) | (kSubtracts ? zero_point : 0))};
+    const uint32_t exponent = kMultiplies ? arch::bit_cast<uint32_t>(power) << kSubtracts : 0;
+    return {arch::permute_bytes(exponent, zero_point, kSubtracts ? 0x3434 : 0x3232)};
   }
 
   // The power as a pair of bf16 values.

@@ -33,9 +33,20 @@ struct HalfFormat {
   }
 };
 
-// An integer written into the mantissa of 2^mantissa_bits adds itself to that power. Subtracting
-// the power again costs less than a conversion instruction. An adjustment only changes the
-// constants, except that 8-bit zero points need one more subtraction in bf16.
+// An integer written into the mantissa of 2^mantissa_bits adds itself to that power. Flipping its
+// sign bit adds a further offset, which makes it non-negative. This is what becomes of zero.
+template <class From>
+JAX_MMA_DEVICE constexpr uint32_t offset_zero(uint32_t powers) {
+  return powers + (kIsUnsigned<From> ? 0 : in_both_halves(1 << (kBitsOf<From> - 1)));
+}
+
+template <class From>
+JAX_MMA_DEVICE uint32_t with_offset(uint32_t integers, uint32_t zero) {
+  return arch::mask_and_flip(integers, in_both_halves(~(~0u << kBitsOf<From>)), zero);
+}
+
+// Subtracting the offset again costs less than a conversion instruction. An adjustment only changes
+// the constants, except that 8-bit zero points need one more subtraction in bf16.
 template <class To, class From, class Adjustment>
 JAX_MMA_DEVICE uint32_t widen_integers(Pair<From> pair, Adjustment adjustment) {
   using Format = HalfFormat<To>;
@@ -43,13 +54,10 @@ JAX_MMA_DEVICE uint32_t widen_integers(Pair<From> pair, Adjustment adjustment) {
   constexpr uint32_t kTopBit = in_both_halves(1 << (kBitsOf<From> - 1));
   constexpr uint32_t kLowBits = kTopBit - in_both_halves(1);
   if constexpr (kBitsOf<From> <= Format::kMantissaBits) {
-    // Flipping the sign bit adds an offset that makes the integer non-negative.
-    const uint32_t zero = power | (kIsUnsigned<From> ? 0 : kTopBit);
-    const auto offset = [&](uint32_t halves) {
-      return arch::mask_and_flip(halves, kTopBit | kLowBits, zero);
-    };
-    return Format::subtract(offset(pair.halves),
-                            Adjustment::kSubtracts ? offset(adjustment.halves) : zero);
+    const uint32_t zero = offset_zero<From>(power);
+    return Format::subtract(
+        with_offset<From>(pair.halves, zero),
+        Adjustment::kSubtracts ? with_offset<From>(adjustment.halves, zero) : zero);
   } else {
     // bf16 has no room for the eighth bit, but there it doubles the power from 128 to 256. An
     // unsigned integer is first made signed, by taking 128 away.
@@ -71,19 +79,27 @@ JAX_MMA_DEVICE uint32_t widen_integers(Pair<From> pair, Adjustment adjustment) {
 // For a target that has no arithmetic in bf16.
 template <class From, class Adjustment>
 JAX_MMA_DEVICE uint32_t widen_integers_through_floats(Pair<From> pair, Adjustment adjustment) {
-  const auto as_float = [](uint32_t bits) {
-    constexpr uint32_t kAbove = 32 - kBitsOf<From>;
-    const int32_t value =
-        kIsUnsigned<From> ? bits & ~0u >> kAbove : static_cast<int32_t>(bits << kAbove) >> kAbove;
-    return static_cast<float>(value);
-  };
-  const auto widened = [&](uint32_t bits) {
+  if constexpr (Adjustment::kIsNeeded) {
+    // One multiply-add, which reads f16 as it is, takes the offset away and applies the power.
+    using Format = HalfFormat<f16>;
+    constexpr uint32_t kZero = offset_zero<From>(Format::power_of_two(Format::kMantissaBits));
+    const auto offset = [](uint32_t halves) {
+      return as_floats(Pair<f16>{with_offset<From>(halves, kZero)});
+    };
+    const Pair<float> codes = offset(pair.halves);
     const float power = adjustment.power();
-    return Adjustment::kSubtracts
-               ? fmaf(as_float(bits), power, -as_float(adjustment.halves) * power)
-               : as_float(bits) * power;
-  };
-  return repack_exactly<bf16>(Pair<float>{widened(pair.halves), widened(pair.halves >> 16)});
+    const float addend = -offset(Adjustment::kSubtracts ? adjustment.halves : 0).first * power;
+    return repack_exactly<bf16>(
+        Pair<float>{fmaf(codes.first, power, addend), fmaf(codes.second, power, addend)});
+  } else {
+    const auto widened = [](uint32_t bits) {
+      constexpr uint32_t kAbove = 32 - kBitsOf<From>;
+      const int32_t value =
+          kIsUnsigned<From> ? bits & ~0u >> kAbove : static_cast<int32_t>(bits << kAbove) >> kAbove;
+      return static_cast<float>(value);
+    };
+    return repack_exactly<bf16>(Pair<float>{widened(pair.halves), widened(pair.halves >> 16)});
+  }
 }
 
 // The last step for codes that have become f16 or f32 values.

@@ -52,16 +52,19 @@ class RowScales {
                            float outer_power = 1)
       : outer_power_(outer_power) {
     if constexpr (kGroupSize != 0) {
-      first_ = static_cast<const Element*>(array.data) + uint64_t{matrix} * array.size +
-               min(row, array.rows - 1) / array.group_rows * array.row_stride;
+      first_ = uint64_t{matrix} * array.size +
+               uint64_t{min(row, array.rows - 1) / array.group_rows} * array.row_stride;
     }
   }
 
   JAX_MMA_DEVICE Loaded load(const ScaleArray& array, uint32_t k) const {
     Loaded loaded = {};
-    if constexpr (kGroupSize != 0) loaded.scale = arch::load_global(address(array, k));
+    if constexpr (kGroupSize != 0) {
+      loaded.scale = arch::load_global(static_cast<const Element*>(array.data) + index(array, k));
+    }
     if constexpr (kZeroPointBits != 0) {
-      loaded.zero_points = arch::load_global(array.zero_points + zero_point_bit(array, k) / 8);
+      loaded.zero_points =
+          arch::load_global(array.zero_points + index(array, k) / (8 / kZeroPointBits));
     }
     return loaded;
   }
@@ -80,18 +83,14 @@ class RowScales {
       factor *= outer_power_ * inverse_of_power(power);
     }
     uint32_t zero_point = loaded.zero_points;
-    if constexpr (kZeroPointBits == 4) zero_point >>= zero_point_bit(array, k) % 8;
+    if constexpr (kZeroPointBits == 4) zero_point >>= index(array, k) % 2 * 4;
     return {Adjustment::of(zero_point, power), factor};
   }
 
  private:
-  JAX_MMA_DEVICE const Element* address(const ScaleArray& array, uint32_t k) const {
-    return first_ + min(k, array.k - 1) / kGroupSize * array.group_stride;
-  }
-
-  JAX_MMA_DEVICE uint64_t zero_point_bit(const ScaleArray& array, uint32_t k) const {
-    const uint64_t index = address(array, k) - static_cast<const Element*>(array.data);
-    return index * kZeroPointBits;
+  // The place of a group's scale among all the scales.
+  JAX_MMA_DEVICE uint64_t index(const ScaleArray& array, uint32_t k) const {
+    return first_ + uint64_t{min(k, array.k - 1) / kGroupSize} * array.group_stride;
   }
 
   static JAX_MMA_DEVICE float as_float(Element scale) {
@@ -102,7 +101,7 @@ class RowScales {
     }
   }
 
-  const Element* first_;
+  uint64_t first_;
   float outer_power_;
 };
 
