@@ -38,6 +38,8 @@ TILES = {
     (256, 128): ((2, 2), (4, 2)),
     (256, 256): ((2, 2), (4, 2)),
 }
+# Expanded to f32, two stages of 4-bit blocks would leave 64 KiB of smem no room for scales.
+_LAST_RESORT = (64, 32, ((2, 2), (2, 1)))
 
 _CONFIGS_PER_TILE = 3  # The first is wanted, and the others stand by in case it spills.
 _SPLITS = (2, 3, 4, 6, 8, 12, 16)
@@ -116,8 +118,8 @@ class WarpMmaConfig(GpuConfig):
         check_sizes(problem)
         if max(_line_bytes(untiled.a), _line_bytes(untiled.b)) >= _MAX_LINE_BYTES:
             raise Unsupported(f"the kernel takes no contiguous axis of {_MAX_LINE_BYTES} bytes")
-        for tile in TILES:
-            configs = untiled._of_tile(*tile)
+        by_tile = [untiled._of_tile(*tile, grids) for tile, grids in TILES.items()]
+        for configs in by_tile if any(by_tile) else [untiled._of_tile(*_LAST_RESORT)]:
             for split_k in (1, *_SPLITS):
                 # A config that stands by never ranks above the one for which it stands by.
                 cost = 0.0
@@ -127,7 +129,7 @@ class WarpMmaConfig(GpuConfig):
                         cost = max(cost, split.cycles)
                         yield cost, split
 
-    def _of_tile(self, tile_m: int, tile_n: int) -> list[Self]:
+    def _of_tile(self, tile_m: int, tile_n: int, grids: Sequence[tuple[int, int]]) -> list[Self]:
         """The most desirable first: few warps with large shares, and then deep stages."""
         b_bits = self.staged_b.element.bits
         (a_rows, a_k), (_, b_k) = (each.smallest_thread_tile for each in self._stagings)
@@ -142,7 +144,7 @@ class WarpMmaConfig(GpuConfig):
         fragment_m, fragment_n = self._fragment_shape
 
         found: dict[tuple[int, int, int], Self] = {}
-        for warps_m, warps_n in TILES[tile_m, tile_n]:
+        for warps_m, warps_n in grids:
             if tile_m % (warps_m * fragment_m) or tile_n % (warps_n * fragment_n):
                 continue
             # Where thread tiles are large, it takes a deeper stage to give every thread one.
