@@ -1,7 +1,7 @@
 """Dense, 2:4-sparse and quantized matrix products for JAX, on our own GPU kernels."""
 
 from jax_mma import fragment, isa, pruning, testing
-from jax_mma.api import dot_general, explain, matmul
+from jax_mma.api import dot_general, explain, matmul, ragged_dot
 from jax_mma.arrays.indexing import concatenate
 from jax_mma.arrays.placement import shardings
 from jax_mma.arrays.quantized import Quantized, quantize
@@ -31,6 +31,7 @@ __all__ = [
     "prune",
     "pruning",
     "quantize",
+    "ragged_dot",
     "rewrite",
     "save",
     "shardings",

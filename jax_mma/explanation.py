@@ -7,9 +7,8 @@ from typing import Any
 import jax
 
 from jax_mma import compat
-from jax_mma.ops.call import Source, choose, multiply_with
+from jax_mma.ops.call import Source, choose, multiply_in_jax, multiply_with
 from jax_mma.ops.primitive import matmul_p
-from jax_mma.ops.reference import contract
 from jax_mma.ops.spec import PASS_PREFIX, Spec
 from jax_mma.plan.config import Config, GpuConfig
 from jax_mma.plan.evidence import describe_evidence
@@ -89,7 +88,7 @@ def explain_traced(call: Any, device: Device, without_primitive: str) -> Explana
         inputs = spec.inputs(leaves)
         ranking, reason, source = choose(spec, inputs, device)
         if not ranking:
-            return contract(spec, inputs, target=device.target)
+            return multiply_in_jax(spec, device.target, inputs)
         if device.prover:
             # The compiler is here too, and may reject configs that spill.
             ranking = ranking[ranking.index(device.compile_best(ranking)[0]) :]

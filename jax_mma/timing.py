@@ -83,7 +83,7 @@ def best_clock() -> Clock:
 
 def rotation(weight: Any, copy: Callable[[Any], Any] = jnp.copy) -> Iterator[Any]:
     """Copies of a weight without end, each of which has left the caches before it comes again."""
-    parts = weight if isinstance(weight, tuple) else (weight,)
+    parts = jax.tree.leaves(weight, is_leaf=lambda node: hasattr(node, "nbytes"))
     count = min(ceil(_ROTATED_BYTES / sum(part.nbytes for part in parts)), _MAX_COPIES)
     copies = [jax.tree.map(copy, weight) for _ in range(count - 1)]
     return cycle([weight, *jax.block_until_ready(copies)])

@@ -1,6 +1,6 @@
 """Renders an epilogue's steps as C++."""
 
-from jax_mma.plan.problem import F32_ONE_BITS, Step, Steps, ValueType
+from jax_mma.plan.problem import F32_ONE_BITS, UP_SUM, Step, Steps, ValueType
 
 CPP_TYPES = {"float32": "float", "float64": "double", "int32": "int32_t", "bool": "bool"}
 
@@ -108,6 +108,8 @@ def statements(steps: Steps) -> list[str]:
 def _value(step: Step, steps: Steps) -> str:
     names = [f"v{argument}" for argument in step.arguments]
     match step.operation:
+        case "input" if step.number == UP_SUM:
+            return "up_sum"
         case "input":
             return f"terms[{step.number - 1}]" if step.number else "sum"
         case "constant" if step.type == "bool":

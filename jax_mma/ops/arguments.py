@@ -55,8 +55,15 @@ class Options(NamedTuple):
         return self
 
 
-def terms_of(bias: Any, c: Any, alpha: Any, beta: Any) -> dict[str, Any]:
+def terms_of(bias: Any, c: Any, alpha: Any, beta: Any, *, is_gate: bool = False) -> dict[str, Any]:
     """The terms that take part, by the names that Epilogue knows."""
+    if is_gate and bias is not None:
+        if not isinstance(bias, tuple | list) or len(bias) != 2:
+            raise TypeError(
+                "A pair of weights takes a pair of biases. Pass `(gate_bias, up_bias)`."
+            )
+        up_terms = {} if bias[1] is None else {"up_bias": _addend(bias[1])}
+        return terms_of(bias[0], c, alpha, beta) | up_terms
     terms = {}
     if not _is_number(alpha, 1):
         terms["alpha"] = _factor(alpha)

@@ -49,6 +49,8 @@ def choose(spec: Spec, inputs: Inputs, device: Device) -> tuple[Ranking, str | N
     so all hosts that have one table agree. Raises ValueError if the caller insists on a kernel and
     none fits.
     """
+    if spec.backend == "xla":
+        return (), 'backend="xla" was asked for.', "pin"
     is_empty = any(isinstance(size, int) and size == 0 for size in inputs.a.shape + inputs.b.shape)
     # A sparse product has dense gradients, which the CPU leaves to XLA.
     insists = spec.needs_kernel and not (
@@ -119,7 +121,9 @@ def multiply_on_device(spec: Spec, device: Device, inputs: Inputs) -> jax.Array:
 
 
 def multiply_in_jax(spec: Spec, target: Target, inputs: Inputs) -> jax.Array:
-    return spec.finish(contract(spec, inputs, target=target), inputs.terms)
+    return spec.finish(
+        inputs, *(contract(spec, each, target=target) for each in inputs.each_product)
+    )
 
 
 def _for_kernels(spec: Spec, inputs: Inputs) -> tuple[Spec, Inputs]:
@@ -146,7 +150,7 @@ def multiply_with(config: Config, call: KernelCall, spec: Spec, inputs: Inputs) 
         if kernel_problem.scale_terms:
             spec, inputs = unscaled
         with extra_pass("the epilogue is applied to the kernel's sums"):
-            return spec.finish(result, inputs.terms)
+            return spec.finish(inputs, result)
     if result.dtype != spec.result_dtype:
         with extra_pass(f"the result is converted from {result.dtype} to {spec.result_dtype}"):
             return convert(result, spec.result_dtype)

@@ -1,4 +1,4 @@
-"""Runs a call of matmul with as little tracing as its activation allows."""
+"""Runs a product with as little tracing as its activation allows."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,9 @@ from jax_mma import compat
 from jax_mma.arrays.convert import convert
 from jax_mma.ops.arguments import Options, belongs_to, matmul_labels
 from jax_mma.ops.epilogue import activate
+from jax_mma.ops.gate import check_pair, multiply_gated
 from jax_mma.ops.product import before_activation, describe, multiply, sums_may_wrap
+from jax_mma.ops.ragged_dot import multiply_ragged
 
 # Up to this many elements, an activation's own passes over the result cost less than tracing it.
 _SMALL_RESULT = 2**16
@@ -25,20 +27,33 @@ def run_matmul(a: Any, b: Any, terms: dict[str, Any], options: Options) -> jax.A
     activation = options.activation
     if activation is None or _is_stateless(activation):
         return _compiled_matmul(a, b, terms, options)
-    if compat.is_eager():
+    if compat.is_eager() and not isinstance(b, tuple):
         started = _start_if_small(a, b, terms, options._replace(activation=_LEFT_OUT))
         if started:
             values, rounded = started
             return rounded(activate(activation, values))
-    return _matmul(a, b, terms, options)
+    return multiply_like_matmul(a, b, terms, options)
 
 
-def _matmul(a: Any, b: Any, terms: dict[str, Any], options: Options) -> jax.Array:
-    return multiply(*matmul_labels(a, b, options), terms, options)
+def run_ragged_dot(*arguments: Any, options: Options) -> jax.Array:
+    """The arguments are those of `multiply_ragged`."""
+    can_be_kept = options.activation is None or _is_stateless(options.activation)
+    product: Any = _compiled_ragged_dot if can_be_kept else multiply_ragged
+    return product(*arguments, options)
 
 
-# It is inlined, so that the lowering sees where an operand such as `w.T` comes from.
-_compiled_matmul = jax.jit(_matmul, static_argnums=3, inline=compat.INLINE_WHILE_TRACING)
+def multiply_like_matmul(a: Any, b: Any, terms: dict[str, Any], options: Options) -> jax.Array:
+    if not isinstance(b, tuple):
+        return multiply(*matmul_labels(a, b, options), terms, options)
+    check_pair(b, terms, options)
+    (a, gate, labels), (_, up, _) = [matmul_labels(a, weight, options) for weight in b]
+    return multiply_gated(a, (gate, up), labels, terms, options)
+
+
+# They are inlined, so that the lowering sees where an operand such as `w.T` comes from.
+_INLINE = compat.INLINE_WHILE_TRACING
+_compiled_matmul = jax.jit(multiply_like_matmul, static_argnums=3, inline=_INLINE)
+_compiled_ragged_dot = jax.jit(multiply_ragged, static_argnums=5, inline=_INLINE)
 
 
 def _is_stateless(function: Callable[..., Any]) -> bool:

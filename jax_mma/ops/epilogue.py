@@ -15,9 +15,10 @@ from jax.extend.core import Literal, jaxpr_as_fun
 from jax_mma.compat import called_jaxpr
 from jax_mma.compiler.epilogue import can_render
 from jax_mma.ops.dtypes import DType, is_inexact
-from jax_mma.plan.problem import Step, Steps, ValueType, identity, scaling_steps
+from jax_mma.plan.problem import UP_SUM, Step, Steps, ValueType, append_scaling, identity
 
-Activation = Callable[[jax.Array], jax.Array]
+# It takes the sums, or those of a gate's two weights.
+Activation = Callable[..., jax.Array]
 
 # Each step is repeated for every accumulator register, so a long function compiles slowly.
 _MAX_STEPS = 64
@@ -35,6 +36,8 @@ class NotFusable(Exception):
 class Epilogue:
     """`activation(alpha * sums + beta * c + bias)`, calculated in `dtype`.
 
+    That of a gate is `activation(alpha * sums + bias, alpha * up_sums + up_bias)`.
+
     It has two forms. Derivatives need the caller's function, to follow any custom rule that it has.
     Kernels and shards need `steps`, which hold for any shape, and which `traced` fills in.
     """
@@ -44,25 +47,32 @@ class Epilogue:
     # Equal steps compile to the same code, so the function takes no part in comparisons.
     activation: Activation | None = field(default=None, compare=False, repr=False)
     steps: Steps = ()
+    is_gate: bool = False
 
-    def with_terms(self, sums: jax.Array, terms: Sequence[jax.Array]) -> jax.Array:
-        """Combines sums and terms into the activation's input. Integers saturate."""
-        return _with_terms(sums, dict(zip(self.term_names, terms, strict=True)), self.dtype)
+    def with_terms(self, sums: Sequence[jax.Array], terms: Sequence[jax.Array]) -> list[jax.Array]:
+        """Combines sums and terms into the activation's inputs. Integers saturate."""
+        named = dict(zip(self.term_names, terms, strict=True))
+        shared = {name: term for name, term in named.items() if not name.endswith("bias")}
+        biases = ({"bias": named[name]} if name in named else {} for name in ("bias", "up_bias"))
+        return [
+            _with_terms(own, shared | bias, self.dtype)
+            for own, bias in zip(sums, biases, strict=False)
+        ]
 
     def traced(self, sums: Any) -> "Epilogue":
         """Fills in `steps` for sums of that JAX type. Raises NotFusable if no kernel can run it."""
         if self.dtype not in (sums.dtype, jnp.float32):
             raise NotFusable(f"it calculates in {self.dtype}")
-        steps = list(_steps_of_terms(self.dtype, self.term_names))
+        first_steps, arguments = _steps_of_terms(self.dtype, self.term_names, self.is_gate)
         if self.activation is None:
-            return replace(self, steps=tuple(steps))
+            return replace(self, steps=first_steps)
 
         # The function is traced at the result's shape, since on a scalar even softmax would look
         # elementwise. A new partial bypasses JAX's cache of traces, which would miss a change to a
         # variable that the function reads.
-        values = sums.update(dtype=self.dtype)
-        jaxpr = jax.make_jaxpr(partial(activate, self.activation))(values)
-        [result] = _inline(steps, jaxpr, [len(steps) - 1], sums.shape)
+        values, steps = [sums.update(dtype=self.dtype)] * len(arguments), list(first_steps)
+        jaxpr = jax.make_jaxpr(partial(activate, self.activation))(*values)
+        [result] = _inline(steps, jaxpr, arguments, sums.shape)
         if jaxpr.out_avals[0].shape != sums.shape or jaxpr.out_avals[0].dtype == bool:
             raise NotFusable("it changes the shape or returns booleans")
         last = _step_of(steps, result)
@@ -74,25 +84,33 @@ class Epilogue:
         return replace(self, activation=partial(_replay, jaxpr), steps=tuple(steps[: last + 1]))
 
 
-def after_scales(count: int, epilogue: Epilogue | None, dtype: DType) -> Epilogue:
-    """Steps that multiply the sums by `count` more terms, which come first, and then do the rest.
+def after_scales(owners: Sequence[str], epilogue: Epilogue | None, dtype: DType) -> Epilogue:
+    """Steps that multiply the sums by more terms, which come first, and then do the rest.
 
-    The result serves only to run a product, so it has steps but no function.
+    Each of those terms is a scale of its owner: "a", "b" or "up". The result serves only to run a
+    product, so it has steps but no function.
     """
     old = epilogue.steps if epilogue else identity(dtype.name)
-    value_type = old[0].type
-    steps = list(scaling_steps(count, value_type))
-    moved = [len(steps) - 1]
+    value_type, count = old[0].type, len(owners)
+    steps = [Step("input", value_type, number=number) for number in range(1 + count)]
+
+    def scaled(sums: int, weight: str) -> int:
+        own = [place for place, owner in enumerate(owners, 1) if owner in ("a", weight)]
+        return append_scaling(steps, sums, own)
+
+    moved = [scaled(0, "b")]
     for step in old[1:]:
-        number = step.number + count if step.operation == "input" else step.number
+        is_input = step.operation == "input"
+        is_up_sum = is_input and step.number == UP_SUM
+        number = step.number + count if is_input and not is_up_sum else step.number
         arguments = tuple(moved[each] for each in step.arguments)
         steps.append(Step(step.operation, step.type, arguments, number))
-        moved.append(len(steps) - 1)
+        moved.append(scaled(len(steps) - 1, "up") if is_up_sum else len(steps) - 1)
     return Epilogue(np.dtype(value_type), (), steps=tuple(steps))
 
 
-def activate(activation: Activation | None, values: jax.Array) -> jax.Array:
-    result: object = activation(values) if activation else values
+def activate(activation: Activation | None, *values: jax.Array) -> jax.Array:
+    result: object = activation(*values) if activation else values[0]
     if not isinstance(result, jax.Array):
         raise TypeError(
             f"The activation returned a {type(result).__name__}, but must return one JAX array. "
@@ -159,17 +177,20 @@ def _combined(sums: jax.Array, terms: dict[str, jax.Array], dtype: DType) -> jax
     return values
 
 
-def _replay(jaxpr: Any, values: jax.Array) -> jax.Array:
-    return jaxpr_as_fun(jaxpr)(values)[0]
+def _replay(jaxpr: Any, *values: jax.Array) -> jax.Array:
+    return jaxpr_as_fun(jaxpr)(*values)[0]
 
 
 @cache
-def _steps_of_terms(dtype: DType, names: tuple[str, ...]) -> Steps:
-    steps = [Step("input", _value_type(dtype), number=i) for i in range(1 + len(names))]
-    scalar = jax.ShapeDtypeStruct((), dtype)
-    jaxpr = jax.make_jaxpr(Epilogue(dtype, names).with_terms)(scalar, [scalar] * len(names))
-    [result] = _inline(steps, jaxpr, range(len(steps)), ())
-    return tuple(steps[: _step_of(steps, result) + 1])
+def _steps_of_terms(dtype: DType, names: tuple[str, ...], is_gate: bool) -> tuple[Steps, list[int]]:
+    """The steps, and those among them that the activation takes."""
+    numbers = [*range(1 + len(names)), *([UP_SUM] if is_gate else [])]
+    steps = [Step("input", _value_type(dtype), number=number) for number in numbers]
+    sums, terms = [0, len(steps) - 1] if is_gate else [0], list(range(1, 1 + len(names)))
+    scalars = jax.tree.map(lambda _: jax.ShapeDtypeStruct((), dtype), (sums, terms))
+    jaxpr = jax.make_jaxpr(Epilogue(dtype, names).with_terms)(*scalars)
+    results = [_step_of(steps, each) for each in _inline(steps, jaxpr, sums + terms, ())]
+    return tuple(steps[: max(results) + 1]), results
 
 
 def _inline(

@@ -35,6 +35,7 @@ from jax_mma.plan.problem import (
     GroupScales,
     Layout,
     Problem,
+    Ragged,
     Term,
     Unsupported,
     ceil_div,
@@ -57,7 +58,9 @@ def flatten(spec: Spec, inputs: Inputs) -> tuple[Problem, Inputs, Callable[[jax.
 
     Raises Unsupported for types that no kernel has.
     """
-    labels, sizes = spec.labels, spec.labels.sizes(inputs)
+    # To a kernel, groups are a batch axis, even where they all write into one matrix.
+    result_labels, sizes = spec.labels.result, spec.labels.sizes(inputs)
+    labels = spec.labels._replace(result=spec.labels.kept)
     if spec.sum_dtype not in (jnp.float32, jnp.float64, jnp.int32):
         raise Unsupported(
             f"no kernel sums in {spec.sum_dtype}; they sum in float32, float64 or int32"
@@ -67,6 +70,7 @@ def flatten(spec: Spec, inputs: Inputs) -> tuple[Problem, Inputs, Callable[[jax.
         return prod(sizes[label] for label in group)
 
     a, b = _side("a", "b", spec, inputs), _side("b", "a", spec, inputs)
+    up = None if inputs.up is None else _side("b", "a", spec, inputs.each_product[1])
     output_m_major = bool(labels.result) and labels.result[-1] in a.free
     if output_m_major:
         b, a = _fit_to_result(b, a, labels.result)
@@ -94,8 +98,21 @@ def flatten(spec: Spec, inputs: Inputs) -> tuple[Problem, Inputs, Callable[[jax.
     a_stack, a_planned = _stack("a", a, labels.contracted, size(a.free), k, a_strides)
     b_stack, b_planned = _stack("b", b, labels.contracted, size(b.free), k, b_strides)
 
+    up_stack = None
+    if up:
+        up_stack, _ = _stack(
+            "up", up._replace(free=b.free), labels.contracted, size(b.free), k, b_strides
+        )
+        b_planned = replace(
+            b_planned, is_paired=True, up_scale_terms=_places("up", spec.scale_terms)
+        )
+    ragged = None
+    if labels.ragged:
+        token = labels.ragged[1]
+        ragged = Ragged.M if token in a.free else Ragged.N if token in b.free else Ragged.K
+
     def with_codes_marked(name: str, operand: planned.Operand, other: Operand) -> planned.Operand:
-        own_terms = tuple(i for i, owner in enumerate(spec.scale_terms) if owner == name)
+        own_terms = _places(name, spec.scale_terms)
         is_scaled = operand.scales is not None or bool(own_terms)
         holds_codes = is_scaled and operand.type.bits <= 8 and has_wide_range(other.dtype)
         return replace(operand, holds_codes=holds_codes, scale_terms=own_terms)
@@ -118,13 +135,20 @@ def flatten(spec: Spec, inputs: Inputs) -> tuple[Problem, Inputs, Callable[[jax.
         batch=extents,
         precision=spec.precision,
         output_m_major=output_m_major,
+        ragged=ragged,
+        listed_groups=len(inputs.groups.sizes) if inputs.groups else 0,
     )
 
     def restore(output: jax.Array) -> jax.Array:
+        written = _common(order, result_labels)
         with extra_pass("the result is transposed"):
-            return align(output.reshape([sizes[label] for label in order]), order, labels.result)
+            return align(output.reshape([sizes[each] for each in written]), written, result_labels)
 
-    return problem, Inputs(a_stack, b_stack, tuple(terms)), restore
+    return problem, Inputs(a_stack, b_stack, tuple(terms), up_stack, inputs.groups), restore
+
+
+def _places(owner: str, owners: tuple[str, ...]) -> tuple[int, ...]:
+    return tuple(place for place, each in enumerate(owners) if each == owner)
 
 
 def contracted_in_order(labels: Labels, inputs: Inputs) -> str:
@@ -163,7 +187,7 @@ def _side(name: str, other: str, spec: Spec, inputs: Inputs) -> _Side:
     contracted = contracted_in_order(spec.labels, inputs)
 
     def is_free(label: str) -> bool:
-        return label not in getattr(spec.labels, other)
+        return label not in getattr(spec.labels, other) + spec.labels.selected
 
     # Kernels read blocks and groups only along K, and a backward product has them across.
     operand = _in_kernel_type(name, getattr(inputs, name), spec)
@@ -349,26 +373,32 @@ def output_of(config: Config) -> jax.ShapeDtypeStruct:
     """Partial outputs follow each other along the first axis."""
     problem = config.kernel_problem
     matrix = (problem.n, problem.m) if problem.output_m_major else (problem.m, problem.n)
-    shape = (config.partial_outputs * problem.batch_size, *matrix)
+    shape = (config.partial_outputs * problem.output_matrices, *matrix)
     return jax.ShapeDtypeStruct(shape, problem.output_type.name)
 
 
 def kernel_buffers(config: Config, inputs: Inputs) -> dict[str, jax.Array]:
     """The inputs that `flatten` returned, as the config reads them and by its launch's names."""
     problem = config.kernel_problem
-    a_name = "b" if problem.swap_ab else "a"
-    buffers: dict[str, jax.Array] = {}
-    for name in "ab":
-        role, operand = "a" if name == a_name else "b", getattr(inputs, name)
-        given, wanted = getattr(problem, role), getattr(config, role)
-        values = values_of(operand)
-        if isinstance(values, SparseMatrix) and values.padding_matters and config.reads_padding:
-            with extra_pass(f"{name} is copied: the padding of its last block is cleared"):
-                values = values.with_zero_padding()
-        buffers |= _operand_buffers(role, name, values, given, wanted)
+
+    def of_operand(role: str, name: str) -> dict[str, jax.Array]:
+        operand, given, wanted = (
+            getattr(inputs, name),
+            getattr(problem, role),
+            getattr(config, role),
+        )
+        buffers = _operand_buffers(role, name, values_of(operand), given, wanted)
         if given.scales:
             buffer = "scales" if role == "a" else "b_scales"
             buffers |= _scale_buffers(buffer, name, operand, given, wanted)
+        return buffers
+
+    roles = "ba" if problem.swap_ab else "ab"
+    buffers = of_operand(roles[0], "a") | of_operand(roles[1], "b")
+    if inputs.up is not None:
+        buffers |= {f"up_{name}": array for name, array in of_operand("a", "up").items()}
+    if inputs.groups:
+        buffers |= {"group_sizes": inputs.groups.sizes, "group_numbers": inputs.groups.numbers}
     return buffers | {f"term{i}": inputs.terms[i] for i in range(len(problem.terms))}
 
 

@@ -43,22 +43,30 @@ def _absorb_transposes(spec: Spec, values: list[Any], avals: list[Any]) -> tuple
     """
     inputs = spec.inputs(avals)
     mismatched: list[int] = []
-    for side, first in (("a", 0), ("b", len(jax.tree.leaves(inputs.a)))):
-        operand, aval = getattr(inputs, side), avals[first]
-        source, permutation = compat.source_of_transpose(values[first])
-        is_matrix_transpose = aval.ndim >= 2 and permutation == _swapped(range(aval.ndim))
-        if not is_matrix_transpose or isinstance(values_of(operand), BlockedMatrix):
+    places = spec.inputs(range(len(avals)))
+    # A gate's two weights share their labels, so both are read from their sources or neither is.
+    for side, names in (("a", ["a"]), ("b", ["b"] if inputs.up is None else ["b", "up"])):
+        operands = {name: jax.tree.leaves(getattr(places, name)) for name in names}
+        sources = {own[0]: compat.source_of_transpose(values[own[0]]) for own in operands.values()}
+        operand = getattr(inputs, side)
+        if operand.ndim < 2 or isinstance(values_of(operand), BlockedMatrix):
             continue
-        sharding = aval.sharding.update(spec=PartitionSpec(*_swapped(tuple(aval.sharding.spec))))
-        values[first] = source
-        avals[first] = aval.update(shape=_swapped(aval.shape), sharding=sharding)
+        if any(order != _swapped(range(operand.ndim)) for _, order in sources.values()):
+            continue
+        for first, (source, _) in sources.items():
+            aval = avals[first]
+            entries = PartitionSpec(*_swapped(tuple(aval.sharding.spec)))
+            values[first] = source
+            avals[first] = aval.update(
+                shape=_swapped(aval.shape), sharding=aval.sharding.update(spec=entries)
+            )
         swapped: dict[str, Any] = {side: "".join(_swapped(getattr(spec.labels, side)))}
         spec = replace(spec, labels=spec.labels._replace(**swapped))
         if isinstance(operand, Quantized):
             flipped = operand.replace(uneven_block=operand.uneven_block[::-1])
-            inputs = inputs._replace(**{side: flipped})  # type: ignore[arg-type]
+            inputs = inputs._replace(**dict.fromkeys(names, flipped))  # type: ignore[arg-type]
             spec = replace(spec, structure=jax.tree.structure(inputs))
-        mismatched += range(first + 1, first + len(jax.tree.leaves(operand)))
+        mismatched += [place for own in operands.values() for place in own[1:]]
     return spec, mismatched
 
 
@@ -74,8 +82,9 @@ def _implementation(
     if sharding is not None and not (mesh.auto_axes or mesh.manual_axes):
         return partial(multiply_on_explicit_mesh, spec, device, sharding)
 
-    a, b, _ = spec.inputs(avals)
-    plain = a.dtype == b.dtype and not any(isinstance(each, StructuredMatrix) for each in (a, b))
+    a, b, *_, groups = spec.inputs(avals)
+    is_structured = any(isinstance(each, StructuredMatrix) for each in (a, b))
+    plain = a.dtype == b.dtype and not is_structured and not groups
     if device.target.vendor == "cpu" and plain and not spec.needs_kernel:
         # XLA partitions its own product, and the program then needs no callback to be cached.
         return partial(_multiply_plainly, spec, sharding)
@@ -88,8 +97,11 @@ def _implementation(
 
 def _multiply_plainly(spec: Spec, sharding: Any, *leaves: jax.Array) -> jax.Array:
     inputs = spec.inputs(leaves)
-    sums = contract_on_cpu(spec, inputs) if sharding is None else contract(spec, inputs, sharding)
-    return spec.finish(sums, inputs.terms)
+    sums = (
+        contract_on_cpu(spec, each) if sharding is None else contract(spec, each, sharding)
+        for each in inputs.each_product
+    )
+    return spec.finish(inputs, *sums)
 
 
 def _device(platform: str, ctx: Any, spec: Spec) -> Device:

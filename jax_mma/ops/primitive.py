@@ -2,7 +2,8 @@
 
 Write it as Y = E(S(A, B), T). S contracts the operands A and B into sums, and the elementwise
 epilogue E combines each sum with the terms T. Every rule below binds the primitive again, with
-other labels or operands, so the rules compose with each other to any depth.
+other labels or operands, so the rules compose with each other to any depth. A gate is
+E(S(A, B), S(A, B_up), T), and groups only leave products out of S, which stays linear.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,13 +20,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_mma import compat
 from jax_mma.arrays.base import StructuredMatrix
-from jax_mma.arrays.convert import convert, saturates
+from jax_mma.arrays.convert import saturates
 from jax_mma.ops.dtypes import is_narrow
 from jax_mma.ops.epilogue import activate
 from jax_mma.ops.lowering import lower
 from jax_mma.ops.scales import split_outer_scales
 from jax_mma.ops.sharding import explicit_result_sharding, mesh_of
-from jax_mma.ops.spec import Inputs, Labels, Spec, beside
+from jax_mma.ops.spec import Inputs, Labels, Spec
 
 matmul_p = Primitive("jax_mma_matmul")
 
@@ -144,11 +145,14 @@ def _transpose(cotangent: Any, *leaves: Any, spec: Spec, needs_devices: Any) -> 
     def dense_form(leaf: Any) -> jax.Array:
         return getattr(_with_leaves(spec, leaves, {linear: leaf}), own).todense()
 
+    labels = spec.labels
     structured = isinstance(getattr(inputs, own), StructuredMatrix)
     dense = jax.make_jaxpr(dense_form)(aval).out_avals[0] if structured else aval
     backward = replace(
         spec,
-        labels=Labels(spec.labels.result, getattr(spec.labels, other), getattr(spec.labels, own)),
+        labels=labels._replace(
+            a=labels.result, b=getattr(labels, other), result=getattr(labels, own)
+        ),
         # The primitive would saturate a narrow gradient, where JAX expects a plain conversion.
         result_dtype=spec.sum_dtype if is_narrow(dense.dtype) else dense.dtype,
         result_spec=_explicit_spec_of(dense),
@@ -158,14 +162,13 @@ def _transpose(cotangent: Any, *leaves: Any, spec: Spec, needs_devices: Any) -> 
         pin=None if spec.pin is None else (),
     )
     # Scales that followed the sums come before the backward product, which contracts along them.
-    result = spec.labels.result
-    factor, scales = split_outer_scales(getattr(inputs, other), backward.labels.b, result)
-    for scale, labels in scales:
-        scale = beside(cotangent, result, scale.astype(spec.sum_dtype), labels)
+    factor, scales = split_outer_scales(getattr(inputs, other), backward.labels.b, labels.kept)
+    for scale, scale_labels in scales:
+        scale = spec.beside(cotangent, inputs, scale.astype(spec.sum_dtype), scale_labels)
         cotangent = cotangent.astype(spec.sum_dtype) * scale
     if spec.cotangent_dtype is not None:
         cotangent = cotangent.astype(spec.cotangent_dtype)
-    gradient = bind(backward, Inputs(cotangent, factor)).astype(dense.dtype)
+    gradient = bind(backward, Inputs(cotangent, factor, groups=inputs.groups)).astype(dense.dtype)
     if structured:
         [gradient] = jax.linear_transpose(dense_form, aval)(gradient)
     return [gradient if index == linear else None for index in range(len(leaves))]
@@ -174,11 +177,11 @@ def _transpose(cotangent: Any, *leaves: Any, spec: Spec, needs_devices: Any) -> 
 def _unfused(spec: Spec, leaves: Sequence[Any], replaced: dict[int, Any]) -> jax.Array:
     """S followed by the caller's own functions, as a function of some of the leaves."""
     inputs = _with_leaves(spec, leaves, replaced)
-    values = bind(spec.sums_only, Inputs(inputs.a, inputs.b))
-    if spec.epilogue:
-        values = spec.epilogue.with_terms(values, spec.terms_beside(values, inputs.terms))
-        values = activate(spec.epilogue.activation, values)
-    return convert(values, spec.result_dtype)
+    sums = [bind(spec.sums_only, each) for each in inputs.each_product]
+    if not spec.epilogue:
+        return spec.finish(inputs, *sums)
+    values = spec.epilogue.with_terms(sums, spec.terms_beside(sums[0], inputs))
+    return spec.rounded(inputs, activate(spec.epilogue.activation, *values))
 
 
 def _with_leaves(spec: Spec, leaves: Sequence[Any], replaced: dict[int, Any]) -> Inputs:
@@ -201,15 +204,19 @@ def _batch(
     inputs = spec.inputs(leaves)
     if all(axis is None for axis in axes):
         return bind(spec, inputs), None
+    if inputs.groups:
+        return _one_after_another(spec, leaves, axes), 0
 
     remaining_axes = iter(axes)
-    arguments = [jax.tree.leaves(each) for each in (inputs.a, inputs.b, *inputs.terms)]
+    arguments = [jax.tree.leaves(each) for each in (inputs.a, inputs.b, *inputs.terms, inputs.up)]
     argument_axes = [[next(remaining_axes) for _ in each] for each in arguments]
     mapped = [any(axis is not None for axis in each) for each in argument_axes]
+    if inputs.up is not None:
+        mapped[1] = mapped[-1] = mapped[1] or mapped[-1]  # The two weights share their labels.
     if not (mapped[0] or mapped[1]):
         # Only terms are mapped, but every label of the result must come from an operand.
         smaller = min((0, 1), key=lambda side: sum(leaf.size for leaf in arguments[side]))
-        mapped[smaller] = True
+        mapped[smaller if inputs.up is None else 0] = True
 
     def to_front(leaf: jax.Array, axis: int | None) -> jax.Array:
         return batching.bdim_at_front(leaf, axis, axis_data.size, axis_data.explicit_mesh_axis)
@@ -220,7 +227,7 @@ def _batch(
         for leaf, axis in zip(own, own_axes, strict=True)
     ]
     label = spec.labels.unused()
-    old_labels = zip((spec.labels.a, spec.labels.b, *spec.labels.terms), mapped, strict=True)
+    old_labels = zip((spec.labels.a, spec.labels.b, *spec.labels.terms), mapped[:-1], strict=True)
     a, b, *terms = (label + own if is_mapped else own for own, is_mapped in old_labels)
     spec = replace(spec, labels=Labels(a, b, label + spec.labels.result, tuple(terms)))
     if spec.epilogue and spec.epilogue.activation:
@@ -230,6 +237,14 @@ def _batch(
         result_spec = PartitionSpec(axis_data.explicit_mesh_axis, *spec.result_spec)
         spec = replace(spec, result_spec=result_spec)
     return bind(spec, spec.inputs(new_leaves)), 0
+
+
+def _one_after_another(spec: Spec, leaves: Sequence[Any], axes: Sequence[int | None]) -> jax.Array:
+    """Tokens of several ragged products do not lie in consecutive groups, so they cannot merge."""
+    mapped = {
+        i: jnp.moveaxis(leaves[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
+    }
+    return lax.map(lambda each: bind(spec, _with_leaves(spec, leaves, each)), mapped)
 
 
 matmul_p.def_abstract_eval(lambda *avals, spec, **_: result_aval(spec, spec.inputs(avals)))

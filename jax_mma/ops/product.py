@@ -1,6 +1,7 @@
 """Turns a call into a Spec, and runs in plain JAX what the primitive cannot take of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,14 +20,12 @@ from jax_mma.ops.arguments import Options, belongs_to
 from jax_mma.ops.dtypes import DType
 from jax_mma.ops.epilogue import Epilogue, NotFusable, activate
 from jax_mma.ops.flatten import contracted_in_order
+from jax_mma.ops.groups import Groups
 from jax_mma.ops.primitive import bind, result_aval, vary_alike
 from jax_mma.ops.reference import contract
-from jax_mma.ops.spec import Inputs, Labels, Spec, extra_pass, values_of
+from jax_mma.ops.spec import Inputs, Labels, ResultDType, Spec, extra_pass, values_of
 from jax_mma.runtime.device import current_stand_in
 from jax_mma.runtime.table import Tuning, table_at
-
-# From the type that the activation returns to the result's.
-ResultDType = Callable[[DType], DType]
 
 
 def multiply(
@@ -37,15 +36,27 @@ def multiply(
     options: Options,
     *,
     may_expand: bool = True,
+    groups: Groups | None = None,
 ) -> jax.Array:
-    spec, inputs, result_dtype = describe(a, b, labels, terms, options, may_expand=may_expand)
+    spec, inputs, result_dtype = describe(
+        a, b, labels, terms, options, may_expand=may_expand, groups=groups
+    )
     try:
-        fused = _fused(spec, inputs)
+        return bind_fused(spec, inputs, result_dtype)
     except NotFusable as reason:
-        with extra_pass(f"the epilogue is finished after the kernel, because {reason}"):
+        with finished_after_kernel(reason):
             values = activate(options.activation, before_activation(spec, inputs))
-            return convert(values, result_dtype(values.dtype))
+            return spec.rounded(inputs, values, result_dtype)
+
+
+def bind_fused(spec: Spec, inputs: Inputs, result_dtype: ResultDType) -> jax.Array:
+    """It may raise NotFusable."""
+    fused = _fused(spec, inputs)
     return bind(replace(fused, result_dtype=result_dtype(fused.result_dtype)), inputs)
+
+
+def finished_after_kernel(reason: NotFusable) -> AbstractContextManager[None]:
+    return extra_pass(f"the epilogue is finished after the kernel, because {reason}")
 
 
 def before_activation(spec: Spec, inputs: Inputs) -> jax.Array:
@@ -55,14 +66,15 @@ def before_activation(spec: Spec, inputs: Inputs) -> jax.Array:
     try:
         return bind(_fused(spec, inputs), inputs)
     except NotFusable:
-        operands = Inputs(inputs.a, inputs.b)
-    if spec.backend == "xla":
+        [operands] = inputs.each_product
+    # Groups take a loop in plain JAX, and only the primitive has a derivative for that.
+    if spec.backend == "xla" and not inputs.groups:
         sharding = _sums_aval(spec, inputs).sharding
         sums = contract(spec, operands, sharding if sharding.mesh.explicit_axes else None)
     else:
         sums = bind(spec.sums_only, operands)
     assert spec.epilogue
-    return spec.epilogue.with_terms(sums, spec.terms_beside(sums, inputs.terms))
+    return spec.epilogue.with_terms([sums], spec.terms_beside(sums, inputs))[0]
 
 
 def _fused(spec: Spec, inputs: Inputs) -> Spec:
@@ -77,7 +89,7 @@ def _fused(spec: Spec, inputs: Inputs) -> Spec:
 
 
 def _sums_aval(spec: Spec, inputs: Inputs) -> Any:
-    return result_aval(spec.sums_only, jax.tree.map(jax.typeof, Inputs(inputs.a, inputs.b)))
+    return result_aval(spec.sums_only, jax.tree.map(jax.typeof, inputs.each_product[0]))
 
 
 def describe(
@@ -88,6 +100,7 @@ def describe(
     options: Options,
     *,
     may_expand: bool = True,
+    groups: Groups | None = None,
 ) -> tuple[Spec, Inputs, ResultDType]:
     """The whole call, with an epilogue that is not traced yet, and so with no final type."""
     arguments.check_sparse_operands(a, b, labels)
@@ -98,9 +111,15 @@ def describe(
     natural = dtypes.natural_dtype(a, b)
     dtype = natural if preferred is None else preferred
 
-    a, b, labels = _as_kernels_read_them(a, b, labels, may_expand and not options.needs_kernel)
+    a, b, labels = _as_kernels_read_them(
+        a, b, labels, groups, may_expand=may_expand and not options.needs_kernel
+    )
+    # The bias of a ragged product has groups where the result has tokens.
+    of_terms = (
+        labels.result.replace(labels.ragged[1], labels.ragged[0]) if groups else labels.result
+    )
     labelled = {
-        name: arguments.labelled_term(name, terms[name], labels.result, shape)
+        name: arguments.labelled_term(name, terms[name], of_terms, tuple(map(sizes.get, of_terms)))  # type: ignore[arg-type]
         for name in sorted(terms)
     }
     arrays = [array for array, _ in labelled.values()]
@@ -108,7 +127,7 @@ def describe(
     sum_dtype, epilogue_dtype = _working_dtypes(Inputs(a, b, tuple(arrays)), labels, dtype, options)
     if epilogue_dtype.kind != "u":  # An unsigned type would take away a Python number's sign.
         arrays = [convert(x, epilogue_dtype) if jax.typeof(x).weak_type else x for x in arrays]
-    leaves, structure = jax.tree.flatten(Inputs(a, b, tuple(arrays)))
+    leaves, structure = jax.tree.flatten(Inputs(a, b, tuple(arrays), groups=groups))
 
     # A scale can take the cotangent of the sums out of f16's range, but not out of bf16's. Any
     # activation may hold a scale, except the usual ones.
@@ -153,7 +172,7 @@ def _working_dtypes(
     inputs: Inputs, labels: Labels, result: DType, options: Options
 ) -> tuple[DType, DType]:
     """The types of the sums and of the epilogue."""
-    a, b, terms = inputs
+    a, b, terms = inputs.a, inputs.b, inputs.terms
     k, precision = labels.contracted_size(inputs), dtypes.precision_of(options.precision)
 
     def for_result(dtype: DType) -> tuple[DType, DType]:
@@ -172,7 +191,7 @@ def _working_dtypes(
 
 
 def _as_kernels_read_them(
-    a: Operand, b: Operand, labels: Labels, may_expand: bool
+    a: Operand, b: Operand, labels: Labels, groups: Groups | None, *, may_expand: bool
 ) -> tuple[Operand, Operand, Labels]:
     """Applies a permutation to the other operand, and expands what no kernel could read."""
     operands = {
@@ -199,7 +218,7 @@ def _as_kernels_read_them(
         elif isinstance(operand, Quantized) and operand.permutation is not None:
             with extra_pass(f"{other} is put into the order in which {name} is stored"):
                 operands[other], wider = scales.permuted_like(
-                    operand, own, operands[other], getattr(labels, other)
+                    operand, own, operands[other], getattr(labels, other), groups
                 )
             operands[name] = operand.replace(permutation=None)
             labels = labels._replace(**{other: wider})  # type: ignore[arg-type]

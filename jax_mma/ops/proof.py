@@ -25,16 +25,19 @@ from jax_mma.compiler import cache
 from jax_mma.isa.dtypes import F32, F64, U4, U8, NumberType
 from jax_mma.ops.epilogue import evaluate
 from jax_mma.ops.flatten import kernel_buffers, output_of
+from jax_mma.ops.groups import Groups
 from jax_mma.ops.spec import Inputs
 from jax_mma.plan import problem as planned
 from jax_mma.plan.config import GpuConfig
-from jax_mma.plan.problem import Layout, Precision, Problem, ceil_div, round_up
+from jax_mma.plan.problem import Layout, Precision, Problem, Ragged, ceil_div, round_up
 from jax_mma.runtime.device import Device
 
 # It goes round the deepest pipeline, and ends inside a stage and inside a block of 2:4 values.
 _K = 3560
 _BATCH = 2
 _MAX_GROUP_ROWS = 3
+# Of the tokens. The matrices are those of the middle groups, so some tokens are in neither.
+_GROUP_SHARES = (0.07, 0.61, 0.23, 0.09)
 # A sum then has few non-zero products: an activation does not saturate, and no sum is rounded.
 _NONZEROS_IN_B = 16
 _PASSED = b"passed"
@@ -85,6 +88,8 @@ def shrunk(config: GpuConfig) -> GpuConfig:
     line = problem.m if problem.output_m_major else problem.n
     raggedness = 3 if line * config.kernel_problem.output_type.bits % 128 else 0
     m, n = (m - raggedness, n - 3) if problem.output_m_major else (m - 3, n - raggedness)
+    if problem.ragged is Ragged.N:
+        n += config.tile_n * config.cluster_n  # One group then has several tiles.
     # Every split needs an iteration.
     missing_iterations = max(0, config.split_k - ceil_div(_K, config.iteration_k))
     k = _K + missing_iterations * config.iteration_k
@@ -92,10 +97,13 @@ def shrunk(config: GpuConfig) -> GpuConfig:
     def of_depth(k: int) -> GpuConfig:
         outer_axes = len(problem.batch) - 1
         shared, own = (0,) * (outer_axes + 1), (0,) * outer_axes + (1,)
+        a_strides = shared if problem.ragged is Ragged.K else own
+        b_strides = shared if problem.ragged else own
         small = replace(
             problem,
-            a=replace(_in_small_blocks(problem.a), mn=m, k=k, batch_strides=own),
-            b=replace(_in_small_blocks(problem.b), mn=n, k=k, batch_strides=own),
+            a=replace(_in_small_blocks(problem.a), mn=m, k=k, batch_strides=a_strides),
+            b=replace(_in_small_blocks(problem.b), mn=n, k=k, batch_strides=b_strides),
+            listed_groups=len(_GROUP_SHARES) if problem.ragged else 0,
             batch=(1,) * outer_axes + (_BATCH,),
             terms=tuple(term._replace(batch_strides=shared) for term in problem.terms),
         )
@@ -119,8 +127,12 @@ def _in_small_blocks(operand: planned.Operand) -> planned.Operand:
 
 def _count_wrong(config: GpuConfig, device: Device, binary: bytes) -> tuple[int, int]:
     problem, random = config.kernel_problem, np.random.default_rng(0)
-    a = _example(random, problem.a, density=1)
-    b = _example(random, problem.b, density=_NONZEROS_IN_B / problem.k)
+    weights = [
+        _example(random, problem.a, problem.matrices(problem.a), density=1)
+        for _ in range(2 if problem.a.is_paired else 1)
+    ]
+    a = weights[0]
+    b = _example(random, problem.b, problem.matrices(problem.b), _NONZEROS_IN_B / problem.k)
     if problem.precision not in (Precision.BF16, Precision.F16_SUMS):
         # f32 gets second bf16 parts. No two of them meet, since a kernel may drop that product.
         for parity, (operand, example) in enumerate([(problem.a, a), (problem.b, b)]):
@@ -130,7 +142,14 @@ def _count_wrong(config: GpuConfig, device: Device, binary: bytes) -> tuple[int,
     def as_stored(array: Array) -> Array:
         return array.swapaxes(1, 2).copy() if problem.output_m_major else array
 
-    sums = as_stored(_scaled(problem.a, a) @ _scaled(problem.b, b).swapaxes(1, 2))
+    groups, is_in_group = _example_groups(problem)
+    scaled_b = _scaled(problem.b, b).swapaxes(1, 2) * is_in_group
+    sums = [as_stored(_scaled(problem.a, each) @ scaled_b) for each in weights]
+    is_written = (
+        as_stored(is_in_group.max(0, keepdims=True)) if problem.ragged is Ragged.N else True
+    )
+    if problem.ragged is Ragged.N:
+        sums = [each.sum(0, keepdims=True) for each in sums]
     terms = []
     for term in problem.terms:
         shape = (
@@ -141,19 +160,37 @@ def _count_wrong(config: GpuConfig, device: Device, binary: bytes) -> tuple[int,
         terms.append(as_stored(_powers_of_two(random, term.type, shape)))
 
     @jax.jit
-    def actual_and_expected(a: Any, b: Any, terms: Any, sums: Any) -> tuple[jax.Array, jax.Array]:
-        a, b = _stored(problem.a, a), _stored(problem.b, b)
-        inputs = Inputs(b, a, terms) if problem.swap_ab else Inputs(a, b, terms)
-        buffers = kernel_buffers(config, inputs)
+    def actual_and_expected(
+        weights: Any, b: Any, terms: Any, groups: Any, sums: Any, is_written: Any
+    ) -> tuple[jax.Array, jax.Array]:
+        (a, *up), b = [_stored(problem.a, each) for each in weights], _stored(problem.b, b)
+        operands: Any = (b, a) if problem.swap_ab else (a, b)
+        buffers = kernel_buffers(
+            config, Inputs(*operands)._replace(terms=terms, up=up[0] if up else None, groups=groups)
+        )
         outputs = device.call(config.launch(), binary, buffers, output_of(config))
         actual = reduce(jnp.add, jnp.split(outputs, config.partial_outputs))
-        return actual, convert(evaluate(problem.epilogue, [sums, *terms]), actual.dtype)
+        expected = evaluate(problem.epilogue, [sums[0], *terms, *sums[1:]])
+        return actual, convert(jnp.where(is_written, expected, 0), actual.dtype)
 
+    arguments = weights, b, terms, groups, sums, is_written
     with jax.enable_x64(problem.sum_type == F64):
-        results = actual_and_expected(*jax.device_put((a, b, terms, sums), device.prover))
+        results = actual_and_expected(*jax.device_put(arguments, device.prover))
     actual, expected = (each.astype(np.float64) for each in jax.device_get(results))
     right = np.isclose(actual, expected, *_tolerances(problem), equal_nan=True)
     return int(np.sum(~right)), right.size
+
+
+def _example_groups(problem: Problem) -> tuple[Groups | None, Array]:
+    """With them comes which elements of B each matrix multiplies, as [matrix, k or 1, n or 1]."""
+    if not problem.ragged:
+        return None, np.ones((1, 1, 1), bool)
+    tokens = problem.k if problem.ragged is Ragged.K else problem.n
+    sizes = (tokens * np.array(_GROUP_SHARES)).astype(np.int32) | 1
+    numbers = np.arange(1, 1 + _BATCH, dtype=np.int32)
+    is_in_group = np.searchsorted(sizes.cumsum(), np.arange(tokens), "right") == numbers[:, None]
+    groups = Groups(sizes, numbers)  # type: ignore[arg-type]
+    return groups, np.expand_dims(is_in_group, 2 if problem.ragged is Ragged.K else 1)
 
 
 def _tolerances(problem: Problem) -> tuple[float, float]:
@@ -181,9 +218,11 @@ class _Example(NamedTuple):
     zero_point: Any = None
 
 
-def _example(random: np.random.Generator, operand: planned.Operand, density: float) -> _Example:
+def _example(
+    random: np.random.Generator, operand: planned.Operand, matrices: int, density: float
+) -> _Example:
     """Every operand type holds its codes."""
-    shape = (_BATCH, operand.mn, operand.k)
+    shape = (matrices, operand.mn, operand.k)
     is_unsigned = operand.type in (U8, U4)
     choices = [1, 2] if is_unsigned and not operand.has_zero_points else [-2, -1, 1, 2]
     values = random.choice(np.array(choices, np.float32), shape)
@@ -192,7 +231,7 @@ def _example(random: np.random.Generator, operand: planned.Operand, density: flo
         values *= random_pattern(random, shape)
     if operand.scales is None:
         return _Example(values)
-    groups = (_BATCH, *operand.scales.shape(operand))
+    groups = (matrices, *operand.scales.shape(operand))
     scale = _powers_of_two(random, operand.scales.type, groups)
     if not operand.has_zero_points:
         return _Example(values, scale)

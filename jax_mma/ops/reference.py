@@ -1,6 +1,7 @@
 """The sums in plain JAX. This is their definition, and the "xla" backend."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import jax
@@ -13,6 +14,7 @@ from jax_mma.arrays.quantized import Quantized, widened
 from jax_mma.isa.target import Target
 from jax_mma.ops.dtypes import DType, has_wide_range, is_inexact, is_narrow
 from jax_mma.ops.epilogue import evaluate
+from jax_mma.ops.group_loop import contract_in_groups
 from jax_mma.ops.scales import Labelled, split_outer_scales, unscaled_sum_dtype, with_powers_folded
 from jax_mma.ops.spec import Inputs, Labels, Spec, align, beside, extra_pass
 from jax_mma.plan.problem import Precision, ValueType, scaling_steps
@@ -29,6 +31,9 @@ def contract(
 ) -> jax.Array:
     """Where the `target` is known, XLA gets the types that are fastest and still right there."""
     labels = spec.labels
+    if inputs.groups:
+        with extra_pass("the groups are sliced out and multiplied one after another"):
+            return contract_in_groups(spec, inputs, partial(contract, target=target))
     a, a_scales = split_outer_scales(inputs.a, labels.a, labels.result)
     b, b_scales = split_outer_scales(inputs.b, labels.b, labels.result)
     unscaled = unscaled_sum_dtype(spec, Inputs(a, b)) if a_scales or b_scales else spec.sum_dtype
@@ -91,7 +96,7 @@ def _dot(
     lhs: jax.Array, rhs: jax.Array, labels: Labels, sharding: NamedSharding | None, **options: Any
 ) -> jax.Array:
     """As `jnp.einsum`, which libraries such as Qwix replace while they run."""
-    left, right, result, _ = labels
+    left, right, result = labels.a, labels.b, labels.result
     batch = "".join(label for label in result if label in left and label in right)
     left_free = "".join(label for label in left if label not in right)
     right_free = "".join(label for label in right if label not in left)

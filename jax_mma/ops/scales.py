@@ -15,6 +15,7 @@ from jax_mma.arrays.sparse import SparseMatrix
 from jax_mma.ops import dtypes
 from jax_mma.ops.dtypes import DType
 from jax_mma.ops.epilogue import after_scales
+from jax_mma.ops.groups import Groups
 from jax_mma.ops.spec import Inputs, Spec, align, beside, extra_pass, values_of, without_unit_axes
 
 # An array, with a label for each of its axes.
@@ -51,16 +52,23 @@ def why_expanded(
     return None
 
 
-def permuted_like(operand: Quantized, own: str, other: Any, labels: str) -> tuple[Operand, str]:
+def permuted_like(
+    operand: Quantized, own: str, other: Any, labels: str, groups: Groups | None
+) -> tuple[Operand, str]:
     """The other operand with its K in the order in which `operand` is stored, and its labels.
 
-    It gains the batch axes along which the permutation varies.
+    It gains the batch axes along which the permutation varies. With groups, each token takes the
+    order of its own group instead.
     """
     assert operand.permuted_axis is not None
     k = own[operand.permuted_axis]
-    varying = _varying(operand.permutation, own, own)
+    permutation = operand.permutation
+    if groups and permutation.ndim > 2 and permutation.shape[0] > 1:
+        permutation = groups.for_each_token(permutation, 0, other.shape[0])
+        own = labels[0] + own[1:]
+    varying = _varying(permutation, own, own)
     wider = "".join(label for label in varying if label not in labels) + labels
-    positions = align(*without_unit_axes(operand.permutation, own, wider), wider)
+    positions = align(*without_unit_axes(permutation, own, wider), wider)
     other = jax.tree.map(lambda leaf: align(leaf, labels, wider), other)
 
     def take(values: jax.Array, positions: jax.Array) -> jax.Array:
@@ -148,24 +156,32 @@ def outer_scales_as_terms(spec: Spec, inputs: Inputs) -> tuple[Spec, Inputs]:
     """The same product, with an epilogue that begins by applying those scales."""
     labels = spec.labels
     with extra_pass("scales are repeated for each row"):
-        a, a_scales = split_outer_scales(inputs.a, labels.a, labels.result)
-        # A kernel scales each group's sum by the tokens' scale, which may be huge. Then the
-        # weight's cannot wait.
-        is_urgent = _has_wide_group_scales(a) and dtypes.is_narrow(inputs.b.dtype)
-        b, b_scales = split_outer_scales(inputs.b, labels.b, labels.result, only_global=is_urgent)
-    a, a_scales = _as_partner("a", a, labels.a, a_scales, b)
-    b, b_scales = _as_partner("b", b, labels.b, b_scales, a)
-    if not (scales := a_scales + b_scales):
+        a, a_scales = split_outer_scales(inputs.a, labels.a, labels.kept)
+    # A kernel scales each group's sum by the tokens' scale, which may be huge. Then the weight's
+    # cannot wait.
+    is_urgent = _has_wide_group_scales(a) and dtypes.is_narrow(inputs.b.dtype)
+    operands, scales = {}, {}
+    for name in ("b",) if inputs.up is None else ("b", "up"):
+        with extra_pass("scales are repeated for each row"):
+            operands[name], scales[name] = split_outer_scales(
+                getattr(inputs, name), labels.b, labels.kept, only_global=is_urgent
+            )
+    a, a_scales = _as_partner("a", a, labels.a, a_scales, operands["b"])
+    for name, weight in operands.items():
+        operands[name], scales[name] = _as_partner(name, weight, labels.b, scales[name], a)
+    owned = [(name, *each) for name, own in {"a": a_scales, **scales}.items() for each in own]
+    if not owned:
         return spec, inputs
-    arrays, scale_labels = zip(*scales, strict=True)
+    owners, arrays, scale_labels = zip(*owned, strict=True)
+    inputs = inputs._replace(a=a, terms=arrays + inputs.terms, **operands)  # type: ignore[arg-type]
     spec = replace(
         spec,
         labels=labels._replace(terms=scale_labels + labels.terms),
-        epilogue=after_scales(len(scales), spec.epilogue, spec.sum_dtype),
-        sum_dtype=unscaled_sum_dtype(spec, Inputs(a, b)),
-        scale_terms="a" * len(a_scales) + "b" * len(b_scales),
+        epilogue=after_scales(owners, spec.epilogue, spec.sum_dtype),
+        sum_dtype=unscaled_sum_dtype(spec, inputs),
+        scale_terms=owners,
     )
-    return spec, Inputs(a, b, arrays + inputs.terms)
+    return spec, inputs
 
 
 def unscaled_sum_dtype(spec: Spec, unscaled: Inputs) -> DType:

@@ -52,18 +52,19 @@ class Partition:
         return PartitionSpec(*(axes(label or "") for label in labels))
 
     def leaf_specs(self, labels: Labels, inputs: Inputs) -> list[PartitionSpec]:
-        leaf_labels, operands = _leaf_labels(labels, inputs), jax.tree.leaves(inputs[:2])
+        leaves, structure = jax.tree.flatten(inputs)
+        terms = jax.tree.unflatten(structure, range(len(leaves))).terms
         return [
-            *map(self.operand_spec, leaf_labels, operands),
-            *map(self.result_spec, leaf_labels[len(operands) :]),
+            self.result_spec(own) if place in terms else self.operand_spec(own, leaves[place])
+            for place, own in enumerate(_leaf_labels(labels, inputs))
         ]
 
 
 def _leaf_labels(labels: Labels, inputs: Inputs) -> list[tuple[str | None, ...]]:
-    """Each leaf's labels, with None where scales are broadcast or end in a short block."""
+    """As `of_leaves`, but with None where scales are broadcast or end in a short block."""
     each_leaf = iter(labels.of_leaves(inputs))
     result = []
-    for operand in (inputs.a, inputs.b):
+    for operand in (inputs.a, inputs.b, *inputs.terms, inputs.up):
         result += [next(each_leaf) for _ in jax.tree.leaves(values_of(operand))]
         if isinstance(operand, Quantized):
             uneven = ((None,) * operand.ndim + operand.uneven_block)[2:]
@@ -75,7 +76,7 @@ def _leaf_labels(labels: Labels, inputs: Inputs) -> list[tuple[str | None, ...]]
 
 def _pieces_of_labels(labels: Labels, inputs: Inputs) -> dict[str, int]:
     """Into how many equal parts, of whole blocks and groups, each label can be cut."""
-    pieces = dict.fromkeys(labels.a + labels.b, 0)
+    pieces = dict.fromkeys(labels.a + labels.b + labels.ragged, 0)
     for leaf, own in zip(jax.tree.leaves(inputs), _leaf_labels(labels, inputs), strict=True):
         for size, label in zip(leaf.shape, own, strict=True):
             if label and isinstance(size, int):  # A symbolic size is left to JAX's own checks.
@@ -91,9 +92,8 @@ def _choose_partition(
 ) -> Partition:
     """Divides the labels so that little of `inputs` has to move. Terms follow the result."""
     # A shard may cut a group of scales, which is far cheaper than gathering the values.
-    pieces = _pieces_of_labels(
-        labels, Inputs(values_of(inputs.a), values_of(inputs.b), inputs.terms)
-    )
+    values = inputs._replace(a=values_of(inputs.a), b=values_of(inputs.b), up=None)
+    pieces = _pieces_of_labels(labels, values)
     wanted: dict[str, MeshAxes] = {}
     if result_spec is not None:
         wanted = dict(zip(labels.result, mesh_axes(result_spec, len(labels.result)), strict=True))
@@ -115,6 +115,9 @@ def _choose_partition(
         have = multiplied.get(label, ())
         further = axes[len(have) :]
         whole = pieces[label] % prod(map(mesh_shape.__getitem__, axes)) == 0
+        # The epilogue finds a token's group by its place, so ragged tokens are not scattered.
+        if label in labels.ragged:
+            continue
         if further and whole and axes[: len(have)] == have and set(further) <= set(summed):
             scattered[label] = further
             summed = [axis for axis in summed if axis not in further]
@@ -135,6 +138,8 @@ def _candidate_splits(
         for i in (0, len(jax.tree.leaves(inputs.a)))  # the values, not the indices or scales
     )
     held = [*a.items(), *b.items()]
+    # Experts hold far more than the tokens, so they stay where they are.
+    yield from (each for each in [*held, *wanted.items()] if each[0] == labels.ragged[:1])
     yield from ((label, axes) for label, axes in a.items() if b.get(label) == axes)
     yield from ((label, axes) for label, axes in held if wanted.get(label) == axes)
     yield from ((label, axes) for label, axes in held if label in labels.result)
@@ -194,20 +199,32 @@ def _with_own_scales(operand: Any, whole: Any, labels: str, partition: Partition
 def _multiply_shard(
     spec: Spec, device: Device, partition: Partition, whole: Inputs, *leaves: jax.Array
 ) -> jax.Array:
-    a, b, terms = spec.inputs(leaves)
-    a = _with_own_scales(a, whole.a, spec.labels.a, partition)
-    b = _with_own_scales(b, whole.b, spec.labels.b, partition)
-    inputs = Inputs(a, b, terms)
+    labels, inputs = spec.labels, spec.inputs(leaves)
+    inputs = inputs._replace(
+        a=_with_own_scales(inputs.a, whole.a, labels.a, partition),
+        b=_with_own_scales(inputs.b, whole.b, labels.b, partition),
+        up=_with_own_scales(inputs.up, whole.up, labels.b, partition),
+    )
+    if inputs.groups and (token_axes := partition.multiplied.get(labels.ragged[1])):
+        count, tokens = (labels.sizes(each)[labels.ragged[1]] for each in (inputs, whole))
+        own = inputs.groups.among(lax.axis_index(token_axes) * count, count, tokens)
+        inputs = inputs._replace(groups=own)
     spec = replace(spec, result_spec=None)
-    if not (partition.summed or partition.scattered):
-        return multiply_on_device(spec, device, inputs)
 
-    # The epilogue is not linear, so it waits for the whole sums, which travel unrounded.
-    sums = multiply_on_device(spec.sums_only, device, Inputs(inputs.a, inputs.b))
-    for label, axes in partition.scattered.items():
-        dimension = spec.labels.result.index(label)
-        sums = lax.psum_scatter(sums, axes, scatter_dimension=dimension, tiled=True)
-    return spec.finish(lax.psum(sums, partition.summed), inputs.terms)
+    def whole_sums(operands: Inputs) -> jax.Array:
+        sums = multiply_on_device(spec.sums_only, device, operands)
+        for label, axes in partition.scattered.items():
+            dimension = labels.result.index(label)
+            sums = lax.psum_scatter(sums, axes, scatter_dimension=dimension, tiled=True)
+        return lax.psum(sums, partition.summed)
+
+    if partition.summed or partition.scattered:
+        # The epilogue is not linear, so it waits for the whole sums, which travel unrounded.
+        result = spec.finish(inputs, *map(whole_sums, inputs.each_product))
+    else:
+        result = multiply_on_device(spec, device, inputs)
+    # Each shard of the groups has finished its own tokens, and has zeros for the others.
+    return lax.psum(result, partition.multiplied.get(labels.selected, ()))
 
 
 def multiply_on_explicit_mesh(
@@ -302,8 +319,9 @@ def _sharding_rule(spec: Spec, inputs: Inputs) -> tuple[str, dict[str, Any]]:
     # The rule must state the size of a factor that is nowhere a whole axis.
     whole = set(re.sub(r"\(.*?\)", "", rule).replace(",", " ").split())
     used = set(re.findall(r"\w+", rule))
+    summed = spec.labels.contracted + spec.labels.selected
     return rule, {
-        "reduction_factors": tuple(label for label in spec.labels.contracted if label in used),
+        "reduction_factors": tuple(label for label in summed if label in used),
         "need_replication_factors": tuple(rests),
         **{factor: size for factor, size in (pieces | rests).items() if factor in used - whole},
     }

@@ -1,6 +1,6 @@
 """Everything static about one call of the primitive."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from math import prod
@@ -16,12 +16,16 @@ from jax_mma.arrays.convert import convert
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.ops.dtypes import DType
 from jax_mma.ops.epilogue import Epilogue, evaluate
+from jax_mma.ops.groups import Groups
 from jax_mma.plan.problem import Precision
 from jax_mma.plan.select import Pin
 from jax_mma.runtime.device import Device
 from jax_mma.runtime.table import Tuning
 
 PASS_PREFIX = "jax_mma pass: "
+
+# From the type that the activation returns to the result's.
+ResultDType = Callable[[DType], DType]
 
 
 class Inputs(NamedTuple):
@@ -30,6 +34,14 @@ class Inputs(NamedTuple):
     a: Operand
     b: Operand
     terms: tuple[jax.Array, ...] = ()
+    up: Operand | None = None  # a gate's second weight, with the labels and the format of b
+    groups: Groups | None = None
+
+    @property
+    def each_product(self) -> list["Inputs"]:
+        """The inputs of the sums alone: one set, or two for a gate."""
+        weights = [self.b] if self.up is None else [self.b, self.up]
+        return [Inputs(self.a, weight, groups=self.groups) for weight in weights]
 
 
 class Labels(NamedTuple):
@@ -37,22 +49,38 @@ class Labels(NamedTuple):
 
     A label that the result lacks is contracted, and is in both operands. A term's labels are some
     of the result's, in the same order.
+
+    A ragged product has a label for its groups and one for their tokens, and leaves out the pairs
+    in which the token is not in the group. So "mk,gkn->mn" multiplies each token by its own
+    group's matrix, and "mk,mn->gkn" sums each group's tokens. Terms may lead with the groups.
     """
 
     a: str
     b: str
     result: str
     terms: tuple[str, ...] = ()
+    ragged: str = ""  # the labels of the groups and of the tokens
+
+    @property
+    def selected(self) -> str:
+        """The groups' label if the result lacks it, because each token selects one of them."""
+        return "" if self.ragged[:1] in self.result else self.ragged[0]
+
+    @property
+    def kept(self) -> str:
+        """The labels along which nothing is summed."""
+        return self.selected + self.result
 
     @property
     def contracted(self) -> str:
-        return "".join(label for label in self.a if label not in self.result)
+        return "".join(label for label in self.a if label not in self.kept)
 
     def unused(self) -> str:
-        return next(label for label in ascii_letters if label not in self.a + self.b)
+        return next(label for label in ascii_letters if label not in self.a + self.b + self.ragged)
 
     def sizes(self, inputs: Inputs) -> dict[str, int]:
-        return dict(zip(self.a + self.b, inputs.a.shape + inputs.b.shape, strict=True))
+        sizes = dict(zip(self.a + self.b, inputs.a.shape + inputs.b.shape, strict=True))
+        return sizes | ({self.ragged[0]: inputs.groups.numbers.shape[0]} if inputs.groups else {})
 
     def contracted_size(self, inputs: Inputs) -> int:
         sizes = self.sizes(inputs)
@@ -60,14 +88,14 @@ class Labels(NamedTuple):
 
     def of_leaves(self, inputs: Inputs) -> list[tuple[str | None, ...]]:
         """The label of each axis of each leaf, or None for an axis inside a block."""
-        each_input = zip(
-            (inputs.a, inputs.b, *inputs.terms), (self.a, self.b, *self.terms), strict=True
-        )
+        each_input = [(inputs.a, self.a), (inputs.b, self.b)]
+        each_input += zip(inputs.terms, self.terms, strict=True)
+        each_input += [] if inputs.up is None else [(inputs.up, self.b)]
         return [
             tuple(None if axis is None else labels[axis] for axis in axes)
             for operand, labels in each_input
             for axes in leaf_axes(operand)
-        ]
+        ] + ([(None,), (self.ragged[0],)] if inputs.groups else [])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,8 +113,8 @@ class Spec:
     # caller's type.
     cotangent_dtype: DType | None = None
     backward: bool = False  # whether it is part of the gradient of the caller's product
-    # For each of the first terms, the operand whose scale it is: "a" or "b".
-    scale_terms: str = ""
+    # For each of the first terms, the operand whose scale it is: "a", "b" or "up".
+    scale_terms: tuple[str, ...] = ()
 
     backend: str = "auto"
     instruction: str | None = None
@@ -112,20 +140,44 @@ class Spec:
         sizes = self.labels.sizes(inputs)
         return tuple(sizes[label] for label in self.labels.result)
 
-    def finish(self, sums: jax.Array, terms: Sequence[jax.Array]) -> jax.Array:
-        """Does in JAX what a kernel would have done to its sums."""
-        if self.epilogue:
-            sums = evaluate(self.epilogue.steps, [sums, *self.terms_beside(sums, terms)])
-        return convert(sums, self.result_dtype)
+    def finish(self, inputs: Inputs, *sums: jax.Array) -> jax.Array:
+        """Does in JAX what a kernel would have done to the sums of each product."""
+        if not self.epilogue:
+            return convert(sums[0], self.result_dtype)
+        terms = self.terms_beside(sums[0], inputs)
+        return self.rounded(inputs, evaluate(self.epilogue.steps, [sums[0], *terms, *sums[1:]]))
 
-    def terms_beside(self, sums: jax.Array, terms: Sequence[jax.Array]) -> list[jax.Array]:
-        labelled = zip(terms, self.labels.terms, strict=True)
-        return [beside(sums, self.labels.result, *each) for each in labelled]
+    def rounded(
+        self, inputs: Inputs, values: jax.Array, dtype_for: ResultDType | None = None
+    ) -> jax.Array:
+        """Turns what the epilogue gave into the result, which is zero for tokens of no group."""
+        if inputs.groups and self.labels.selected:
+            values = inputs.groups.zero_outside(
+                values, self.labels.result.index(self.labels.ragged[1])
+            )
+        return convert(values, dtype_for(values.dtype) if dtype_for else self.result_dtype)
+
+    def terms_beside(self, sums: jax.Array, inputs: Inputs) -> list[jax.Array]:
+        labelled = zip(inputs.terms, self.labels.terms, strict=True)
+        return [self.beside(sums, inputs, *each) for each in labelled]
+
+    def beside(self, sums: jax.Array, inputs: Inputs, term: jax.Array, own: str) -> jax.Array:
+        """As `beside`, and each token gets its own group's part of the term."""
+        labels = self.labels
+        if inputs.groups and labels.selected and labels.selected in own:
+            token = labels.ragged[1]
+            # The gradient adds up over a group's tokens, in the type that the term has here.
+            wide = term.astype(self.epilogue.dtype if self.epilogue else self.sum_dtype)
+            tokens = sums.shape[labels.result.index(token)]
+            term = inputs.groups.for_each_token(wide, own.index(labels.selected), tokens)
+            own = own.replace(labels.selected, token)
+        return beside(sums, labels.result, term, own)
 
     def __str__(self) -> str:
-        """This is how a printed jaxpr shows it."""
-        a, b, result, terms = self.labels
-        return f"{a},{b}->{result}" + "".join(f" with [{term}]" for term in terms)
+        """For printed jaxprs."""
+        a, b, result, terms, ragged = self.labels
+        text = f"{a},{b}->{result}" + "".join(f" with [{term}]" for term in terms)
+        return f"{text} ragged [{ragged}]" if ragged else text
 
 
 def beside(sums: jax.Array, sum_labels: str, term: jax.Array, labels: str) -> jax.Array:
@@ -153,7 +205,7 @@ def without_unit_axes(array: jax.Array, labels: str, order: str) -> tuple[jax.Ar
     return jnp.squeeze(array, unit).transpose([rest.index(label) for label in ordered]), ordered
 
 
-def values_of(operand: Operand) -> Any:
+def values_of(operand: Operand | None) -> Any:
     return operand.values if isinstance(operand, Quantized) else operand
 
 

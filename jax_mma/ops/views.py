@@ -17,6 +17,7 @@ from jax_mma.arrays.base import Operand, StructuredMatrix
 from jax_mma.arrays.view import NeedsExpanding, Part, View
 from jax_mma.arrays.viewed import Viewed
 from jax_mma.ops.arguments import Options
+from jax_mma.ops.groups import Groups
 from jax_mma.ops.product import multiply
 from jax_mma.ops.spec import Labels
 
@@ -27,6 +28,13 @@ class ViewedProduct:
     b: Operand
     labels: Labels
     result: View
+    groups: Groups | None = None
+
+    def in_groups(self, groups: Groups) -> Self:
+        """For an `a` that leads with its tokens, and a `b` that has gained a leading axis."""
+        group = self.labels.unused()
+        labels = self.labels._replace(b=group + self.labels.b, ragged=group + self.labels.a[0])
+        return replace(self, labels=labels, groups=groups)
 
     def transposed(self, permutation: Sequence[int]) -> Self:
         return replace(self, result=self.result.transposed(permutation))
@@ -46,7 +54,9 @@ class ViewedProduct:
             entries, _ = view.stored_entries(getattr(wanted, "spec", wanted).partitions)
             options = options._replace(out_sharding=PartitionSpec(*entries))
         terms = {} if bias is None else {"bias": view.stored(bias)}
-        result = view.seen(multiply(self.a, self.b, labels, terms, options, may_expand=False))
+        result = view.seen(
+            multiply(self.a, self.b, labels, terms, options, may_expand=False, groups=self.groups)
+        )
         is_explicit = wanted is not None and jax.typeof(result).sharding.mesh.explicit_axes
         return jax.reshard(result, wanted) if is_explicit else result
 

@@ -1,5 +1,6 @@
 """One device's GEMM: output[batch, m, n] = epilogue(sum over k of A[m, k] * B[n, k])."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import partial, reduce
@@ -25,6 +26,19 @@ class Layout(Enum):
     @property
     def blocked(self) -> bool:
         return self in (Layout.SPARSE, Layout.PACKED)
+
+
+class Ragged(Enum):
+    """The axis that a ragged product cuts into consecutive groups, one for each of its batch.
+
+    The kernel reads the groups' sizes on the device, and stays inside its buffers whatever they
+    are. Along M or N all groups write one output matrix, each its own rows, and rows of no group
+    are zero. Along K each group sums its own range into its own matrix, which may be all zeros.
+    """
+
+    M = "m"
+    N = "n"
+    K = "k"
 
 
 class Precision(Enum):
@@ -57,7 +71,8 @@ class Step(NamedTuple):
     """One operation of an epilogue, on the results of earlier steps.
 
     `operation` is the name of a `jax.lax` primitive, "input" or "constant". `number` is an input's
-    position (the sum, then the terms), a constant's bits, or the exponent of "integer_pow".
+    position (the sum, then the terms, or UP_SUM), a constant's bits, or the exponent of
+    "integer_pow".
     """
 
     operation: str
@@ -72,6 +87,8 @@ Steps = tuple[Step, ...]
 
 
 F32_ONE_BITS = 0x3F800000
+# A gate's second sum is the last input, whichever terms come before it.
+UP_SUM = -1
 
 
 def identity(type_name: str) -> Steps:
@@ -79,13 +96,20 @@ def identity(type_name: str) -> Steps:
 
 
 def scaling_steps(count: int, value_type: ValueType) -> Steps:
-    """They multiply the sum by the first `count` terms, in an order that keeps it in range.
+    """They multiply the sum by the first `count` terms."""
+    steps = [Step("input", value_type, number=number) for number in range(1 + count)]
+    append_scaling(steps, 0, range(1, 1 + count))
+    return tuple(steps)
+
+
+def append_scaling(steps: list[Step], sums: int, scales: Sequence[int]) -> int:
+    """Multiplies one step by others, in an order that keeps it in range, and returns the result.
 
     A huge scale could make the sum overflow before a small one brought it back, and the product of
     two small scales could underflow. So each further scale acts before the first one if it is under
     1, and otherwise after it.
     """
-    steps = [Step("input", value_type, number=number) for number in range(1 + count)]
+    value_type = steps[sums].type
 
     def step(
         operation: str, *arguments: int, result: ValueType = value_type, number: int = 0
@@ -93,18 +117,17 @@ def scaling_steps(count: int, value_type: ValueType) -> Steps:
         steps.append(Step(operation, result, arguments, number))
         return len(steps) - 1
 
-    factors = list(range(1, 1 + count))
-    if count > 1 and value_type == "float32":
-        one, factors = step("constant", number=F32_ONE_BITS), [1]
-        for scale in range(2, 1 + count):
+    factors = list(scales)
+    if len(scales) > 1 and value_type == "float32":
+        one, factors = step("constant", number=F32_ONE_BITS), factors[:1]
+        for scale in scales[1:]:
             is_small = step("lt", step("abs", scale), one, result="bool")
             before, after = (
                 step("select_n", is_small, one, scale),
                 step("select_n", is_small, scale, one),
             )
             factors = [before, *factors, after]
-    reduce(partial(step, "mul"), factors, 0)
-    return tuple(steps)
+    return reduce(partial(step, "mul"), factors, sums)
 
 
 class Term(NamedTuple):
@@ -149,6 +172,10 @@ class Operand:
     # sums of such codes can overflow where the scaled sums do not.
     holds_codes: bool = False
     scale_terms: tuple[int, ...] = ()  # those of the problem's terms that are this one's scales
+    # Whether this is a gate's weight. The up weight then lies in buffers of its own, in the same
+    # format, and the epilogue takes the sums of both.
+    is_paired: bool = False
+    up_scale_terms: tuple[int, ...] = ()
 
     @property
     def sparse(self) -> bool:
@@ -204,6 +231,8 @@ class Problem:
     precision: Precision = Precision.DEFAULT
     output_m_major: bool = False  # whether the output is stored as [batch, n, m]
     swap_ab: bool = False  # whether A is the caller's right operand
+    ragged: Ragged | None = None
+    listed_groups: int = 0  # how many sizes there are; the batch is a run of these groups
 
     @property
     def m(self) -> int:
@@ -220,6 +249,10 @@ class Problem:
     @property
     def batch_size(self) -> int:
         return prod(self.batch)
+
+    @property
+    def output_matrices(self) -> int:
+        return 1 if self.ragged in (Ragged.M, Ragged.N) else self.batch_size
 
     def matrices(self, operand: Operand) -> int:
         """How many matrices the operand holds."""
@@ -239,6 +272,7 @@ class Problem:
             terms=terms,
             output_m_major=not self.output_m_major,
             swap_ab=not self.swap_ab,
+            ragged={Ragged.M: Ragged.N, Ragged.N: Ragged.M}.get(self.ragged, self.ragged),  # type: ignore[arg-type]
         )
 
     def without_epilogue(self) -> "Problem":

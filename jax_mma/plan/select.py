@@ -14,7 +14,7 @@ from jax_mma.isa.target import Target
 from jax_mma.plan.arithmetic import MAX_INTERVAL_K
 from jax_mma.plan.config import Config, GpuConfig
 from jax_mma.plan.cpu import CpuConfig
-from jax_mma.plan.problem import Layout, Operand, Problem, Unsupported
+from jax_mma.plan.problem import Layout, Operand, Problem, Ragged, Unsupported
 from jax_mma.plan.sm90 import Sm90Config
 from jax_mma.plan.warp_mma import WarpMmaConfig, preference
 
@@ -60,6 +60,7 @@ def rank(
         ranked, refusals = [], []
         for unusual, oriented in enumerate(orientations):
             try:
+                _check_not_pending(family, oriented, target)
                 candidates = list(
                     family.candidates(oriented, target, instructions, pinned=bool(pin))
                 )
@@ -78,8 +79,28 @@ def rank(
     raise refusal
 
 
+# What each family does not take yet.
+_PENDING = {
+    "sm90": {"groups", "gates"},
+    # ---
+    "warp_mma": {"groups", "gates"},
+    # ---
+    "cpu": {"groups", "gates"},
+}
+
+
+def _check_not_pending(family: type[Config], problem: Problem, target: Target) -> None:
+    needs = {"groups": problem.ragged, "gates": problem.a.is_paired}
+    if (family.family == "cpu") == (target.name == "cpu"):
+        for feature in _PENDING[family.family]:
+            if needs[feature]:
+                raise Unsupported(f"the {family.family} kernel takes no {feature}")
+
+
 def why_xla_is_faster(config: Config) -> str | None:
     """The cautious default: XLA runs unless our best config has nothing against it."""
+    if config.problem.ragged:
+        return None  # XLA multiplies every token by every group's matrix.
     if not isinstance(config, GpuConfig) or config.xla_is_faster_because:
         return config.xla_is_faster_because
     a, b = config.problem.a, config.problem.b
@@ -122,14 +143,14 @@ def _why_expanding_is_faster(config: GpuConfig) -> str | None:
         b.type.bits > 8 or a.type == b.type or (a.type, b.type) == (S4, S8)
     )
     element = b.type if is_native and b.type.bits >= 8 else BF16
-    dense_a = Operand(element, Layout.K_MAJOR, a.mn, a.k, a.batch_strides)
+    dense_a = Operand(element, Layout.K_MAJOR, a.mn, a.k, a.batch_strides, is_paired=a.is_paired)
     try:
         dense = rank(replace(problem, a=dense_a, b=replace(b, type=element)), target)[0]
     except Unsupported:
         return None
     assert isinstance(dense, GpuConfig)
 
-    rows = problem.matrices(a) * a.mn
+    rows = problem.matrices(a) * a.mn * (2 if a.is_paired else 1)
     moved = a.nbytes(rows, a.k) + dense_a.nbytes(rows, a.k)
     expansion = _EXPANSION_LAUNCH + moved / (_EXPANSION_RATE * target.cores)
     xla = expansion + dense.cycles / _XLA_SPEEDUPS.get(target.name, 1)
@@ -148,6 +169,8 @@ def _orientations(problem: Problem) -> list[Problem]:
     both = [usual, usual.swapped()]
     if usual.m <= _NARROW and usual.m < usual.n:
         both.reverse()
+    # The weights of a gate or of groups are A, whatever their size.
+    both = [each for each in both if each.ragged is not Ragged.M and not each.b.is_paired]
     possible = [each for each in both if _can_be_b(each.b, each.a)]
     if not possible:
         raise Unsupported(

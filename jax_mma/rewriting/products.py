@@ -18,6 +18,7 @@ from jax_mma.compat import bind_equation, called_jaxpr, open_jaxpr
 from jax_mma.compiler.epilogue import FLOAT_OPERATIONS
 from jax_mma.ops.arguments import Options
 from jax_mma.ops.epilogue import IDENTITIES
+from jax_mma.ops.ragged_dot import groups_of
 from jax_mma.ops.views import ViewedProduct, viewed_product
 from jax_mma.rewriting.program import Atom, Node, Program
 from jax_mma.rewriting.weight import Weight, as_arrays, is_weight, is_wide_float, operation_of
@@ -63,15 +64,43 @@ def _unfused(node: Node, lhs: Any, rhs: Any) -> _Fusion:
     return _Fusion(viewed_product(a, b, numbers), node.outputs[0])
 
 
-def _run(equation: Any, weight: Weight, fusion: _Fusion, *bias: Any) -> list[jax.Array]:
-    result, sharding = fusion.result.aval, (fusion.sums or fusion.result).aval.sharding
-    options = Options(
-        activation=_activation(fusion) if fusion.activation else None,
+def multiply_in_groups(equation: Any, lhs: Any, rhs: Any, sizes: jax.Array) -> list[jax.Array]:
+    """Nothing is fused, because the function's own epilogue acts on the rows of no group too."""
+    numbers = equation.params["ragged_dot_dimension_numbers"]
+    offset = equation.params["group_offset"]
+    (lhs_contracted, rhs_contracted), (batch, _) = numbers.dot_dimension_numbers
+    if is_weight(lhs) or batch or offset is not None or not numbers.rhs_group_dimensions:
+        raise NeedsExpanding("only the groups of `lax.ragged_dot` can be compressed")
+    [tokens], [groups] = numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions
+    if lhs.ndim != 1 + len(lhs_contracted):
+        raise NeedsExpanding("the tokens have several axes")
+    free = [axis for axis in range(len(rhs.shape)) if axis not in (groups, *rhs_contracted)]
+    experts = rhs.transposed([groups, *rhs_contracted, *free]).without_leading_axis()
+    along_k = range(len(lhs_contracted))
+    x = Viewed.of(jnp.transpose(lhs, [tokens, *lhs_contracted]))
+    product = viewed_product(x, experts, (([1 + axis for axis in along_k], along_k), ((), ())))
+    if product.b is not experts.stored:
+        raise NeedsExpanding("a stored axis is only partly contracted")
+    product = product.in_groups(groups_of(jnp.asarray(sizes), None, rhs.shape[groups]))
+    result = equation.outvars[0].aval
+    options = _options(equation, result.dtype, result.sharding)
+    return [rhs.multiplied_in_groups(product, options).astype(result.dtype)]
+
+
+def _options(equation: Any, dtype: Any, sharding: Any) -> Options:
+    return Options(
         precision=equation.params["precision"],
         # Our conversions to narrow types saturate, and those of lax do not.
-        preferred_element_type=None if saturates(result.dtype) else result.dtype,
+        preferred_element_type=None if saturates(dtype) else dtype,
         out_sharding=sharding if sharding.mesh.explicit_axes else None,
     )
+
+
+def _run(equation: Any, weight: Weight, fusion: _Fusion, *bias: Any) -> list[jax.Array]:
+    result = fusion.result.aval
+    options = _options(equation, result.dtype, (fusion.sums or fusion.result).aval.sharding)
+    if fusion.activation:
+        options = options._replace(activation=_activation(fusion))
     [addend] = map(jnp.asarray, as_arrays(bias, "`add`")) if bias else [None]
     values = weight.multiplied(fusion.product, options, addend)
     return [values.reshape(result.shape).astype(result.dtype)]

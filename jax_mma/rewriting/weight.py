@@ -29,7 +29,7 @@ class Path:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Weight(Viewed):
-    """A subclass may replace what becomes of it: `multiplied`, `looked_up` and `expanded_for`."""
+    """A subclass may replace the methods that say what becomes of it, up to `expanded_for`."""
 
     dtype: np.dtype[Any] = field(metadata=_STATIC)  # as the function sees it
     path: Path = field(metadata=_STATIC)
@@ -40,6 +40,10 @@ class Weight(Viewed):
     ) -> jax.Array:
         """Runs a product of which this is an operand."""
         return product.run(options, bias)
+
+    def multiplied_in_groups(self, product: ViewedProduct, options: Options) -> jax.Array:
+        """Runs a ragged product, whose `b` leads with this weight's groups."""
+        return product.run(options)
 
     def looked_up(self) -> "Weight | jax.Array":
         """After indexing. Single rows become an array, as for an embedding."""

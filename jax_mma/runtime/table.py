@@ -159,9 +159,11 @@ def describe_problem(problem: Problem) -> str:
         each = getattr(problem, name)
         groups = f" g{each.group_size}" if each.scales else ""
         shape = (each.mn, each.k) if name == "a" else (each.k, each.mn)
-        return f"{'2:4 ' if each.sparse else ''}{each.type.short_name}{groups}{list(shape)}"
+        kind = f"{'gated ' if each.is_paired else ''}{'2:4 ' if each.sparse else ''}"
+        return f"{kind}{each.type.short_name}{groups}{list(shape)}"
 
     batch = f"{problem.batch_size} x " if problem.batch_size > 1 else ""
+    batch = f"{problem.batch_size} groups of " if problem.ragged else batch
     epilogue = " + epilogue" if len(problem.epilogue) > 1 else ""
     return f"{batch}{operand('a')} @ {operand('b')}{epilogue}"
 

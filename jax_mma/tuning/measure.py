@@ -20,6 +20,7 @@ from jax_mma.arrays.sparse import SparseMatrix, prune
 from jax_mma.compiler.render import render
 from jax_mma.ops.call import choose, multiply_in_jax, multiply_on_device
 from jax_mma.ops.dtypes import is_inexact
+from jax_mma.ops.groups import Groups
 from jax_mma.ops.proof import passes_proof
 from jax_mma.ops.spec import Inputs, Spec
 from jax_mma.plan.config import Config, GpuConfig
@@ -59,8 +60,10 @@ def measure(
     products |= {pin: partial(multiply_on_device, replace(spec, pin=pin), device) for pin in pins}
 
     with jax.default_device(device.prover or jax.local_devices(backend="cpu")[0]):
-        inputs = Inputs(_example(shapes.a), _example(shapes.b), _example(shapes.terms))
-        work = problem.batch_size * problem.m * problem.n * problem.k
+        a, b, terms = map(_example, (shapes.a, shapes.b, shapes.terms))
+        up = None if shapes.up is None else _example(shapes.up, seed=1)
+        inputs = Inputs(a, b, terms, up, shapes.groups and _example_groups(problem))
+        work = (1 if problem.ragged else problem.batch_size) * problem.m * problem.n * problem.k
         calls = min(max(_CHAIN_PRODUCTS // work, 1), _MAX_CHAIN)
         contenders = _contenders(products, inputs, calls)
         expected = contenders[XLA].result()[0]
@@ -118,20 +121,23 @@ def _shortlist(ranking: Sequence[Config], device: Device) -> list[Config]:
 def _contenders(products: dict[Pin, Product], inputs: Inputs, calls: int) -> dict[Pin, Contender]:
     """Each makes a chain of calls, and every call has a copy of the weight that is not cached."""
     weight, other = sorted("ba", key=lambda name: -getattr(inputs, name).nbytes)
-    copies = rotation(getattr(inputs, weight))
+    rotated = [weight]
+    if inputs.up is not None:
+        rotated, other = ["b", "up"], "a"
+    copies = rotation({name: getattr(inputs, name) for name in rotated})
     chains_of_copies = zip(*[copies] * calls, strict=False)
 
-    def chained(product: Product, inputs: Inputs, weights: Sequence[Operand]) -> list[jax.Array]:
+    def chained(product: Product, inputs: Inputs, weights: Sequence[Any]) -> list[jax.Array]:
         results: list[jax.Array] = []
         for copy in weights:
-            operands = {weight: copy, other: getattr(inputs, other)}
+            operands = {**copy, other: getattr(inputs, other)}
             if results:
                 operands[other] = _after(results[-1], operands[other])
             inputs = inputs._replace(**operands)  # type: ignore[arg-type]
             results.append(product(inputs))
         return results
 
-    fixed = inputs._replace(**{weight: None})  # type: ignore[arg-type]
+    fixed = inputs._replace(**dict.fromkeys(rotated))  # type: ignore[arg-type]
     return {
         pin: replace(
             Contender.compiled(partial(chained, product), fixed, chains_of_copies),
@@ -161,11 +167,20 @@ def _after(result: jax.Array, operand: Operand) -> Operand:
     return jax.tree.unflatten(structure, [first, *rest])
 
 
-def _example(shapes: Any) -> Any:
+def _example_groups(problem: Problem) -> Groups:
+    """The tokens are spread over all the groups at random, as by a balanced router."""
+    assert problem.ragged
+    tokens, listed = getattr(problem, problem.ragged.value), problem.listed_groups
+    sizes = np.random.default_rng(0).multinomial(tokens, np.full(listed, 1 / listed))
+    return Groups(jnp.asarray(sizes, jnp.int32), jnp.arange(problem.batch_size, dtype=jnp.int32))
+
+
+def _example(shapes: Any, seed: int = 0) -> Any:
     """Small integers and powers of two, whose sums are exact in any order."""
 
     def integers(like: Any, dtype: Any) -> jax.Array:
-        values = jnp.round(random_array(like.shape, jnp.float32, spread=1, seed=len(like.shape)))
+        normal = random_array(like.shape, jnp.float32, spread=1, seed=len(like.shape) + 10 * seed)
+        values = jnp.round(normal)
         is_unsigned = jnp.issubdtype(dtype, jnp.unsignedinteger)
         return jnp.clip(jnp.abs(values) if is_unsigned else values, -2, 2).astype(dtype)
 
@@ -177,7 +192,10 @@ def _example(shapes: Any) -> Any:
         return tuple(power_of_two(x) if is_inexact(x.dtype) else jnp.ones_like(x) for x in shapes)
     if isinstance(shapes, Quantized):
         scale, global_scale = jax.tree.map(power_of_two, (shapes.scale, shapes.global_scale))
-        values, zero_point = _example(shapes.values), jax.tree.map(_example, shapes.zero_point)
+        values, zero_point = (
+            _example(shapes.values, seed),
+            jax.tree.map(_example, shapes.zero_point),
+        )
         return shapes.replace(
             values=values, scale=scale, zero_point=zero_point, global_scale=global_scale
         )

@@ -96,6 +96,12 @@ FUNCTIONS = {
         1,
         lambda x, w: jnp.einsum("tem,emn->tn", x.reshape(5, 2, 32), w),
     ),
+    "ragged": ((3, 64, 8), 1, lambda x, w: lax.ragged_dot(x, w, np.array([2, 0, 2])) + 1),
+    "ragged layer": (
+        (2, 3, 8, 64),
+        3,
+        lambda x, w: lax.ragged_dot(x, w[1].mT, np.array([1, 3, 1])),
+    ),
     "broadcast": ((64, 8), 0, lambda x, w: x[:, None] @ jnp.broadcast_to(w, (5, 64, 8))),
     "layer": ((3, 64, 8), 1, lambda x, w: x @ w[1] + x @ w[jnp.argmax(x[0, :3])]),
     "layers": ((3, 64, 8), 1, lambda x, w: sum(x @ each for each in w)),
@@ -151,10 +157,10 @@ def total(results):
 def test_a_weight_is_followed(name, kind, random):
     function, x, w = operands(random, name, kind)
     assert_close(jax.jit(rewrite(function))(x, w), jax.jit(function)(x, w.todense()))
-    assert "dot_general" not in primitives(rewrite(function), x, w)
+    assert not {"dot_general", "ragged_dot_general"} & primitives(rewrite(function), x, w)
 
 
-DIFFERENTIABLE = ["heads out", "lookup", "scan", "remat", "custom_jvp", "custom_vjp"]
+DIFFERENTIABLE = ["heads out", "ragged", "lookup", "scan", "remat", "custom_jvp", "custom_vjp"]
 
 
 @pytest.mark.sampled
