@@ -11,9 +11,11 @@ from jax_mma.arrays.base import StructuredMatrix
 from jax_mma.arrays.quantized import as_operand
 from jax_mma.explanation import Explanation, explain_traced
 from jax_mma.isa.target import target_named
-from jax_mma.ops.arguments import Options, terms_of
-from jax_mma.ops.dispatch import multiply_like_matmul, run_matmul, run_ragged_dot
+from jax_mma.ops.arguments import Options, matmul_labels, terms_of
+from jax_mma.ops.dispatch import run_matmul, run_ragged_dot
 from jax_mma.ops.dot_general import multiply_like_lax
+from jax_mma.ops.gate import matmul_gated
+from jax_mma.ops.product import multiply
 from jax_mma.ops.ragged_dot import check_offset, multiply_ragged
 from jax_mma.runtime.device import Device, current_device
 
@@ -204,7 +206,9 @@ def explain(
             return multiply_like_lax(a, b, _hashable(dimension_numbers), checked)
         if groups is not None:
             return multiply_ragged(a, b, groups[0], groups[1], terms, checked)
-        return multiply_like_matmul(a, b, terms, checked)
+        if isinstance(b, tuple):
+            return matmul_gated(a, b, terms, checked)
+        return multiply(*matmul_labels(a, b, checked), terms, checked)
 
     arguments = (a, b, terms, groups)
     call = jax.make_jaxpr(product)(*jax.tree.map(_unsharded, arguments))

@@ -14,7 +14,7 @@ from jax_mma import compat
 from jax_mma.arrays.convert import convert
 from jax_mma.ops.arguments import Options, belongs_to, matmul_labels
 from jax_mma.ops.epilogue import activate
-from jax_mma.ops.gate import check_pair, multiply_gated
+from jax_mma.ops.gate import matmul_gated
 from jax_mma.ops.product import before_activation, describe, multiply, sums_may_wrap
 from jax_mma.ops.ragged_dot import multiply_ragged
 
@@ -32,7 +32,7 @@ def run_matmul(a: Any, b: Any, terms: dict[str, Any], options: Options) -> jax.A
         if started:
             values, rounded = started
             return rounded(activate(activation, values))
-    return multiply_like_matmul(a, b, terms, options)
+    return _matmul(a, b, terms, options)
 
 
 def run_ragged_dot(*arguments: Any, options: Options) -> jax.Array:
@@ -42,17 +42,15 @@ def run_ragged_dot(*arguments: Any, options: Options) -> jax.Array:
     return product(*arguments, options)
 
 
-def multiply_like_matmul(a: Any, b: Any, terms: dict[str, Any], options: Options) -> jax.Array:
-    if not isinstance(b, tuple):
-        return multiply(*matmul_labels(a, b, options), terms, options)
-    check_pair(b, terms, options)
-    (a, gate, labels), (_, up, _) = [matmul_labels(a, weight, options) for weight in b]
-    return multiply_gated(a, (gate, up), labels, terms, options)
+def _matmul(a: Any, b: Any, terms: dict[str, Any], options: Options) -> jax.Array:
+    if isinstance(b, tuple):
+        return matmul_gated(a, b, terms, options)
+    return multiply(*matmul_labels(a, b, options), terms, options)
 
 
 # They are inlined, so that the lowering sees where an operand such as `w.T` comes from.
 _INLINE = compat.INLINE_WHILE_TRACING
-_compiled_matmul = jax.jit(multiply_like_matmul, static_argnums=3, inline=_INLINE)
+_compiled_matmul = jax.jit(_matmul, static_argnums=3, inline=_INLINE)
 _compiled_ragged_dot = jax.jit(multiply_ragged, static_argnums=5, inline=_INLINE)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jax_mma.arrays.base import Operand
-from jax_mma.ops.arguments import Options
+from jax_mma.ops.arguments import Options, matmul_labels
 from jax_mma.ops.epilogue import NotFusable, activate
 from jax_mma.ops.groups import Groups
 from jax_mma.ops.product import before_activation, bind_fused, describe, finished_after_kernel
@@ -33,6 +33,14 @@ def check_pair(pair: tuple[Any, ...], terms: Mapping[str, Any], options: Options
             f"The weights of a pair need one shape and format, but these are {first} and {second}. "
             "Compress both alike, or multiply by each on its own."
         )
+
+
+def matmul_gated(
+    a: Any, pair: tuple[Any, ...], terms: Mapping[str, Any], options: Options
+) -> jax.Array:
+    check_pair(pair, terms, options)
+    (a, gate, labels), (_, up, _) = [matmul_labels(a, weight, options) for weight in pair]
+    return multiply_gated(a, (gate, up), labels, terms, options)
 
 
 def multiply_gated(
