@@ -30,7 +30,7 @@ def table(results: Record) -> str:
 
 
 def line(row: Record) -> str:
-    text = f"{row['case']:21}{row['m']:5}{row['n']:6}{row['k']:6}"
+    text = f"{row['case']:24}{row['m']:6}{row['n']:6}{row['k']:6}"
     if not row["ours_us"]:
         return f"{text}  FAILED"
     text += f"{row['ours_us']:10.1f} us"
@@ -58,7 +58,7 @@ def _targets(rows: list[Record]) -> list[str]:
     lines = [
         "",
         "Geometric means of our speed, with the target and the number of rows behind each:",
-        f"{'case':13}{'tokens':13}{'times jnp.matmul in bf16':38}times the fastest peer",
+        f"{'case':21}{'tokens':15}{'times plain JAX in bf16':38}times the fastest peer",
     ]
     for target in TARGETS:
         lines.append(_target(target, [row for row in rows if target.covers(row["case"], row["m"])]))
@@ -70,7 +70,7 @@ def _target(target: Target, rows: list[Record]) -> str:
     wanted = max(rows_behind(target), len(rows))
     against_jnp = _mean([*map(_times_jnp, rows)], target.times_jnp_bf16, wanted)
     against_peer = _mean([*map(_times_peer, rows)], target.times_fastest_peer, wanted)
-    return f"{target.case:13}{tokens:13}{against_jnp:38}{against_peer}"
+    return f"{target.case:21}{tokens:15}{against_jnp:38}{against_peer}"
 
 
 def _mean(ratios: list[float | None], goal: float, wanted: int) -> str:

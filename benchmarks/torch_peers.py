@@ -1,4 +1,4 @@
-"""cuBLASLt, cuSPARSELt and the int4 kernel, through PyTorch's private operators as of 2.11.
+"""cuBLASLt, cuSPARSELt, and the int4 and grouped kernels, by PyTorch 2.11's private operators.
 
 They work on the very buffers that our kernel gets, or on their own packing of the same numbers.
 """
@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 import torch
 
+from benchmarks.model_workloads import group_sizes, in_bf16, stack_of
 from benchmarks.rows import Row
 from benchmarks.workloads import Entrants, format_of, tokens_for, weights_for, with_zeros
-from jax_mma.bench import Format
+from jax_mma.bench import FORMATS, Format
 from jax_mma.timing import Contender, rotation, sums_per_call
 
 _INT4_INNER_TILES = 8
@@ -43,6 +44,8 @@ def profiler_clock(call: Callable[[], object], calls: int) -> list[float]:
 
 
 def entrants_for(row: Row) -> Entrants:
+    if row.case.startswith("grouped_"):
+        return {"torch_grouped": partial(_grouped, row)}
     chosen = format_of(row.case)
     if chosen is None:
         return {}
@@ -84,6 +87,15 @@ def _contender(
         return jnp.from_dlpack(_finished(as_result(result).contiguous()))
 
     return Contender(lambda each: _finished(run(each)), rotation(weight, torch.clone), to_jax)
+
+
+def _grouped(row: Row) -> Contender:
+    chosen = FORMATS[row.case.removeprefix("grouped_")]
+    x = _to_torch(tokens_for(chosen, row.m, row.k))
+    ends = _to_torch(jnp.cumsum(group_sizes(row)))
+    # It is fastest with K contiguous.
+    experts = _to_torch(in_bf16(stack_of(chosen, row.groups, row.n, row.k)).mT)
+    return _contender(lambda w: torch._grouped_mm(x, w.transpose(1, 2), ends), experts)
 
 
 def _cublaslt(chosen: Format, tokens: jax.Array, weight: jax.Array) -> Contender:

@@ -15,6 +15,7 @@ import jax
 
 from benchmarks import hardware
 from benchmarks.job import BASELINE, IMPORT_SECONDS, OURS, SETUP, SLOW_STEP_SECONDS, Errors, Job
+from benchmarks.model_workloads import WORKLOADS
 from benchmarks.rows import Row
 from benchmarks.workloads import Workload, workload_for
 from jax_mma import bench, timing
@@ -56,7 +57,8 @@ def work(job: Job, connection: Connection) -> None:
     connection.send(("started", {"device": device, "clock": clock_name, "errors": steps.errors}))
 
     def workload(row: Row) -> Workload:
-        own = workload_for(row)
+        kind, _, rest = row.case.partition("_")
+        own = WORKLOADS[kind](row, bench.FORMATS[rest]) if kind in WORKLOADS else workload_for(row)
         peers = torch_peers.entrants_for(row) if torch_peers else {}
         return replace(own, entrants=own.entrants | peers)
 
@@ -114,6 +116,7 @@ def _measure(
         if name != BASELINE:
             steps.take(name, partial(bench.check, result, workload.expected, workload.tolerance))
 
+    clock = timing.wall_clock if workload and workload.by_wall_clock else clock
     for name in timing.turns(contenders, 1 if job.emulate else timing.ROUNDS):
         steps.take(name, lambda name=name: contenders[name].take_turn(clock), job.kernel_seconds)
     times = {

@@ -32,6 +32,7 @@ class Workload:
     expected: Any
     tolerance: float = _BF16.tolerance(0)
     details: dict[str, Any] = field(default_factory=dict)
+    by_wall_clock: bool = False
 
 
 def format_of(case: str) -> Format | None:

@@ -67,7 +67,8 @@ def test_every_format_has_a_row_and_every_target_all_weights():
     assert set(bench.FORMATS) <= {row.case for row in planned}
     assert weights != rows.weight_shapes(seed=1, rehearsal=False)
     for target in rows.TARGETS:
-        assert {(row.n, row.k) for row in planned if target.covers(*row[:2])} == set(weights)
+        shapes = {(row.n, row.k) for row in planned if target.covers(*row[:2])}
+        assert len(shapes) == 6 if target.case.startswith("grouped") else shapes == set(weights)
 
 
 def test_a_target_is_not_met_with_rows_missing():
@@ -76,13 +77,13 @@ def test_a_target_is_not_met_with_rows_missing():
         measured = [row | {"ours_us": us, "peers_us": {"slow": 9, "fast": 3}} for us in ours]
         results = dict.fromkeys(("device", "commit", "clock", "rehearsal", "planned_rows"))
         table = report.table(results | {"rows": measured, "errors": {}})
-        return next(each for each in table.splitlines() if "1 to 256" in each)
+        return next(each for each in table.splitlines() if "1 to 128" in each)
 
-    # Eight weights, at 1, 16, 64, 128 and 256 tokens.
-    assert "4.00 meets 1.80 (40 of 40)" in line(*[1, 4] * 20)
-    assert "1.50 misses 1.60 (40 of 40)" in line(*[1, 4] * 20)
-    assert "4.00 so far meets 1.80 (2 of 40)" in line(1, 4)
-    assert "4.00 so far meets 1.80 (39 of 40)" in line(*[2] * 39, None)
+    # Eight weights, at 1, 16, 64 and 128 tokens.
+    assert "4.00 meets 1.70 (32 of 32)" in line(*[1, 4] * 16)
+    assert "1.41 misses 1.50 (32 of 32)" in line(*[1, 4.5] * 16)
+    assert "4.00 so far meets 1.70 (2 of 32)" in line(1, 4)
+    assert "4.00 so far meets 1.70 (31 of 32)" in line(*[2] * 31, None)
 
 
 def test_a_peer_that_lost_a_worker_is_left_out_of_like_rows():

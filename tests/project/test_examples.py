@@ -4,9 +4,12 @@ import re
 import runpy
 
 import jax
+import numpy as np
 import pytest
 
+import jax_mma
 from jax_mma.support import support_table
+from tests.support.oracle import f64, normal
 from tests.support.paths import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "benchmarks" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -37,6 +40,31 @@ def test_tensor_parallel_mlp(run):
     devices, all_reduces, difference = figures(run("tensor_parallel_mlp.py"))
     assert (devices, all_reduces) == ("8", "1")
     assert float(difference) <= 2.0**-5  # one unit of bf16 for results below 8
+
+
+def test_mixture_of_experts(tmp_path, capsys):
+    example = runpy.run_path(str(ROOT / "examples" / "mixture_of_experts.py"))
+    example["write_random_checkpoint"](tmp_path)
+    example["main"]([str(tmp_path)])
+    *counts, difference = figures(capsys.readouterr().out)
+    assert counts == ["8", "4.25", str(min(jax.device_count(), 4))]
+    assert float(difference) < 1e-5
+
+    # Every expert multiplies every token here, with gate and up as the file interleaves them.
+    file = {name.rpartition("mlp.")[2]: each for name, each in jax_mma.load(tmp_path).items()}
+    x = normal(np.random.default_rng(1), (5, 192))
+    both = f64(x) @ f64(file["experts.gate_up_proj"].todense()).mT
+    both += f64(file["experts.gate_up_proj_bias"])[:, None]
+    gate, up = np.minimum(both[..., ::2], 7), np.clip(both[..., 1::2], -7, 7)
+    outputs = (
+        gate / (1 + np.exp(-1.702 * gate)) * (up + 1) @ f64(file["experts.down_proj"].todense()).mT
+    )
+    outputs += f64(file["experts.down_proj_bias"])[:, None]
+    logits = f64(x) @ f64(file["router.weight"]).T + f64(file["router.bias"])
+    shares = np.exp(logits) * (logits >= np.sort(logits)[:, -4:-3])
+    expected = np.einsum("te,etm->tm", shares / shares.sum(1, keepdims=True), outputs)
+    result = jax.jit(example["layer"])(x, *example["load_layer"](tmp_path))
+    np.testing.assert_allclose(result, expected, atol=2**-7 * abs(expected).max())
 
 
 def test_fine_tuning_lowers_the_loss_and_keeps_the_pattern(run):
