@@ -95,7 +95,7 @@ def can_render(step: Step, earlier: Steps) -> bool:
 
 
 def statements(steps: Steps) -> list[str]:
-    """The body of a function of `sum` and the array `terms`."""
+    """The body of a function of `sum`, a gate's `up_sum`, and the array `terms`."""
     return [
         *(
             f"const {CPP_TYPES[step.type]} v{index} = {_value(step, steps)};"

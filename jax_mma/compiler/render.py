@@ -103,21 +103,26 @@ def _literal(value: int) -> str:
 
 def _output_members(config: GpuConfig) -> Members:
     problem = config.kernel_problem
-    folded = problem.a.scale_terms if config.arithmetic.folds_powers else ()
+    folded: dict[int, str] = {}
+    if config.arithmetic.folds_powers:
+        folded |= dict.fromkeys(problem.a.scale_terms, "kIntoA")
+        folded |= dict.fromkeys(problem.a.up_scale_terms, "kIntoUp")
     terms = (
         f"Term<{term.type.cpp}, {_literal(term.varies_along_m)}, {_literal(term.varies_along_n)}, "
-        f"{_literal(index in folded)}>"
+        f"Folded::{folded.get(index, 'kNo')}>"
         for index, term in enumerate(problem.terms)
     )
     steps = problem.epilogue
+    arguments = "EpilogueValue sum, EpilogueValue up_sum, const EpilogueValue* terms"
     return {
+        "kGated": problem.a.is_paired,
         "kBatchAxes": len(problem.batch),
         "kOutputMMajor": problem.output_m_major,
         "OutputElement": problem.output_type.cpp,
         "Terms": f"TermList<{', '.join(terms)}>",
         "EpilogueValue": CPP_TYPES[steps[0].type],
         "EpilogueResult": CPP_TYPES[steps[-1].type],
-        "EpilogueResult epilogue(EpilogueValue sum, const EpilogueValue* terms)": statements(steps),
+        f"EpilogueResult epilogue({arguments})": statements(steps),
     }
 
 

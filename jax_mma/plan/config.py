@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, ClassVar, Self
 
@@ -174,9 +174,11 @@ class GpuConfig(Config):
 
     def scale_parameters(self) -> dict[str, Parameter]:
         """The last members of every kernel's Parameters."""
+        a, b = self.problem.a, self.problem.b
         return {
-            "a_scales": _scale_array(self.problem.a, "scales"),
-            "b_scales": _scale_array(self.problem.b, "b_scales"),
+            "a_scales": _scale_array(a),
+            "b_scales": _scale_array(b, "b_"),
+            "up_scales": _scale_array(a if a.is_paired else replace(a, scales=None), "up_"),
         }
 
     def common_parameters(self, raster_width: int) -> dict[str, Parameter]:
@@ -239,13 +241,14 @@ def _scale_members(operand: Operand, *, folds_powers: bool = False) -> Members:
     }
 
 
-def _scale_array(operand: Operand, buffer: str) -> Parameter:
+def _scale_array(operand: Operand, prefix: str = "") -> Parameter:
+    """The names of the operand's buffers begin with `prefix`."""
     scales = operand.scales or GroupScales(F32, operand.k, Layout.K_MAJOR)
     rows, groups = scales.shape(operand)
     k_major = scales.layout is Layout.K_MAJOR
     return {
-        "data": Pointer(buffer if operand.scales else None),
-        "zero_points": Pointer("zero_points" if scales.has_zero_points else None),
+        "data": Pointer(f"{prefix}scales" if operand.scales else None),
+        "zero_points": Pointer(f"{prefix}zero_points" if scales.has_zero_points else None),
         "size": rows * groups,
         "group_rows": scales.group_rows,
         "row_stride": groups if k_major else 1,

@@ -9,12 +9,20 @@
 
 namespace jax_mma {
 
-// A contiguous array that broadcasts against the result. If kIsFolded, it is a scale of A whose
-// power A's codes take over.
-template <class Stored, bool kVariesWithM, bool kVariesWithN, bool kIsFolded>
+// Whose codes take over a term's power: those of A or of a gate's up weight, if it is their scale.
+enum class Folded { kNo, kIntoA, kIntoUp };
+
+// The powers that a row's codes must take over.
+struct OuterPowers {
+  float a, up;
+};
+
+// A contiguous array that broadcasts against the result.
+template <class Stored, bool kVariesWithM, bool kVariesWithN, Folded kWhereFolded>
 struct Term {
   using Element = Stored;
-  static constexpr bool kByM = kVariesWithM, kByN = kVariesWithN, kFolded = kIsFolded;
+  static constexpr bool kByM = kVariesWithM, kByN = kVariesWithN;
+  static constexpr Folded kFolded = kWhereFolded;
 };
 
 template <class... Each>
@@ -39,32 +47,39 @@ class Epilogue<Config, TermList<Terms...>> {
   using Arrays = TermArray<Config::kBatchAxes>[kCount];
 
   // Reads the terms that are constant along N. A kernel may call this before its main loop, which
-  // then hides the latency. It returns the power that the row's codes must take over.
-  JAX_MMA_DEVICE float start_row(const Arrays& arrays, const Schedule& schedule, uint32_t batch,
-                                 uint32_t m) {
+  // then hides the latency.
+  JAX_MMA_DEVICE OuterPowers start_row(const Arrays& arrays, const Schedule& schedule,
+                                       uint32_t batch, uint32_t m) {
     read</*kByN=*/false>(arrays, schedule, {batch, m, 0});
-    float power = 1;
+    OuterPowers powers{1, 1};
     uint32_t term = 0;
-    ((power *= take_power<Terms>(values_[term++])), ...);
-    return power;
+    (take_power<Terms>(values_[term++], powers), ...);
+    return powers;
   }
 
   template <class Accumulator>
   JAX_MMA_DEVICE auto operator()(Accumulator accumulator, const Arrays& arrays,
                                  const Schedule& schedule, OutputCoord element) {
+    static_assert(!Config::kGated);
+    return (*this)(accumulator, Accumulator{}, arrays, schedule, element);
+  }
+
+  // In a gate, `accumulator` is the gate weight's and `up` is the up weight's.
+  template <class Accumulator>
+  JAX_MMA_DEVICE auto operator()(Accumulator accumulator, Accumulator up, const Arrays& arrays,
+                                 const Schedule& schedule, OutputCoord element) {
     read</*kByN=*/true>(arrays, schedule, element);
-    return Config::epilogue(widen<Value>(accumulator), values_);
+    return Config::epilogue(widen<Value>(accumulator), widen<Value>(up), values_);
   }
 
  private:
   template <class Term>
-  static JAX_MMA_DEVICE float take_power(Value& value) {
-    float power = 1;
-    if constexpr (Term::kFolded) {
-      power = power_below(static_cast<float>(value), kMinOuterPower);
+  static JAX_MMA_DEVICE void take_power(Value& value, OuterPowers& powers) {
+    if constexpr (Term::kFolded != Folded::kNo) {
+      const float power = power_below(static_cast<float>(value), kMinOuterPower);
       value *= inverse_of_power(power);
+      (Term::kFolded == Folded::kIntoA ? powers.a : powers.up) *= power;
     }
-    return power;
   }
 
   template <bool kByN>

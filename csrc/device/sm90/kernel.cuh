@@ -30,7 +30,7 @@ class Sm90Kernel {
     BatchMap<Config::kBatchAxes> a_batch, b_batch;
     Schedule schedule;
     uint32_t a_is_read_once;
-    ScaleArray a_scales, b_scales;
+    ScaleArray a_scales, b_scales, up_scales;
   };
 
   static JAX_MMA_DEVICE void run(const Parameters& parameters) {
@@ -211,7 +211,7 @@ class Sm90Kernel {
         Row& row = rows[subtile][half];
         row.index = tile.m + subtile * kSubtileM + subtile_row<kRowRun>(half);
         const float power =
-            row.epilogue.start_row(parameters.terms, schedule, tile.batch, row.index);
+            row.epilogue.start_row(parameters.terms, schedule, tile.batch, row.index).a;
         row.scales = {parameters.a_scales, parameters.a_batch.matrix(tile.batch), row.index, power};
       });
 

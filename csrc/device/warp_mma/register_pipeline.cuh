@@ -95,7 +95,7 @@ class RegisterPipeline {
   static JAX_MMA_DEVICE float outer_power(const WarpMmaParameters<Config>& parameters,
                                           uint32_t batch, uint32_t row) {
     if constexpr (Config::AScales::kFoldsPowers) {
-      return Epilogue<Config>().start_row(parameters.terms, parameters.schedule, batch, row);
+      return Epilogue<Config>().start_row(parameters.terms, parameters.schedule, batch, row).a;
     } else {
       return 1;
     }

@@ -151,7 +151,7 @@ struct WarpMmaParameters {
   BatchMap<Config::kBatchAxes> a_batch, b_batch;
   Schedule schedule;
   uint32_t batch_size;
-  ScaleArray a_scales, b_scales;
+  ScaleArray a_scales, b_scales, up_scales;
 };
 
 // A stage holds A's parts, its metadata, B's parts, and the scales of both.
