@@ -13,7 +13,7 @@ from jax_mma.isa.target import Target
 from jax_mma.isa.tile import run_length
 from jax_mma.plan.config import GpuConfig, Members
 from jax_mma.plan.launch import Launch
-from jax_mma.plan.problem import Layout
+from jax_mma.plan.problem import Layout, Ragged
 
 _MAIN = """\
 #include "instruction.cuh"
@@ -91,6 +91,9 @@ def _declaration(name: str, value: Any) -> list[str]:
             return [f"using {name} = {value};"]
         case LaneLayout():
             return _declaration(name, _lane_layout_members(value))
+        case Ragged() | None:
+            axis = value.name if value else "None"
+            return [f"static constexpr Ragged {name} = Ragged::k{axis};"]
         case Layout():
             return [f"static constexpr Layout {name} = Layout::{_LAYOUTS[value]};"]
     cpp_type = "bool" if isinstance(value, bool) else "uint32_t"

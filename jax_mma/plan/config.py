@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import prod
+from math import ceil, prod
+from statistics import fmean
 from typing import Any, ClassVar, Self
 
 from jax_mma.isa.dtypes import F32, NumberType
@@ -11,7 +12,15 @@ from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
 from jax_mma.plan.arithmetic import Arithmetic
 from jax_mma.plan.launch import Launch, Parameter, Pointer
-from jax_mma.plan.problem import GroupScales, Layout, Operand, Problem, Unsupported, ceil_div
+from jax_mma.plan.problem import (
+    GroupScales,
+    Layout,
+    Operand,
+    Problem,
+    Ragged,
+    Unsupported,
+    ceil_div,
+)
 
 # The members of a kernel's C++ struct Config. compiler/render.py says how each value is declared.
 Members = dict[str, Any]
@@ -19,6 +28,8 @@ Members = dict[str, Any]
 # Coordinates are signed 32-bit numbers, and to TMA a row of f32 blocks counts as four words.
 MAX_SIZE = 2**28
 MAX_SCALES = 2**32 - 1
+# A plan cannot know the groups' sizes, and expects them to spread so about their mean.
+_GROUP_SIZE_SPREAD = (0.5, 0.75, 1, 1.25, 1.5)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,16 +155,38 @@ class GpuConfig(Config):
 
     @property
     def cluster_grid(self) -> tuple[int, int]:
-        """How many cluster tiles cover one output matrix, along M and along N."""
-        return (
-            ceil_div(self.problem.m, self.tile_m * self.cluster_m),
-            ceil_div(self.problem.n, self.tile_n * self.cluster_n),
-        )
+        """How many cluster tiles cover one output matrix, along M and along N.
+
+        Along a ragged N, it is the most that any sizes of the groups need.
+        """
+        problem, width = self.problem, self.tile_n * self.cluster_n
+        groups = min(problem.batch_size, problem.n) if problem.ragged is Ragged.N else 1
+        along_n = groups + (problem.n - groups) // width
+        return ceil_div(problem.m, self.tile_m * self.cluster_m), along_n
 
     @property
     def cluster_tiles(self) -> int:
         along_m, along_n = self.cluster_grid
-        return self.problem.batch_size * along_m * along_n
+        return self.problem.output_matrices * along_m * along_n
+
+    @property
+    def expected_cluster_tiles(self) -> int:
+        """How many of the cluster tiles have work, which along a ragged N is an estimate."""
+        if self.problem.ragged is not Ragged.N:
+            return self.cluster_tiles
+        columns = self.problem.busy_groups * self._steps_in_group(self.tile_n * self.cluster_n)
+        along_m, most_columns = self.cluster_grid
+        return along_m * min(round(columns), most_columns)
+
+    @property
+    def expected_k_iterations(self) -> int:
+        """The iterations of one tile, which along a ragged K are an estimate."""
+        if self.problem.ragged is not Ragged.K:
+            return self.k_iterations
+        return round(self._steps_in_group(self.iteration_k))
+
+    def _steps_in_group(self, step: int) -> float:
+        return fmean(ceil(each * self.problem.mean_group / step) for each in _GROUP_SIZE_SPREAD)
 
     @property
     def values_m(self) -> int:
@@ -165,6 +198,7 @@ class GpuConfig(Config):
             "kTileM": self.tile_m,
             "kTileN": self.tile_n,
             "kTileK": self.tile_k,
+            "kRagged": self.problem.ragged,
             "kPromotes": self.arithmetic.promotes,
             "kMaxOrder": self.arithmetic.max_order,
             "AScales": _scale_members(self.a, folds_powers=self.arithmetic.folds_powers),
@@ -179,6 +213,17 @@ class GpuConfig(Config):
             "a_scales": _scale_array(a),
             "b_scales": _scale_array(b, "b_"),
             "up_scales": _scale_array(a if a.is_paired else replace(a, scales=None), "up_"),
+        }
+
+    def group_parameter(self) -> Parameter:
+        """The GroupArray that a kernel's TileScheduler takes."""
+        problem = self.problem
+        return {
+            "sizes": Pointer("group_sizes" if problem.ragged else None),
+            "first_number": Pointer("group_numbers" if problem.ragged else None),
+            "listed": problem.listed_groups,
+            "at_hand": problem.batch_size,
+            "tokens": problem.tokens,
         }
 
     def common_parameters(self, raster_width: int) -> dict[str, Parameter]:
@@ -221,6 +266,8 @@ def check_sizes(problem: Problem) -> None:
     """Raises Unsupported if the GPU kernels' 32-bit indices cannot reach everything."""
     if max(problem.m, problem.n, problem.k, problem.batch_size) > MAX_SIZE:
         raise Unsupported(f"the kernel takes no size above {MAX_SIZE}")
+    if problem.ragged is Ragged.N and not problem.output_m_major:
+        raise Unsupported("the kernel writes the results of a group's tokens only as rows")
     for operand in (problem.a, problem.b):
         if operand.scales and prod(operand.scales.shape(operand)) > MAX_SCALES:
             raise Unsupported(f"the kernel takes no more than {MAX_SCALES} scales for one matrix")

@@ -254,6 +254,21 @@ class Problem:
     def output_matrices(self) -> int:
         return 1 if self.ragged in (Ragged.M, Ragged.N) else self.batch_size
 
+    @property
+    def tokens(self) -> int:
+        """The size of the ragged axis, and 0 without one."""
+        return getattr(self, self.ragged.value) if self.ragged else 0
+
+    @property
+    def mean_group(self) -> int:
+        """The mean size of the groups that have tokens, if the router spreads those evenly."""
+        return ceil_div(self.tokens, self.listed_groups)
+
+    @property
+    def busy_groups(self) -> int:
+        """How many of the groups at hand then have tokens."""
+        return min(self.batch_size, ceil_div(self.tokens * self.batch_size, self.listed_groups))
+
     def matrices(self, operand: Operand) -> int:
         """How many matrices the operand holds."""
         axes = zip(self.batch, operand.batch_strides, strict=True)

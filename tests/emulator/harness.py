@@ -120,8 +120,7 @@ def launch(
 ) -> None:
     """Runs `body`, whose `buffers` are the operands and then the results. _SOURCE has its scope."""
     source = _SOURCE.format(body=body, bound=bound or threads)
-    integers = dict(headers_for(TARGETS[target]))["integers.cuh"]
-    headers = {"instruction.cuh": instruction, "integers.cuh": integers}
+    headers = {**dict(headers_for(TARGETS[target])), "instruction.cuh": instruction}
     image = bytes(kernel_library(source, headers, target))
 
     buffers = [*operands, *results]

@@ -24,6 +24,9 @@ struct BatchMap {
   }
 };
 
+// The axis that is cut into groups of tokens. A group's place among those at hand is its batch.
+enum class Ragged { kNone, kN, kK };
+
 // An element of the result. A tile is named by its first element.
 struct OutputCoord {
   uint32_t batch, m, n;
@@ -63,18 +66,30 @@ struct Schedule {
     return {rank & (cluster_m - 1), above_m & (cluster_n - 1), above_m >> (cluster_n - 1)};
   }
 
+  // The CTA's share of a tile's iterations.
+  JAX_MMA_DEVICE Range iterations_of(CtaCoord cta, uint32_t iterations) const {
+    return {iterations * cta.split / split_k, iterations * (cta.split + 1) / split_k};
+  }
+
   JAX_MMA_DEVICE Range iterations_of(CtaCoord cta) const {
-    return {k_iterations * cta.split / split_k, k_iterations * (cta.split + 1) / split_k};
+    return iterations_of(cta, k_iterations);
+  }
+
+  template <uint32_t kTileM, uint32_t kTileN>
+  JAX_MMA_DEVICE OutputCoord tile(uint32_t cluster_tile, CtaCoord cta) const {
+    const uint32_t per_matrix = cluster_tiles_m * cluster_tiles_n;
+    return tile_in_matrix<kTileM, kTileN>(cluster_tile / per_matrix, cluster_tile % per_matrix,
+                                          cluster_tiles_n, cta);
   }
 
   // Cluster tiles that run at the same time form a compact rectangle, so they share operands in L2.
+  // The matrix is `columns` cluster tiles wide.
   template <uint32_t kTileM, uint32_t kTileN>
-  JAX_MMA_DEVICE OutputCoord tile(uint32_t cluster_tile, CtaCoord cta) const {
-    const uint32_t in_matrix = cluster_tile % (cluster_tiles_m * cluster_tiles_n);
+  JAX_MMA_DEVICE OutputCoord tile_in_matrix(uint32_t batch, uint32_t in_matrix, uint32_t columns,
+                                            CtaCoord cta) const {
     const uint32_t in_raster = in_matrix % (cluster_tiles_m * raster_width);
     const uint32_t first_n = in_matrix / (cluster_tiles_m * raster_width) * raster_width;
-    const uint32_t width = min(raster_width, cluster_tiles_n - first_n);
-    const uint32_t batch = cluster_tile / (cluster_tiles_m * cluster_tiles_n);
+    const uint32_t width = min(raster_width, columns - first_n);
     const uint32_t first_row = (in_raster / width * cluster_m + cta.m) * kTileM;
     const uint32_t first_column = ((first_n + in_raster % width) * cluster_n + cta.n) * kTileN;
     return {batch, first_row, first_column};

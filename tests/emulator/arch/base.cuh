@@ -30,6 +30,8 @@ JAX_MMA_DEVICE To bit_cast(From value) {
 using emulator::cta_count;
 using emulator::cta_index;
 using emulator::elect_one;
+using emulator::first_lane_where;
+using emulator::shuffle;
 using emulator::sync_cta;
 using emulator::sync_threads;
 using emulator::sync_warp;

@@ -77,6 +77,7 @@ struct Warp {
   Clock past;
   Meeting meeting{"lanes"};
   CommitGroups products;
+  std::vector<uint32_t> offered, exchanged;  // by lane, for the next shuffle and from the last
   bool has_fenced_products = false;
 };
 

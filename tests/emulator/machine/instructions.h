@@ -29,6 +29,8 @@ unsigned cta_index();
 unsigned cta_count();
 unsigned cluster_rank();
 unsigned warp_index();
+unsigned shuffle(unsigned value, unsigned from_lane);
+unsigned first_lane_where(bool condition);
 bool elect_one();
 void sync_warp();
 void sync_threads(unsigned id, unsigned threads);

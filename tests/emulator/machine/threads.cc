@@ -1,4 +1,6 @@
 // Thread indices, barriers among threads, and register budgets.
+#include <algorithm>
+
 #include "cluster.h"
 
 namespace jax_mma::emulator {
@@ -23,6 +25,16 @@ void set_registers(Meeting::Instruction instruction, Action action) {
   });
 }
 
+// Every lane of the warp gives a value, and gets them all.
+std::vector<uint32_t> values_of_lanes(std::string_view instruction, uint32_t value) {
+  Thread& thread = this_thread();
+  Warp& warp = thread.warp;
+  warp.offered.resize(warp.width);
+  warp.offered[thread.lane()] = value;
+  warp.execute({instruction}, [&] { warp.exchanged = warp.offered; });
+  return warp.exchanged;
+}
+
 }  // namespace
 
 unsigned thread_index() { return this_thread().index; }
@@ -34,6 +46,16 @@ unsigned warp_index() {
   Warp& warp = this_thread().warp;
   warp.execute({"shfl.sync"}, [] {});
   return warp.index;
+}
+
+unsigned shuffle(unsigned value, unsigned from_lane) {
+  require(from_lane < this_thread().warp.width, "a shuffle names lane ", from_lane);
+  return values_of_lanes("shfl.sync.idx", value)[from_lane];
+}
+
+unsigned first_lane_where(bool condition) {
+  const auto votes = values_of_lanes("vote.sync.ballot", condition);
+  return (std::ranges::find(votes, 1) - votes.begin()) % votes.size();
 }
 
 bool elect_one() {

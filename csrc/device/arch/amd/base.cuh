@@ -37,6 +37,15 @@ JAX_MMA_DEVICE uint32_t same_in_all_lanes(uint32_t value) {
 
 JAX_MMA_DEVICE uint32_t warp_index() { return same_in_all_lanes(thread_index() / kWarpThreads); }
 
+// The whole warp must call these two. The second gives lane 0 if the condition holds nowhere.
+JAX_MMA_DEVICE uint32_t shuffle(uint32_t value, uint32_t from_lane) {
+  return __builtin_amdgcn_ds_bpermute(from_lane * sizeof(value), value);
+}
+JAX_MMA_DEVICE uint32_t first_lane_where(bool condition) {
+  const uint64_t lanes = __builtin_amdgcn_ballot_w64(condition);
+  return lanes ? __builtin_ctzll(lanes) : 0;
+}
+
 JAX_MMA_DEVICE void sync_warp() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
   __builtin_amdgcn_wave_barrier();

@@ -39,6 +39,14 @@ JAX_MMA_DEVICE uint32_t same_in_all_lanes(uint32_t value) { return value; }
 // addresses derived from the index stay in uniform registers.
 JAX_MMA_DEVICE uint32_t warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0); }
 
+// The whole warp must call these two. The second gives lane 0 if the condition holds nowhere.
+JAX_MMA_DEVICE uint32_t shuffle(uint32_t value, uint32_t from_lane) {
+  return __shfl_sync(~0u, value, from_lane);
+}
+JAX_MMA_DEVICE uint32_t first_lane_where(bool condition) {
+  return __clz(__brev(__ballot_sync(~0u, condition))) % kWarpThreads;
+}
+
 // True in exactly one lane. The whole warp must call this.
 JAX_MMA_DEVICE bool elect_one() {
   uint32_t elected;
