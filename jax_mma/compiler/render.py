@@ -107,7 +107,7 @@ def _literal(value: int) -> str:
 def _output_members(config: GpuConfig) -> Members:
     problem = config.kernel_problem
     folded: dict[int, str] = {}
-    if config.arithmetic.folds_powers:
+    if config.folds_terms:
         folded |= dict.fromkeys(problem.a.scale_terms, "kIntoA")
         folded |= dict.fromkeys(problem.a.up_scale_terms, "kIntoUp")
     terms = (

@@ -193,6 +193,16 @@ class GpuConfig(Config):
         """The rows of A's values, of which a sparse A's metadata may have more."""
         return self.problem.m if self.a.pads_only_metadata else self.a.mn
 
+    @property
+    def folds_terms(self) -> bool:
+        """Whether the powers of two of A's scales in the epilogue act in the main loop already.
+
+        The codes take them over if they can. Otherwise A's group scales do, before they meet
+        B's, which may be huge.
+        """
+        promotes_by_both = self.problem.b.scales and self.arithmetic.promotes
+        return self.arithmetic.folds_powers or bool(promotes_by_both and self.problem.a.scale_terms)
+
     def common_members(self) -> Members:
         return {
             "kTileM": self.tile_m,
@@ -201,6 +211,7 @@ class GpuConfig(Config):
             "kRagged": self.problem.ragged,
             "kPromotes": self.arithmetic.promotes,
             "kMaxOrder": self.arithmetic.max_order,
+            "kFoldsTerms": self.folds_terms,
             "AScales": _scale_members(self.a, folds_powers=self.arithmetic.folds_powers),
             "BScales": _scale_members(self.b),
             "Accumulator": self.accumulator_type.cpp,

@@ -226,7 +226,7 @@ class WarpMmaConfig(GpuConfig):
         if self.split_k == 1:
             return self.problem
         # Without their scales, the partial sums of codes could overflow.
-        if self.arithmetic.folds_powers:
+        if self.folds_terms:
             return self.problem.with_only_scales()
         return self.problem.without_epilogue()
 

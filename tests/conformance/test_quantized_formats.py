@@ -188,7 +188,7 @@ SCALES = "common/group_scales.cuh"
 FAULTS = {
     "zero point": ("sm_90", "gptq", Fault(SCALES, "% 2 * 4;", "% 2 * 3;")),
     "short group": ("sm_90", "gptq", Fault(SCALES, "(k, array.k - 1)", "(k, array.k - 128)")),
-    "power": ("gfx942", "nvfp4", Fault(SCALES, "outer_power_ * inverse_of_power(power)", "1")),
+    "power": ("gfx942", "nvfp4", Fault(SCALES, "inverse_of_power(power)", "1")),
     "e4m3 scale": ("sm_80", "nvfp4", Fault(SCALES, "{scale.bits}", "{scale.bits & ~8u}")),
     "block of rows": ("sm_90", "block fp8", Fault(SCALES, "/ array.group_rows", "/ 128")),
     "token scale": ("sm_90", "deepseek", Fault("sm90/stage.cuh", "[value % 2]", "[0]")),

@@ -182,3 +182,16 @@ def test_quantized_tokens_of_any_size(backend, random, name, backend_name):
     matmul = partial(jax_mma.matmul, backend="xla") if backend_name == "xla" else backend.matmul
     result = matmul(x, w, precision="highest")
     np.testing.assert_allclose(result, f64(x.todense()) @ f64(w.todense()), 2e-5)
+
+
+@pytest.mark.parametrize("place", ["emulator", "gpu"])
+@pytest.mark.parametrize(
+    ("target", "split_k"), [("sm_90", 1), pytest.param("gfx942", 2, marks=pytest.mark.sweep)]
+)
+def test_huge_token_groups_before_a_small_global_scale(place, target, split_k, random):
+    x = np.float32(HUGE * random.uniform(0.5, 1, (8, 1024)))
+    x = jax_mma.quantize(x, "float8_e4m3fn", -1, group_size=128)
+    w = jax_mma.quantize(np.float32(random.uniform(0, 0.01, (1024, 16))), "float4_e2m1fn", **NVFP4)
+    with running_on(place, target) as backend, pinned(split_k=split_k):
+        result = backend.matmul(x, w)
+    np.testing.assert_allclose(result, f64(x.todense()) @ f64(w.todense()), 2e-5)

@@ -77,10 +77,10 @@ class RowScales {
 
   JAX_MMA_DEVICE Group decode(Loaded loaded, const ScaleArray& array, uint32_t k) const {
     float power = outer_power_, factor = 1;
-    if constexpr (kGroupSize != 0) factor = as_float(loaded.scale);
+    if constexpr (kGroupSize != 0) factor = as_float(loaded.scale) * outer_power_;
     if constexpr (kGroupSize != 0 && Scales::kFoldsPowers) {
-      power = power_below(factor * outer_power_, kMinPower);
-      factor *= outer_power_ * inverse_of_power(power);
+      power = power_below(factor, kMinPower);
+      factor *= inverse_of_power(power);
     }
     uint32_t zero_point = loaded.zero_points;
     if constexpr (kZeroPointBits == 4) zero_point >>= index(array, k) % 2 * 4;

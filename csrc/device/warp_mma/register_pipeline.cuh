@@ -94,7 +94,7 @@ class RegisterPipeline {
   // The power that the epilogue takes out of a row's scales.
   static JAX_MMA_DEVICE float outer_power(const WarpMmaParameters<Config>& parameters,
                                           uint32_t batch, uint32_t row) {
-    if constexpr (Config::AScales::kFoldsPowers) {
+    if constexpr (Config::kFoldsTerms) {
       return Epilogue<Config>().start_row(parameters.terms, parameters.schedule, batch, row).a;
     } else {
       return 1;
