@@ -31,7 +31,7 @@ PRODUCTS = {
     "int8 by uint4": (INT8, asymmetric("uint4", 128), 384),
     "nvfp4": (BF16, NVFP4, 352),
     "deepseek": (TOKEN_FP8, BLOCK_FP8, 800),
-    # The rest run only in a sweep.
+    # CI's share ends here.
     "awq": (BF16, asymmetric("uint4", 32, scale="bfloat16"), 352),
     "int4 groups of 16": (BF16, asymmetric("int4", 16), 352),
     "sparse int8 in f32": (FP32, asymmetric("int8", 128, sparse=True), 416),
@@ -51,9 +51,16 @@ PRODUCTS = {
 }
 
 
-def cases(names, quick):
+def cases(names, by_default=(), in_ci=()):
+    """The default run has those pairs of target and name, and CI's share has those names too."""
+
+    def marks(target, name):
+        is_in_share = name in in_ci and target in QUICK_TARGETS
+        mark = pytest.mark.share if is_in_share else pytest.mark.sweep
+        return [] if (target, name) in by_default else [mark]
+
     return [
-        pytest.param(target, name, marks=[] if quick(target, name) else [pytest.mark.sweep])
+        pytest.param(target, name, marks=marks(target, name))
         for target in QUICK_TARGETS + OTHER_TARGETS
         for name in names
         if target != "sm_75" or PRODUCTS[name][0] not in (BF16, FP32)
@@ -69,7 +76,16 @@ def passes_beside(x, w, target, **options):
 @on_each_place
 @pytest.mark.parametrize(
     ("target", "name"),
-    cases(PRODUCTS, lambda target, name: target in QUICK_TARGETS and name in list(PRODUCTS)[:6]),
+    cases(
+        PRODUCTS,
+        by_default=[
+            ("sm_90", "sparse uint4"),
+            ("sm_90", "deepseek"),
+            ("sm_80", "nvfp4"),
+            ("gfx942", "uint8 channels"),
+        ],
+        in_ci=list(PRODUCTS)[:6],
+    ),
 )
 def test_an_out_in_weight(place, target, name, random):
     tokens, weight, k = PRODUCTS[name]
@@ -86,7 +102,8 @@ def test_an_out_in_weight(place, target, name, random):
     ("target", "name"),
     cases(
         ["gptq", "uint8 channels", "int8 by uint4", "nvfp4", "deepseek"],
-        lambda target, name: target in ("sm_90", "gfx942") and name == "gptq",
+        by_default=[("gfx942", "gptq")],
+        in_ci=["gptq"],
     ),
 )
 def test_an_in_out_weight_of_odd_sizes(place, target, name, random):
@@ -99,9 +116,7 @@ def test_an_in_out_weight_of_odd_sizes(place, target, name, random):
 
 
 @on_each_place
-@pytest.mark.parametrize(
-    ("target", "name"), cases(["sparse uint4", "nvfp4", "deepseek", "mxfp4"], lambda *_: False)
-)
+@pytest.mark.parametrize(("target", "name"), cases(["sparse uint4", "nvfp4", "deepseek", "mxfp4"]))
 def test_large_tiles_with_split_k(place, target, name, random):
     tokens, weight, k = PRODUCTS[name]
     x, exact_x = matrix_of(random, (150, 3 * k), tokens)

@@ -1,5 +1,6 @@
 """Sums and values stay in range wherever the true result is ordinary."""
 
+import itertools
 from functools import partial
 
 import jax
@@ -96,7 +97,7 @@ NVFP4 = {"group_size": 16, "scale_dtype": "float8_e4m3fn"}
 CODES = {
     "channels": ("bfloat16", "int8", {}),
     "2:4 groups": ("float32", "int4", {"group_size": 128}),
-    # The rest run only in a sweep.
+    # CI's share ends here.
     "f32 channels": ("float32", "int8", {}),
     "2:4 tensor": ("bfloat16", "float8_e4m3fn", {"axis": None}),
     "nvfp4": ("bfloat16", "float4_e2m1fn", NVFP4),
@@ -110,10 +111,11 @@ CODES = {
 
 
 def codes_on_targets():
-    for target in ("sm_90", "sm_80", "gfx942", "gfx90a", "gfx950"):
-        for name in CODES:
-            quick = name in list(CODES)[:2] and target in ("sm_90", "sm_80", "gfx942")
-            yield pytest.param(target, name, marks=[] if quick else [pytest.mark.sweep])
+    for target, name in itertools.product(("sm_90", "sm_80", "gfx942", "gfx90a", "gfx950"), CODES):
+        is_in_share = name in list(CODES)[:2] and target in ("sm_90", "sm_80", "gfx942")
+        mark = pytest.mark.share if is_in_share else pytest.mark.sweep
+        is_quick = (target, name) in (("sm_90", "2:4 groups"), ("gfx942", "channels"))
+        yield pytest.param(target, name, marks=[] if is_quick else [mark])
 
 
 def extreme_operands(random, name, k=1024):
@@ -166,10 +168,11 @@ BOTH_SCALED = {
 }
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("name", BOTH_SCALED)
-@pytest.mark.parametrize("backend_name", ["xla", "kernel"])
-def test_quantized_tokens_of_any_size(backend, random, name, backend_name):
+@pytest.mark.parametrize(
+    "name",
+    ["channels", *(pytest.param(each, marks=pytest.mark.share) for each in list(BOTH_SCALED)[1:])],
+)
+def test_quantized_tokens_of_any_size(backend, random, name):
     (token_type, token_group), (weight_type, weight_group) = BOTH_SCALED[name]
     extremes = [(HUGE, 0.01), (3e38, 1e-9), (TINY, 10), (TINY, 1e20), (1e-18, 1e-12)]
     if not token_group and not weight_group:
@@ -179,9 +182,9 @@ def test_quantized_tokens_of_any_size(backend, random, name, backend_name):
     w = np.float32(weights * random.uniform(0.5, 1, (len(extremes), 8192, 16)))
     x = jax_mma.quantize(x, token_type, -1, group_size=token_group)
     w = jax_mma.quantize(w, weight_type, group_size=weight_group)
-    matmul = partial(jax_mma.matmul, backend="xla") if backend_name == "xla" else backend.matmul
-    result = matmul(x, w, precision="highest")
-    np.testing.assert_allclose(result, f64(x.todense()) @ f64(w.todense()), 2e-5)
+    for matmul in (backend.matmul, partial(jax_mma.matmul, backend="xla")):
+        result = matmul(x, w, precision="highest")
+        np.testing.assert_allclose(result, f64(x.todense()) @ f64(w.todense()), 2e-5)
 
 
 @pytest.mark.parametrize("place", ["emulator", "gpu"])
