@@ -28,38 +28,38 @@ _KERNELS = (("dense_bf16", 4096), ("sparse_bf16", 16), ("sparse_bf16", 4096), ("
 _H100 = AbstractMesh((), (), abstract_device=AbstractDevice("NVIDIA H100", 132, "gpu"))
 
 
-def _trace_and_lower(function: Callable[..., Any], *arguments: Any) -> tuple[float, float]:
-    """Milliseconds for each, for an H100 that is only described."""
-    with jax.sharding.use_abstract_mesh(_H100):
+def trace_and_lower(
+    function: Callable[..., Any], *arguments: Any, platform: str = "cuda"
+) -> tuple[float, float]:
+    """Milliseconds for each, for the CPU or for an H100 that is only described."""
+    with jax.sharding.use_abstract_mesh(_H100 if platform == "cuda" else AbstractMesh((), ())):
         start = time.process_time()
         traced = jax.jit(function).trace(*arguments)
         middle = time.process_time()
-        traced.lower(lowering_platforms=("cuda",))
+        traced.lower(lowering_platforms=(platform,))
         return 1e3 * (middle - start), 1e3 * (time.process_time() - middle)
 
 
-def _start_jax() -> None:
+def start_jax() -> None:
     """JAX's first lowering loads much that has nothing to do with us."""
-    _trace_and_lower(lambda x: jnp.tanh(x @ x), jax.ShapeDtypeStruct((8, 8), jnp.float32))
+    trace_and_lower(lambda x: jnp.tanh(x @ x), jax.ShapeDtypeStruct((8, 8), jnp.float32))
 
 
 def lower_kernels() -> list[float]:
     """The first also loads NVRTC and the launcher, and reads the headers."""
-    _start_jax()
+    start_jax()
     times = []
     for case, m in _KERNELS:
         chosen = FORMATS[case]
         operands = shapes_of(Row(case, m, _WIDTH, _WIDTH), chosen)
         options = chosen.options | {"backend": "mma"}
-        times.append(
-            _trace_and_lower(lambda *ab, o=options: jax_mma.matmul(*ab, **o), *operands)[1]
-        )
+        times.append(trace_and_lower(lambda *ab, o=options: jax_mma.matmul(*ab, **o), *operands)[1])
     return times
 
 
 def lower_model(case: str | None) -> list[float]:
     """Layers of two products with biases and a GELU. Without a case, in `jnp.matmul`."""
-    _start_jax()
+    start_jax()
     chosen = FORMATS[case or "dense_bf16"]
 
     def dense(x: jax.Array, weight: Any, bias: jax.Array, activation: Any = None) -> jax.Array:
@@ -79,7 +79,7 @@ def lower_model(case: str | None) -> list[float]:
 
     layer = parameters(4 * _WIDTH, _WIDTH), parameters(_WIDTH, 4 * _WIDTH)
     tokens = jax.ShapeDtypeStruct((256, _WIDTH), jnp.bfloat16)
-    return [sum(_trace_and_lower(model, tokens, [layer] * _LAYERS))]
+    return [sum(trace_and_lower(model, tokens, [layer] * _LAYERS))]
 
 
 def _squared_relu(x: jax.Array) -> jax.Array:
@@ -120,7 +120,7 @@ def call_eagerly() -> list[float]:
     return [microseconds(call) for call in _EAGER_CALLS.values()]
 
 
-def _least(cache: str | None, measure: Callable[..., list[float]], *arguments: Any) -> list[float]:
+def least(cache: str | None, measure: Callable[..., list[float]], *arguments: Any) -> list[float]:
     """Without a cache folder, each process gets an empty one."""
     runs = []
     for _ in range(_PROCESSES):
@@ -134,15 +134,15 @@ def main() -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"
     print(f"JAX {jax.__version__}")
     with TemporaryDirectory() as cache:  # the first of the processes fills it
-        cold, warm = _least(None, lower_kernels), _least(cache, lower_kernels)
+        cold, warm = least(None, lower_kernels), least(cache, lower_kernels)
         for (case, m), first, cached in zip(_KERNELS, cold, warm, strict=True):
             print(
                 f"{case}, {m} tokens: first use {first:.0f} ms, from the disk cache {cached:.1f} ms"
             )
         for case in (None, "dense_bf16", "sparse_bf16"):
-            [milliseconds] = _least(cache, lower_model, case)
+            [milliseconds] = least(cache, lower_model, case)
             print(f"{_LAYERS} layers, traced and lowered, {case or 'jnp'}: {milliseconds:.0f} ms")
-        for name, microseconds in zip(_EAGER_CALLS, _least(cache, call_eagerly), strict=True):
+        for name, microseconds in zip(_EAGER_CALLS, least(cache, call_eagerly), strict=True):
             print(f"eager {name}: {microseconds:.1f} us")
 
 

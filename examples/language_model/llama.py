@@ -1,24 +1,22 @@
 """A Llama-style language model on the tensors of its Hugging Face checkpoint, by their own names.
 
-Every product with a weight is `jax_mma.matmul`, so any of them may be sparse or quantized.
+It is plain JAX for dense arrays. `jax_mma.rewrite` runs it on compressed weights.
 """
 
 import json
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 
-import jax_mma
-
-Params = dict[str, Any]
+Params = dict[str, jax.Array]
 Cache = tuple[jax.Array, jax.Array]  # one block's keys and values, as [position, head, channel]
-LayerInputs = dict[str, jax.Array]  # what each weight was multiplied with, by the weight's name
 
 EMBEDDING = "model.embed_tokens.weight"
+FINAL_GAIN = "model.norm.weight"
 # The only values that this code implements, which are also the defaults.
 _FIXED_SETTINGS = {
     "model_type": "llama",
@@ -59,38 +57,37 @@ class Config:
 
 
 def empty_caches(config: Config, params: Params, length: int) -> list[Cache]:
-    shape, dtype = (length, config.key_heads, config.head_size), params[EMBEDDING].dtype
+    shape, dtype = (length, config.key_heads, config.head_size), params[FINAL_GAIN].dtype
     return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.blocks)]
 
 
 def forward(
     config: Config, params: Params, tokens: jax.Array, caches: list[Cache], start: jax.Array | int
-) -> tuple[jax.Array, list[Cache], LayerInputs]:
+) -> tuple[jax.Array, list[Cache]]:
     """The logits after each of `tokens`, the first of which has position `start`."""
-    hidden = params[EMBEDDING][tokens]
+    hidden = params[EMBEDDING][tokens].astype(params[FINAL_GAIN].dtype)
     new_caches = []
-    inputs: LayerInputs = {}
     for index, cache in enumerate(caches):
         prefix = f"model.layers.{index}."
         weights = {name.removeprefix(prefix): params[name] for name in params if prefix in name}
-        hidden, cache, block_inputs = _block(config, weights, hidden, cache, start)
+        hidden, cache = _block(config, weights, hidden, cache, start)
         new_caches.append(cache)
-        inputs |= {prefix + name: x for name, x in block_inputs.items()}
-    hidden = _normalize(config, hidden, params["model.norm.weight"])
+    hidden = _normalize(config, hidden, params[FINAL_GAIN])
     head = params["lm_head.weight" if "lm_head.weight" in params else EMBEDDING]
-    logits = jax_mma.matmul(hidden, head, transpose_b=True, preferred_element_type=jnp.float32)
-    return logits, new_caches, inputs
+    return jnp.matmul(hidden, head.T, preferred_element_type=jnp.float32), new_caches
+
+
+def logits(config: Config, params: Params, tokens: jax.Array) -> jax.Array:
+    """For a text that starts with `tokens`."""
+    return forward(config, params, tokens, empty_caches(config, params, len(tokens)), 0)[0]
 
 
 @partial(jax.jit, static_argnums=0)  # so that it is traced once, not for every block
 def _block(
     config: Config, weights: Params, hidden: jax.Array, cache: Cache, start: jax.Array | int
-) -> tuple[jax.Array, Cache, LayerInputs]:
-    inputs = {}
-
-    def linear(name: str, x: jax.Array, **epilogue: Any) -> jax.Array:
-        inputs[f"{name}.weight"] = x
-        return jax_mma.matmul(x, weights[f"{name}.weight"], transpose_b=True, **epilogue)
+) -> tuple[jax.Array, Cache]:
+    def linear(name: str, x: jax.Array) -> jax.Array:
+        return x @ weights[f"{name}.weight"].T
 
     x = _normalize(config, hidden, weights["input_layernorm.weight"])
     queries, keys, values = (
@@ -101,11 +98,11 @@ def _block(
     cache = cache[0].at[positions].set(keys), cache[1].at[positions].set(values)
     visible = jnp.arange(len(cache[0])) <= positions[:, None]
     attended = jax.nn.dot_product_attention(queries, *cache, mask=visible[None])
-    hidden = linear("self_attn.o_proj", attended.reshape(len(x), -1), c=hidden)
+    hidden += linear("self_attn.o_proj", attended.reshape(len(x), -1))
 
     x = _normalize(config, hidden, weights["post_attention_layernorm.weight"])
-    gated = linear("mlp.gate_proj", x, activation=jax.nn.silu) * linear("mlp.up_proj", x)
-    return linear("mlp.down_proj", gated, c=hidden), cache, inputs
+    gated = jax.nn.silu(linear("mlp.gate_proj", x)) * linear("mlp.up_proj", x)
+    return hidden + linear("mlp.down_proj", gated), cache
 
 
 def _normalize(config: Config, x: jax.Array, gain: jax.Array) -> jax.Array:

@@ -8,11 +8,12 @@ docs/pruning.md explains the method and gives the results.
 
 import argparse
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,14 +26,17 @@ from tqdm.auto import tqdm
 import jax_mma
 from jax_mma import pruning
 
+INT4 = {"dtype": jnp.uint4, "group_size": 64, "symmetric": False}
 METHODS = {
     "dense": None,
+    "rounding-int4": lambda weight, _, axis: jax_mma.quantize(weight, axis=axis, **INT4),
+    "gptq-int4": partial(pruning.gptq, **INT4),
     "magnitude": lambda weight, _, axis: jax_mma.prune(weight, axis),
     "wanda": pruning.wanda,
     "sparsegpt": pruning.sparsegpt,
     "sparsegpt-int8": partial(pruning.sparsegpt, dtype=jnp.int8),
     "sparsegpt-fp8": partial(pruning.sparsegpt, dtype=jnp.float8_e4m3fn),
-    "sparsegpt-int4": partial(pruning.sparsegpt, dtype=jnp.int4, group_size=64),
+    "sparsegpt-int4": partial(pruning.sparsegpt, **INT4),
 }
 
 
@@ -48,15 +52,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     prompt = np.array(tokenizer.encode(options.prompt).ids)
 
     dense = jax_mma.load(folder)
-    statistics = pruning.calibrate(lambda tokens: read(config, dense, tokens)[1], calibration)
 
     table = ["| form | perplexity | bytes in linear layers | bytes on disk | tokens/s |"]
     table.append("|---|--:|--:|--:|--:|")
     for form in options.forms:
         params = dense
         if method := METHODS[form]:
-            # The checkpoint's weights are [out, in], so the last axis is the contracted one.
-            params, report = pruning.prune_tree(dense, statistics, method, axis=-1)
+            params, report = compress(config, dense, calibration, method)
             if options.report:
                 print(report)
         with TemporaryDirectory() as scratch:
@@ -67,12 +69,25 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
         generated, speed = generate(config, params, prompt, options.new_tokens)
         print(f"{form}: {tokenizer.decode(generated)!r}", flush=True)
-        layer_bytes = sum(params[name].nbytes for name in statistics)
+        layer_bytes = sum(params[name].nbytes for name in params if is_linear_layer(name))
         table.append(
-            f"| {form} | {perplexity(config, params, evaluation):.1f} | {layer_bytes:,} | "
+            f"| {form} | {perplexity(config, params, evaluation):.2f} | {layer_bytes:,} | "
             f"{file_bytes:,} | {speed:.1f} |"
         )
     print("", *table, sep="\n")
+
+
+def is_linear_layer(name: str) -> bool:
+    return name.endswith("_proj.weight")
+
+
+def compress(
+    config: llama.Config, dense: llama.Params, windows: np.ndarray, method: Callable[..., Any]
+) -> tuple[llama.Params, pruning.Report]:
+    # The embedding is the output layer too. It suffers most from 2:4 or 4 bits, so it gets 8.
+    params = dense | {llama.EMBEDDING: jax_mma.quantize(dense[llama.EMBEDDING], jnp.int8, axis=-1)}
+    model = partial(llama.logits, config)
+    return pruning.compress_model(model, params, windows, method, select=is_linear_layer)
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -121,18 +136,11 @@ def split(tokens: Sequence[int], options: argparse.Namespace) -> tuple[np.ndarra
     return windows[: options.calibration_windows], windows[-options.evaluation_windows :]
 
 
-def read(
-    config: llama.Config, params: llama.Params, tokens: np.ndarray
-) -> tuple[jax.Array, llama.LayerInputs]:
-    caches = llama.empty_caches(config, params, len(tokens))
-    logits, _, inputs = llama.forward(config, params, jnp.asarray(tokens), caches, 0)
-    return logits, inputs
-
-
 def perplexity(config: llama.Config, params: llama.Params, windows: np.ndarray) -> float:
+    model = jax.jit(jax_mma.rewrite(partial(llama.logits, config)))
     surprises = []
     for tokens in tqdm(windows, "Evaluating", unit="window", leave=False):
-        log_chances = jax.nn.log_softmax(read(config, params, tokens)[0])
+        log_chances = jax.nn.log_softmax(model(params, tokens))
         surprises.append(-float(log_chances[np.arange(len(tokens) - 1), tokens[1:]].mean()))
     return float(np.exp(np.mean(surprises)))
 
@@ -145,7 +153,7 @@ def likeliest_next(
     caches: list[llama.Cache],
     position: int,
 ) -> tuple[jax.Array, list[llama.Cache]]:
-    logits, caches, _ = llama.forward(config, params, token[None], caches, position)
+    logits, caches = jax_mma.rewrite(llama.forward)(config, params, token[None], caches, position)
     return logits[0].argmax(), caches
 
 

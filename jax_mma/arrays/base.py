@@ -224,17 +224,6 @@ def bits_of(dtype: DTypeLike) -> int:
     return 8 * dtype.itemsize
 
 
-def matrix_axis(axis: int, shape: tuple[int, ...]) -> int:
-    """`axis` as -2 or -1."""
-    from_end = axis - len(shape) if axis >= 0 else axis
-    if from_end not in (-2, -1) or -from_end > len(shape):
-        raise ValueError(
-            f"axis={axis} is not one of the last two axes of shape {shape}. Name the contracted "
-            "axis: -2 for `w` in `x @ w`, or -1 for a left operand or an [out, in] weight."
-        )
-    return from_end
-
-
 def take_positions(array: jax.Array, positions: Any, axis: int) -> jax.Array:
     """`jnp.take` that clamps, and that gives its result a sharding on a mesh with Explicit axes."""
     sharding, out_sharding = jax.typeof(array).sharding, None

@@ -693,11 +693,6 @@ def _global_scale_for(step: jax.Array, matrix_axes: tuple[int, ...]) -> jax.Arra
     return jnp.where(largest == 0, 1, jnp.maximum(largest / float(_E4M3.max), floor))
 
 
-def scale_for(largest: jax.Array, dtype: np.dtype[Any], scale_dtype: np.dtype[Any]) -> jax.Array:
-    """The least scale that brings magnitudes up to `largest` into the range of `dtype`."""
-    return _rounded_up(_step(largest, _largest_value(dtype)), scale_dtype)
-
-
 def _step(width: jax.Array, steps: float) -> jax.Array:
     # Some backends flush subnormals, which would make a tiny step look like that of all zeros.
     return jnp.where(width == 0, 0, jnp.maximum(width / steps, _FLOAT32.smallest_normal))

@@ -1,7 +1,8 @@
-"""Wanda (Sun et al., 2023) and SparseGPT (Frantar and Alistarh, 2023), for one weight."""
+"""Wanda (Sun et al., 2023), SparseGPT and GPTQ (Frantar et al., 2023), for one weight."""
 
 from collections.abc import Callable
 from functools import partial
+from math import gcd
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +12,12 @@ from jax import lax
 from jax.scipy.linalg import block_diag, solve_triangular
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mma.arrays.base import StructuredMatrix, as_array, bits_of, matrix_axis, other_axis
-from jax_mma.arrays.blocked import pad_k
-from jax_mma.arrays.quantized import Quantized, quantize, round_to, scale_for
+from jax_mma.arrays.base import StructuredMatrix, as_array, bits_of, other_axis
+from jax_mma.arrays.blocked import pack, pad_k
+from jax_mma.arrays.convert import convert
+from jax_mma.arrays.quantized import Quantized, quantize, round_to
 from jax_mma.arrays.sparse import SparseMatrix, prune
+from jax_mma.arrays.view import Axes, Folding, folding
 from jax_mma.pruning.statistics import (
     Statistics,
     check_finite,
@@ -29,11 +32,27 @@ _MAX_BLOCK = 64
 _FLOAT32 = np.finfo(np.float32)
 
 
+class _Format(NamedTuple):
+    """What a weight is to become. Without a `dtype` its values are not rounded."""
+
+    is_sparse: bool
+    dtype: np.dtype[Any] | None
+    group_size: int | None
+    symmetric: bool
+
+
+class _Grid(NamedTuple):
+    """For each column of some rows, as `quantize` chooses them."""
+
+    scale: jax.Array
+    zero_point: jax.Array | None
+
+
 class _Settled(NamedTuple):
     """Rows of a [K, N] weight that will not change any more.
 
-    `values` are divided by their scale. `errors` are what each lost, over its pivot, and the later
-    rows are updated from them.
+    `values` are as they will be stored. `errors` are what each lost, in units of its scale and over
+    its pivot, and the later rows are updated from them.
     """
 
     values: jax.Array
@@ -41,47 +60,81 @@ class _Settled(NamedTuple):
     errors: jax.Array
 
 
-def wanda(weight: ArrayLike, statistics: Statistics, axis: int = -2) -> SparseMatrix:
+def wanda(weight: ArrayLike, statistics: Statistics, axis: Axes = -2) -> SparseMatrix:
     """Ranks each element by its magnitude times the norm of its input channel. None changes."""
-    weight, axis = _checked(weight, statistics, axis)
-    return _wanda(weight, statistics.gram, axis)
+    weight = _checked(weight, statistics, axis)
+    _run_checks_of(partial(prune, axis=axis), weight)
+    return _wanda(weight, statistics.gram, folding(weight.shape, axis))
 
 
 def sparsegpt(
     weight: ArrayLike,
     statistics: Statistics,
-    axis: int = -2,
+    axis: Axes = -2,
     *,
     dtype: DTypeLike | None = None,
     group_size: int | None = None,
+    symmetric: bool = True,
     damping: float = 0.01,
 ) -> SparseMatrix | Quantized:
     """Prunes the input channels in order, and lets the later ones make up for what was lost.
 
     Args:
-      weight: A matrix or a stack of them.
+      weight: A matrix, a stack of them, or a weight of any other rank.
       statistics: Of the weight's inputs: one set, or one for each matrix of the stack.
-      axis: The contracted one: -2 for `w` in `x @ w`, or -1 for an [out, in] weight.
-      dtype, group_size: If given, quantizes as `jax_mma.quantize` does, but in the same pass, so
-        that rounding errors are made up for too. `group_size` is a multiple of 4.
+      axis: The contracted one, or a tuple of those: -2 for `w` in `x @ w`, or -1 for an [out, in]
+        weight.
+      dtype, group_size, symmetric: If given, quantizes as `jax_mma.quantize` does, but in the same
+        pass, so that rounding errors are made up for too. `group_size` is a multiple of 4.
       damping: This share of the Gram matrix's mean diagonal is added to its diagonal. More trusts
         the statistics less, and moves the result towards pruning by magnitude.
     """
-    weight, axis = _checked(weight, statistics, axis)
-    if dtype is not None:
-        dtype = np.dtype(dtype)
-        _run_checks_of(partial(quantize, dtype=dtype, axis=axis, group_size=group_size), weight)
+    weight = _checked(weight, statistics, axis)
+    _run_checks_of(partial(prune, axis=axis), weight)
     if group_size is not None and (dtype is None or group_size % 4):
         raise ValueError(
             f"group_size={group_size} with dtype={dtype}: a group size must be a multiple of 4, "
             "and needs a type to quantize to, such as jnp.int4."
         )
+    if dtype is None and not symmetric:
+        raise ValueError("symmetric=False needs a type to quantize to, such as dtype=jnp.uint4.")
+    wanted = _Format(True, None if dtype is None else np.dtype(dtype), group_size, symmetric)
+    return _compensated(weight, statistics, axis, wanted, damping)
+
+
+def gptq(
+    weight: ArrayLike,
+    statistics: Statistics,
+    axis: Axes = -2,
+    *,
+    dtype: DTypeLike,
+    group_size: int | None = None,
+    symmetric: bool = True,
+    damping: float = 0.01,
+) -> Quantized:
+    """Rounds the input channels in order, and lets the later ones make up for what was lost.
+
+    It is `sparsegpt` without the pruning, and its result has the format of `jax_mma.quantize`.
+    """
+    weight = _checked(weight, statistics, axis)
+    if dtype is None:
+        raise ValueError("gptq needs a type to quantize to, such as dtype=jnp.int4.")
+    wanted = _Format(False, np.dtype(dtype), group_size, symmetric)
+    return _compensated(weight, statistics, axis, wanted, damping)
+
+
+def _compensated(
+    weight: jax.Array, statistics: Statistics, axis: Axes, wanted: _Format, damping: float
+) -> Any:
+    if wanted.dtype is not None:
+        options: dict[str, Any] = {"group_size": wanted.group_size, "symmetric": wanted.symmetric}
+        _run_checks_of(partial(quantize, dtype=wanted.dtype, axis=axis, **options), weight)
     if not 0 < damping < float(_FLOAT32.max):
         raise ValueError(f"damping={damping} must be positive and finite. Try the default, 0.01.")
-    return _sparsegpt(weight, statistics.gram, float(damping), axis, dtype, group_size)
+    return _settle(weight, statistics.gram, float(damping), folding(weight.shape, axis), wanted)
 
 
-def _checked(weight: ArrayLike, statistics: Statistics, axis: int) -> tuple[jax.Array, int]:
+def _checked(weight: ArrayLike, statistics: Statistics, axis: Axes) -> jax.Array:
     if isinstance(weight, StructuredMatrix):
         raise TypeError(f"The weight is a {type(weight).__name__} already. Pass its `.todense()`.")
     if not isinstance(statistics, Statistics):
@@ -95,9 +148,8 @@ def _checked(weight: ArrayLike, statistics: Statistics, axis: int) -> tuple[jax.
             "it by its scale first."
         )
     statistics.check_fit(weight.shape, axis)
-    _run_checks_of(partial(prune, axis=axis), weight)
     check_finite(weight, statistics)
-    return weight, matrix_axis(axis, weight.shape)
+    return weight
 
 
 def _run_checks_of(function: Callable[[jax.Array], Any], weight: jax.Array) -> None:
@@ -105,12 +157,14 @@ def _run_checks_of(function: Callable[[jax.Array], Any], weight: jax.Array) -> N
 
 
 @partial(jax.jit, static_argnums=2)
-def _wanda(weight: jax.Array, gram: jax.Array, axis: int) -> SparseMatrix:
+def _wanda(weight: jax.Array, gram: jax.Array, folded: Folding) -> SparseMatrix:
+    weight = folded.matrices(gathered(weight)) if folded.fold else weight
     gram = jnp.expand_dims(gram, range(weight.ndim - gram.ndim))
     # With the floor, channels that were never active are still ranked by magnitude.
     norms = jnp.sqrt(jnp.maximum(jnp.diagonal(gram, 0, -2, -1), _FLOAT32.smallest_normal))
-    scores = jnp.abs(weight.astype(jnp.float32)) * jnp.expand_dims(norms, other_axis(axis))
-    return prune(_nan_unless_finite(weight, weight, gram), axis, scores=scores)
+    scores = jnp.abs(weight.astype(jnp.float32)) * jnp.expand_dims(norms, other_axis(folded.axis))
+    marked = _nan_unless_finite(weight, weight, gram)
+    return prune(marked, folded.axis, scores=scores).folded(folded.fold)
 
 
 def _nan_unless_finite(result: jax.Array, weight: jax.Array, gram: jax.Array) -> jax.Array:
@@ -118,28 +172,33 @@ def _nan_unless_finite(result: jax.Array, weight: jax.Array, gram: jax.Array) ->
     return jnp.where(is_finite(weight) & is_finite(gram), result, jnp.nan)
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4, 5))
-def _sparsegpt(
-    weight: jax.Array,
-    gram: jax.Array,
-    damping: float,
-    axis: int,
-    dtype: np.dtype[Any] | None,
-    group_size: int | None,
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def _settle(
+    weight: jax.Array, gram: jax.Array, damping: float, folded: Folding, wanted: _Format
 ) -> SparseMatrix | Quantized:
-    factor = jnp.vectorize(partial(_inverse_factor, damping=damping), signature="(k,k)->(k,k)")
-    settle = jnp.vectorize(
-        partial(_settle_matrix, dtype=dtype, group_size=group_size),
-        signature="(k,n),(k,k)->(k,n),(k,n),(groups,n)",
+    rows = jnp.moveaxis(folded.matrices(gathered(weight)), folded.axis, -2).astype(jnp.float32)
+    gram = gathered(gram)
+    factor, settle = (
+        partial(_inverse_factor, damping=damping),
+        partial(_settle_matrix, wanted=wanted),
     )
-    rows = jnp.moveaxis(gathered(weight), axis, -2).astype(jnp.float32)
-    gram = jnp.expand_dims(gathered(gram), range(weight.ndim - gram.ndim))
-    values, kept, scale = settle(rows, factor(gram))
-    values, scale = (_nan_unless_finite(each, rows, gram) for each in (values, scale))
-    sparse = prune(values, scores=kept).astype(weight.dtype if dtype is None else dtype)
-    block_shape = (*[1] * (weight.ndim - 2), group_size or sparse.shape[-2], 1)
-    result = sparse if dtype is None else Quantized(sparse, scale, block_shape=block_shape)
-    return result if axis == -2 else result.mT
+    for _ in rows.shape[:-2]:
+        settle = jax.vmap(settle, (0, 0 if gram.ndim > 2 else None))
+    values, kept, grid = settle(rows, jnp.vectorize(factor, signature="(k,k)->(k,k)")(gram))
+    gram = jnp.expand_dims(gram, range(rows.ndim - gram.ndim))
+    values, scale = (_nan_unless_finite(each, rows, gram) for each in (values, grid.scale))
+
+    dtype = weight.dtype if wanted.dtype is None else wanted.dtype
+    result: Any
+    if wanted.is_sparse:
+        result = prune(values, scores=kept).astype(dtype)
+    else:
+        result = pack(values, dtype, -2) if bits_of(dtype) == 6 else convert(values, dtype)
+    if wanted.dtype is not None:
+        zero_point = None if grid.zero_point is None else convert(grid.zero_point, dtype)
+        block_shape = (*[1] * (rows.ndim - 2), wanted.group_size or folded.k, 1)
+        result = Quantized(result, scale, zero_point, block_shape=block_shape)
+    return (result if folded.axis == -2 else result.mT).folded(folded.fold)
 
 
 def _inverse_factor(gram: jax.Array, damping: float) -> jax.Array:
@@ -168,53 +227,71 @@ def _inverse_factor(gram: jax.Array, damping: float) -> jax.Array:
 
 
 def _settle_matrix(
-    weight: jax.Array, factor: jax.Array, dtype: np.dtype[Any] | None, group_size: int | None
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+    weight: jax.Array, factor: jax.Array, wanted: _Format
+) -> tuple[jax.Array, jax.Array, _Grid]:
     """The values, the pattern and the scales of a [K, N] weight."""
     k = len(weight)
-    size = group_size or min(k, _MAX_BLOCK)
+    size = min(k, wanted.group_size or _MAX_BLOCK)
     # Channels of zeros fill the last block. They lose nothing, so they change no other.
     padding = -k % size
     weight, factor = (
         pad_k(weight, padding),
         block_diag(factor, jnp.eye(padding, dtype=factor.dtype)),
     )
-
-    def scale_of(rows: jax.Array) -> jax.Array:
-        largest = jnp.abs(rows).max(0, keepdims=True)
-        return (
-            jnp.ones_like(largest) if dtype is None else scale_for(largest, dtype, _FLOAT32.dtype)
-        )
-
-    channel_scale = scale_of(weight)
+    channel_grid = _grid_of(weight, wanted)
 
     def step(weight: jax.Array, start: jax.Array) -> tuple[jax.Array, Any]:
         block, factor_rows = (lax.dynamic_slice_in_dim(x, start, size) for x in (weight, factor))
-        scale = scale_of(block) if group_size else channel_scale
+        grid = _grid_of(block, wanted) if wanted.group_size else channel_grid
         block_factor = lax.dynamic_slice_in_dim(factor_rows, start, size, axis=1)
-        settled = _settle_block(block / scale, block_factor, dtype)
-        return weight - matmul_in_f32(factor_rows.T, settled.errors * scale), (settled, scale)
+        settled = _settle_block(block / grid.scale, block_factor, grid.zero_point, wanted)
+        return weight - matmul_in_f32(factor_rows.T, settled.errors * grid.scale), (settled, grid)
 
-    settled, scales = lax.scan(step, weight, jnp.arange(0, len(weight), size))[1]
+    settled, grids = lax.scan(step, weight, jnp.arange(0, len(weight), size))[1]
     values, kept, _ = (each.reshape(weight.shape)[:k] for each in settled)
-    return values, kept, scales[:, 0] if group_size else channel_scale
+    grid = jax.tree.map(lambda each: each[:, 0], grids) if wanted.group_size else channel_grid
+    return values, kept, grid
 
 
-def _settle_block(block: jax.Array, factor: jax.Array, dtype: np.dtype[Any] | None) -> _Settled:
+def _grid_of(rows: jax.Array, wanted: _Format) -> _Grid:
+    if wanted.dtype is None:
+        return _Grid(jnp.ones_like(rows[:1]), None)
+    rounded = quantize(rows, wanted.dtype, symmetric=wanted.symmetric)
+    zero_point = None if wanted.symmetric else rounded.zero_point.astype(jnp.float32)
+    return _Grid(rounded.scale, zero_point)
+
+
+def _settle_block(
+    block: jax.Array, factor: jax.Array, zero_point: jax.Array | None, wanted: _Format
+) -> _Settled:
+    size = gcd(len(block), 4)
+
+    def nearest(row: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """What is stored for the row, and what that stands for."""
+        if wanted.dtype is None:
+            return row, row
+        if zero_point is None:
+            stored = round_to(row, wanted.dtype).astype(jnp.float32)
+            return stored, stored
+        stored = convert(jnp.round(row) + zero_point[0], wanted.dtype).astype(jnp.float32)
+        return stored, stored - zero_point[0]
+
     def step(block: jax.Array, start: jax.Array) -> tuple[jax.Array, _Settled]:
-        group, factor_rows = (lax.dynamic_slice_in_dim(x, start, 4) for x in (block, factor))
-        group_factor = lax.dynamic_slice_in_dim(factor_rows, start, 4, axis=1)
+        group, factor_rows = (lax.dynamic_slice_in_dim(x, start, size) for x in (block, factor))
+        group_factor = lax.dynamic_slice_in_dim(factor_rows, start, size, axis=1)
         pivots = jnp.diagonal(group_factor)[:, None]
-        # The square of a score is what dropping that element alone adds to the squared error.
-        kept = prune(jnp.ones(group.shape, bool), scores=jnp.abs(group) / pivots).todense()
+        kept = jnp.ones(group.shape, bool)
+        if wanted.is_sparse:
+            # The square of a score is what dropping that element alone adds to the squared error.
+            kept = prune(kept, scores=jnp.abs(group) / pivots).todense()
         values, errors = [], []
-        for row in range(4):
-            rounded = group[row] if dtype is None else round_to(group[row], dtype)
-            values.append(jnp.where(kept[row], rounded.astype(jnp.float32), 0))
-            errors.append((group[row] - values[row]) / pivots[row])
+        for row in range(size):
+            stored, meant = (jnp.where(kept[row], each, 0) for each in nearest(group[row]))
+            values.append(stored)
+            errors.append((group[row] - meant) / pivots[row])
             group -= jnp.outer(group_factor[row], errors[row])
         settled = _Settled(jnp.stack(values), kept, jnp.stack(errors))
         return block - matmul_in_f32(factor_rows.T, settled.errors), settled
 
-    _, groups = lax.scan(step, block, jnp.arange(0, len(block), 4))
+    _, groups = lax.scan(step, block, jnp.arange(0, len(block), size))
     return _Settled(*(each.reshape(block.shape) for each in groups))

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 from tqdm.auto import tqdm
@@ -18,13 +19,16 @@ from jax_mma.arrays.base import (
     as_array,
     exportable,
     is_concrete,
-    matrix_axis,
+    reshape_axes,
     todense,
 )
+from jax_mma.arrays.view import Axes, Folding, folding
 
 Batch = TypeVar("Batch")
 
 _MIN_NORMAL = float(jnp.finfo(jnp.float32).smallest_normal)
+# An estimate of the output error folds a weight's output channels into this many.
+_SKETCH_CHANNELS = 128
 
 # SparseGPT inverts the Gram matrix, which would magnify the rounding errors of tf32.
 matmul_in_f32 = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -56,16 +60,16 @@ class Statistics:
             )
         return Statistics(self.gram + other.gram, self.tokens + other.tokens)
 
-    def check_fit(self, shape: tuple[int, ...], axis: int) -> None:
+    def check_fit(self, shape: tuple[int, ...], axis: Axes) -> None:
         """Refuses a weight that these inputs cannot be multiplied with."""
         stack, channels = self.gram.shape[:-2], self.gram.shape[-1]
-        if len(shape) < 2 or shape[matrix_axis(axis, shape)] != channels:
+        if len(shape) < 2 or folding(shape, axis).k != channels:
             raise ValueError(
                 f"The statistics have {channels} channels, which is not axis {axis} of a matrix of "
                 f"shape {shape}. Pass this layer's inputs, with axis=-2 for `w` in `x @ w` or "
-                "axis=-1 for an [out, in] weight."
+                "axis=-1 for an [out, in] weight. For a tuple of axes, merge those of the inputs."
             )
-        if stack not in ((), shape[:-2]):
+        if stack not in ((), folding(shape, axis).view.stored_shape[:-2]):
             raise ValueError(
                 f"The statistics are stacked as {stack}, but the weight has shape {shape}. Give "
                 "one set for each matrix, or one for all."
@@ -144,9 +148,19 @@ def calibrate(
 
 
 def output_error(
-    weight: Operand, pruned: Operand, statistics: Statistics, axis: int = -2
+    weight: Operand, pruned: Operand, statistics: Statistics, axis: Axes = -2
 ) -> jax.Array:
     """`|x @ weight - x @ pruned| / |x @ weight|` in the Frobenius norm, over the tokens seen."""
+    weight, pruned = comparable(weight, pruned, statistics, axis)
+    for each in (weight, pruned):
+        check_finite(each, statistics)
+    return _output_error(weight, pruned, statistics.gram, folding(weight.shape, axis))
+
+
+def comparable(
+    weight: Operand, pruned: Operand, statistics: Statistics, axis: Axes
+) -> tuple[Operand, Operand]:
+    """The two as arrays or matrices. Raises unless their shapes and the statistics fit."""
     weight, pruned = (
         each if isinstance(each, StructuredMatrix) else as_array(each) for each in (weight, pruned)
     )
@@ -156,22 +170,53 @@ def output_error(
             f"The weight has shape {weight.shape}, but the pruned one {pruned.shape}. Pass both "
             "with their axes in the same order."
         )
-    for each in (weight, pruned):
-        check_finite(each, statistics)
-    return _output_error(weight, pruned, statistics.gram, axis)
+    return weight, pruned
 
 
 @partial(jax.jit, static_argnums=3)
-def _output_error(weight: Operand, pruned: Operand, gram: jax.Array, axis: int) -> jax.Array:
-    def squared_output(matrix: jax.Array) -> jax.Array:
-        matrix = jnp.moveaxis(matrix, axis, -2)
-        return jnp.maximum(jnp.sum(matrix * matmul_in_f32(gram, matrix)), 0)
+def _output_error(weight: Operand, pruned: Operand, gram: jax.Array, folded: Folding) -> jax.Array:
+    squares = (_squared_output(each, gram).sum() for each in _change(weight, pruned, folded))
+    return _root_of_ratio(*squares)
 
-    dense = todense(weight).astype(jnp.float32)
-    change = dense - todense(pruned).astype(jnp.float32)
-    finite = jnp.isfinite(change).all() & jnp.isfinite(gram).all()
-    # The ratio does not depend on the units, and in these ones the squares stay in range.
-    gram = in_units_of(gram.max(initial=0), jnp.expand_dims(gram, range(dense.ndim - gram.ndim)))
-    largest = jnp.abs(dense).max(initial=0)
-    lost, whole = (squared_output(in_units_of(largest, each)) for each in (change, dense))
-    return jnp.where(finite, jnp.sqrt(jnp.where(lost == 0, 0, lost / whole)), jnp.nan)
+
+@partial(jax.jit, static_argnums=3)
+def estimated_error(
+    weight: Operand, pruned: Operand, gram: jax.Array, folded: Folding
+) -> jax.Array:
+    """About the largest `output_error` in a stack, at a cost that is not K² for each column."""
+    sketches = map(_sketch, _change(weight, pruned, folded))
+    return _root_of_ratio(*(_squared_output(each, gram) for each in sketches)).max(initial=0)
+
+
+def _change(weight: Operand, pruned: Operand, folded: Folding) -> tuple[jax.Array, jax.Array]:
+    """What the weight lost, and the weight, as [..., K, N] in units that keep squares in range."""
+    before, after = (
+        jnp.moveaxis(folded.matrices(gathered(todense(each))), folded.axis, -2).astype(jnp.float32)
+        for each in (weight, pruned)
+    )
+    largest = jnp.abs(before).max(initial=0)
+    return in_units_of(largest, before - after), in_units_of(largest, before)
+
+
+def _sketch(matrices: jax.Array) -> jax.Array:
+    """Sums of columns with random signs, whose expected squared output is that of the columns."""
+    n = matrices.shape[-1]
+    if n <= _SKETCH_CHANNELS:
+        return matrices
+    signs = np.random.default_rng(0).choice([-1, 1], n).astype(np.float32)
+    signed = matrices * jnp.expand_dims(signs, range(matrices.ndim - 1))
+    runs = -(-n // _SKETCH_CHANNELS)
+    padded = jnp.pad(signed, [*[(0, 0)] * (signed.ndim - 1), (0, runs * _SKETCH_CHANNELS - n)])
+    return reshape_axes(padded, -1, 0, runs, _SKETCH_CHANNELS).sum(-2)
+
+
+def _squared_output(matrices: jax.Array, gram: jax.Array) -> jax.Array:
+    """For each matrix, in units that depend on `gram` alone. It is NaN if that is not finite."""
+    gram = gathered(gram)
+    gram = in_units_of(gram.max(initial=0), jnp.expand_dims(gram, range(matrices.ndim - gram.ndim)))
+    squares = jnp.sum(matrices * matmul_in_f32(gram, matrices), (-2, -1))
+    return jnp.where(jnp.isfinite(squares), jnp.maximum(squares, 0), jnp.nan)
+
+
+def _root_of_ratio(lost: jax.Array, whole: jax.Array) -> jax.Array:
+    return jnp.sqrt(jnp.where(lost == 0, 0, lost / whole))

@@ -93,7 +93,7 @@ def logits_in_float64(params, tokens):
 def test_the_table_and_the_text_are_those_of_the_saved_files(example, folder, random, capsys):
     tokens = random.integers(0, WORDS, 4 * 16)
     (folder / "text").write_text("\n".join(f"w{i}" for i in tokens), "utf-8-sig", newline="\r\n")
-    forms = ["dense", "sparsegpt-int4"]
+    forms = ["dense", "gptq-int4"]
     options = "--window 16 --calibration-windows 3 --evaluation-windows 1 --new-tokens 4 --report"
     example.main(
         [
@@ -109,7 +109,7 @@ def test_the_table_and_the_text_are_those_of_the_saved_files(example, folder, ra
         path = folder / "out" / f"{form}.safetensors"
         saved = jax_mma.load(path)
         layers = [saved[name] for name in saved if "proj" in name]
-        assert all(isinstance(layer, kind) for layer in layers)
+        assert all(isinstance(layer, kind) for layer in [*layers, saved[example.llama.EMBEDDING]])
         params = {
             name: np.asarray(each if isinstance(each, jnp.ndarray) else each.todense())
             for name, each in saved.items()
@@ -118,7 +118,7 @@ def test_the_table_and_the_text_are_those_of_the_saved_files(example, folder, ra
         chances = chances[np.arange(15), tokens[-15:]] / chances.sum(-1)
         name, perplexity, layer_bytes, file_bytes, _ = row.replace("|", " ").split()
         assert name == form
-        assert float(perplexity) == pytest.approx(np.exp(-np.log(chances).mean()), abs=0.06)
+        assert float(perplexity) == pytest.approx(np.exp(-np.log(chances).mean()), abs=0.006)
         assert layer_bytes == f"{sum(layer.nbytes for layer in layers):,}"
         assert file_bytes == f"{path.stat().st_size:,}"
 

@@ -8,7 +8,7 @@ import pytest
 
 import jax_mma
 from jax_mma import Quantized, SparseMatrix
-from jax_mma.pruning import Statistics, calibrate, output_error, prune_tree, sparsegpt, wanda
+from jax_mma.pruning import Statistics, calibrate, gptq, output_error, prune_tree, sparsegpt, wanda
 from tests.support.oracle import assert_exact, dtype_named, every_finite_value, f64, normal, pruned
 
 # Three of SparseGPT's blocks. One shape serves most tests, because compiling takes their time.
@@ -27,25 +27,32 @@ def x(random):
     return ((shared + random.standard_normal((256, K))) * random.uniform(0.2, 3, K)).astype("f4")
 
 
-def optimal_brain_surgeon(weight, x, dtype=None, group_size=None, damping=0.01):
+def optimal_brain_surgeon(weight, x, dtype=None, group_size=None, symmetric=True, sparse=True):
     """SparseGPT by its definition: an inverse for each channel, and no Cholesky or blocks."""
     w, hessian = f64(weight), f64(x).T @ f64(x)
-    hessian += damping * np.diag(hessian).mean() * np.eye(len(w))
+    hessian += 0.01 * np.diag(hessian).mean() * np.eye(len(w))
     first_rows = [np.linalg.inv(hessian[i:, i:])[0] for i in range(len(w))]
     pivots = np.array([row[0] for row in first_rows])[:, None]
-    if dtype:
-        levels = f64(every_finite_value(dtype))
-        levels = levels[levels >= -levels.max()]
     for i in range(len(w)):
         if dtype and i % (group_size or len(w)) == 0:
-            scale = np.abs(w[i : i + (group_size or len(w))]).max(0) / levels.max()
-        if i % 4 == 0:
+            grid = grid_of(w[i : i + (group_size or len(w))], dtype, symmetric)
+        final = grid[np.abs(w[i] - grid).argmin(0), range(w.shape[1])] if dtype else w[i]
+        if sparse and i % 4 == 0:
             kept = pruned(np.ones_like(w[:4]), scores=w[i : i + 4] ** 2 / pivots[i : i + 4])
-        final = levels[np.abs(w[i] / scale - levels[:, None]).argmin(0)] * scale if dtype else w[i]
-        final = final * kept[i % 4]
+        final = final * (kept[i % 4] if sparse else 1)
         w[i:] -= np.outer(first_rows[i], (w[i] - final) / pivots[i])
         w[i] = final
     return w
+
+
+def grid_of(rows, dtype, symmetric):
+    """The numbers that each column can hold, as [level, column]."""
+    levels = f64(every_finite_value(dtype))[:, None]
+    if symmetric:
+        return levels[levels[:, 0] >= -levels.max()] * np.abs(rows).max(0) / levels.max()
+    lowest, highest = rows.min(0, initial=0), rows.max(0, initial=0)
+    scale = (highest - lowest) / np.ptp(levels)
+    return (levels - levels.min() + np.round(lowest / scale)) * scale
 
 
 def relative_error(x, weight, result):
@@ -84,6 +91,52 @@ def test_sparsegpt_follows_its_definition(weight, x, dtype, group_size):
     # f32 arithmetic on a matrix whose condition number is near 1000.
     expected = optimal_brain_surgeon(weight, x, dtype, group_size)
     np.testing.assert_allclose(result.todense(), expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("method", "k", "dtype", "group_size", "symmetric"),
+    [
+        (gptq, 72, "int4", 16, True),
+        (gptq, 70, "uint4", 25, False),
+        (gptq, 72, "float6_e2m3fn", None, True),
+        (sparsegpt, 72, "int4", None, False),
+    ],
+)
+def test_gptq_and_zero_points_follow_their_definition(
+    weight, x, method, k, dtype, group_size, symmetric
+):
+    weight, x, sparse = weight[:k], x[:, :k], method is sparsegpt
+    options = {"dtype": dtype_named(dtype), "group_size": group_size, "symmetric": symmetric}
+    result = method(weight, Statistics.of(x), **options)
+    expected = optimal_brain_surgeon(weight, x, dtype, group_size, symmetric, sparse)
+    np.testing.assert_allclose(result.todense(), expected, rtol=0, atol=1e-3)
+    rounded = jax_mma.quantize(jax_mma.prune(weight) if sparse else weight, **options)
+    assert jax.tree.structure(result) == jax.tree.structure(rounded)
+    assert relative_error(x, weight, result) < 0.9 * relative_error(x, weight, rounded)
+
+
+@pytest.mark.parametrize("method", [wanda, partial(gptq, dtype="int4", group_size=16)])
+@pytest.mark.parametrize(
+    ("axis", "arranged"),
+    [
+        (0, lambda w: w.reshape(K, 2, 3)),
+        ((0, 2), lambda w: w.reshape(8, 9, N).transpose(0, 2, 1)),
+        ((-2, -1), lambda w: w.T.reshape(N, 8, 9)),
+    ],
+)
+def test_any_axes_give_what_the_plain_matrix_gives(weight, x, method, axis, arranged):
+    statistics = Statistics.of(x)
+    plain, result = method(weight, statistics), method(arranged(weight), statistics, axis)
+    np.testing.assert_allclose(result.todense(), arranged(plain.todense()), rtol=1e-5)
+    error = output_error(arranged(weight), result, statistics, axis)
+    assert error == pytest.approx(relative_error(x, weight, plain), 1e-4)
+
+
+def test_the_report_estimates_the_error_of_a_wide_weight(random, x):
+    weight = (normal(random, (K, 1000), "float32") + 1) * random.uniform(0, 2, 1000).astype("f4")
+    [result], report = prune_tree([weight], {"0": Statistics.of(x)}, wanda)
+    # With 128 sums, the standard deviation is at most 6% for each of the two norms.
+    assert report["0"].error == pytest.approx(relative_error(x, weight, result), 0.1)
 
 
 def test_each_method_beats_the_simpler_one(weight, x):
@@ -214,6 +267,9 @@ def test_units_do_not_matter(weight, x, size):
         (lambda w, s: sparsegpt(w, s, group_size=8), ValueError, "needs a type"),
         (lambda w, s: sparsegpt(w, s, dtype="i1", group_size=6), ValueError, "multiple of 4"),
         (lambda w, s: sparsegpt(w, s, dtype="u1"), ValueError, "Cannot quantize"),
+        (lambda w, s: sparsegpt(w, s, symmetric=False), ValueError, "needs a type"),
+        (lambda w, s: gptq(w, s, dtype=None), ValueError, "needs a type"),
+        (lambda w, s: gptq(w, s, (0, 1), dtype="i1"), ValueError, "merge those of the inputs"),
         (lambda w, s: sparsegpt(w, s, damping=0), ValueError, "must be positive"),
         (lambda w, s: sparsegpt(w, s, damping=np.inf), ValueError, "and finite"),
         (lambda w, s: output_error(w, w[:, :1], s), ValueError, "but the pruned one"),
