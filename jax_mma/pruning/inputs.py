@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
+from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
 
@@ -52,6 +53,8 @@ class Inbox:
         self._only_digests = only_digests
 
     def put(self, matrix: int, inputs: Inputs) -> None:
+        if not inputs.tokens.size:
+            return
         digest = inputs.digest()
         self.digests[matrix].add(digest)
         if not self._only_digests:
@@ -67,9 +70,15 @@ class Tap:
 
     def multiplied(self, meeting: Meeting) -> None:
         own, theirs = meeting.weight_labels, meeting.partner_labels
-        along_k = [own[axis] for axis in self.channel_axes if -axis <= len(own)]
-        deliver = partial(self._deliver, own, theirs, [each for each in along_k if each in theirs])
-        _send(deliver, *meeting.weight.marks, meeting.partner)
+        labels = [own[axis] for axis in self.channel_axes if -axis <= len(own)]
+        along_k = [label for label in labels if label in theirs]
+        arrays = (*meeting.weight.marks, meeting.partner)
+        if meeting.groups is None:
+            _send(partial(self._deliver, own, theirs, along_k), *arrays)
+        else:
+            deliver = partial(self._deliver, own[1:], theirs, along_k)
+            bounds = meeting.groups.bounds(len(meeting.partner))
+            _send(partial(_for_each_group, deliver), *arrays, bounds)
 
     def looked_up(self) -> None:
         """A lookup has no inputs."""
@@ -96,6 +105,12 @@ class Tap:
         for (matrix, which), found in places.items():
             rows = tokens[sorted(found)].reshape(-1, tokens.shape[-1])
             self.inbox.put(matrix, Inputs(rows, np.frombuffer(which, channels.dtype)))
+
+
+def _for_each_group(deliver: Callable[..., None], *arrays: Any) -> None:
+    matrices, channels, tokens, bounds = map(np.asarray, arrays)
+    for group, (start, stop) in enumerate(pairwise(bounds)):
+        deliver(matrices[group], channels[group], tokens[start:stop])
 
 
 def _send(deliver: Callable[..., None], matrices: jax.Array, *others: Any) -> None:

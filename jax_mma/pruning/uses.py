@@ -42,7 +42,8 @@ class Use:
             if -axis <= meeting.weight.ndim and meeting.weight.shape[axis] > 1
         }
         contracted = tuple(axis for axis in labels if labels[axis] in meeting.contracted)
-        free = [axis for axis in labels if labels[axis] not in meeting.partner_labels]
+        paired = meeting.partner_labels + (meeting.weight_labels[0] if meeting.groups else "")
+        free = [axis for axis in labels if labels[axis] not in paired]
         if not contracted or not free:
             self.refuse("A product uses it as a vector, with one input or one output channel")
         self.contractions.add(contracted)
@@ -113,6 +114,9 @@ class _OnTrial(Weight):
         except NeedsExpanding as reason:
             self.use.expanded_for("A product", str(reason))
             return run_expanded(product, options, bias)
+
+    def multiplied_in_groups(self, product: ViewedProduct, options: Options) -> jax.Array:
+        return self.multiplied(product, options, None)
 
     def expanded_for(self, operation: str, reason: str | None = None) -> jax.Array:
         self.use.expanded_for(operation, reason)

@@ -11,6 +11,7 @@ import numpy as np
 from jax_mma.arrays.base import LeafAxes, Pick, StructuredMatrix, todense
 from jax_mma.arrays.view import Fold, Shape
 from jax_mma.ops.arguments import Options
+from jax_mma.ops.groups import Groups
 from jax_mma.ops.views import ViewedProduct
 from jax_mma.pruning.tree import flatten_with_paths
 from jax_mma.rewriting import rewrite
@@ -57,6 +58,8 @@ class Meeting:
     partner: Any
     partner_labels: str
     contracted: str
+    # In a ragged product, the weight leads with these, and the partner with their tokens.
+    groups: Groups | None
 
 
 class Observer(Protocol):
@@ -129,11 +132,14 @@ class WatchedWeight(Weight):
     ) -> jax.Array:
         labels = product.labels
         sides = (product.a, labels.a), (product.b, labels.b)
-        contracted = "".join(label for label in labels.a if label not in labels.result)
-        for own, other in (sides, sides[::-1]):
-            if isinstance(own[0], Watched):
-                own[0].observer.multiplied(Meeting(own[0], own[1], *other, contracted))
+        for (operand, own), partner in (sides, sides[::-1]):
+            if isinstance(operand, Watched):
+                meeting = Meeting(operand, own, *partner, labels.contracted, product.groups)
+                operand.observer.multiplied(meeting)
         return run_expanded(product, options, bias)
+
+    def multiplied_in_groups(self, product: ViewedProduct, options: Options) -> jax.Array:
+        return self.multiplied(product, options, None)
 
     def looked_up(self) -> Weight | jax.Array:
         # Of a weight with more axes, such as [model, 2, hidden], one position is still a matrix.

@@ -109,6 +109,23 @@ def test_experts_get_their_own_tokens(random):
     assert report["picked"].tokens == 0
 
 
+def test_ragged_experts_get_their_own_tokens(random):
+    def f(w, batch):
+        x, sizes = batch
+        return lax.scan(lambda x, w: (jnp.sign(lax.ragged_dot(x, w, sizes)), None), x, w)[0]
+
+    w, x, spy = integers(random, 2, 3, K, K), integers(random, TOKENS, K), Spy()
+    batch = x, np.array([2, 0, 5])  # The last token is in no group.
+    result, report = compress_model(f, w, [batch], spy)
+    for experts in w:
+        runs = np.split(x, [2, 2, 7])[:3]
+        for expert, tokens in zip(experts, runs, strict=True):
+            spy.assert_saw(expert, [tokens])
+        x = np.sign(np.concatenate(list(map(np.matmul, runs, experts))))
+    assert report[""].tokens == 0
+    assert_exact(jax.jit(rewrite(f))(result, batch), f(result.todense(), batch))
+
+
 def test_weights_with_one_input_share_their_statistics(random):
     def f(w, x):
         return x @ w["q"], w["k"] @ x.T, x @ w["v"][:, :4], x @ w["v"][:, 4:], (x * x) @ w["other"]

@@ -183,6 +183,14 @@ def test_without_any_activity_pruning_is_by_magnitude(weight, x, method):
     assert_exact(method(weight, Statistics.of(x[:0])).todense(), pruned(weight))
 
 
+def test_without_any_activity_gptq_rounds_to_the_nearest(weight, x):
+    options = {"dtype": "int4", "group_size": 16}
+    result = gptq(weight, Statistics.of(x[:0]), **options)
+    np.testing.assert_allclose(
+        result.todense(), jax_mma.quantize(weight, **options).todense(), 1e-6
+    )
+
+
 @pytest.mark.parametrize("damping", [0.01, 1e-30])
 @pytest.mark.parametrize("size", [1e-12, 1e12])
 def test_one_token_gives_a_finite_result(weight, x, size, damping):
