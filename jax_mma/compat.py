@@ -7,8 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
-from jax.experimental.buffer_callback import buffer_callback
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend import source_info_util
 from jax.extend.core import get_opaque_trace_state
@@ -17,6 +15,10 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 # This is for `jax.jit(inline=...)`, where in later versions True means only "while lowering".
 INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True  # type: ignore[attr-defined]
+
+# Without this flag, XLA copies each layer's slice of a scanned stack for a custom call on a GPU.
+SCAN_FLAG = "xla_gpu_enable_dynamic_slice_fusion"
+SCAN_READS_IN_PLACE = jax.__version_info__ >= (0, 11)  # whether it is on by default
 
 # Unlike `jax.ensure_compile_time_eval`, this context also admits `jax.set_mesh`.
 outside_any_trace = jax.core.eval_context
@@ -185,22 +187,3 @@ def _named(sharding: Any, ndim: int, mesh: Any) -> NamedSharding:
             tuple(sorted(moving, key=lambda name: -np.argmax(coordinates[name] > 0))) or None
         )
     return NamedSharding(mesh, PartitionSpec(*entries))
-
-
-def bytes_as_nibbles(data: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
-    """The two 4-bit values of each byte, low one first, along the last axis."""
-    shape = (*data.shape[:-1], 2 * data.shape[-1])
-
-    def bitcast(data: jax.Array) -> jax.Array:
-        return lax.bitcast_convert_type(data, dtype).reshape(shape)
-
-    def copy_bytes(_: Any, nibbles: Any, data: Any) -> None:
-        # NumPy takes the result for one value to a byte, but XLA keeps it packed.
-        source = np.asarray(data).reshape(-1)
-        np.asarray(nibbles).reshape(-1).view(np.uint8)[: source.size] = source
-
-    if jax.__version_info__ >= (0, 11):
-        return bitcast(data)
-    # On a CPU, the bitcast of JAX 0.10 writes one value at a time, at under 100 MB/s.
-    copy = buffer_callback(copy_bytes, jax.ShapeDtypeStruct(shape, dtype))
-    return lax.platform_dependent(data, cpu=copy, default=bitcast)

@@ -104,7 +104,7 @@ class StructuredMatrix(ABC):
 
     @property
     def nbytes(self) -> int:
-        """What the leaves take in device memory, where 4-bit types are packed."""
+        """What the leaves take in device memory."""
         leaf_bits = (prod(leaf.shape) * bits_of(leaf.dtype) for leaf in jax.tree.leaves(self))
         return sum((bits + 7) // 8 for bits in leaf_bits)
 
@@ -137,6 +137,12 @@ def leaf_axes(operand: Operand) -> list[LeafAxes]:
     if isinstance(operand, StructuredMatrix):
         return operand.leaf_axes()
     return [tuple(range(operand.ndim))]
+
+
+def picked_along(operand: Any, axis: int, pick: Pick) -> Any:
+    return (
+        operand.along(axis, pick) if isinstance(operand, StructuredMatrix) else pick(operand, axis)
+    )
 
 
 def check_single(value: object) -> None:
@@ -200,6 +206,29 @@ def check_integers(name: str, leaf: Any) -> None:
             "optimizer's step, but they are codes that no arithmetic may touch. Cast with `astype` "
             "or only the float leaves, and give an optimizer only `.values` or `.scale`."
         )
+
+
+def without_derivative(message: str) -> Callable[[jax.Array], jax.Array]:
+    """The identity, as a function that raises when it is differentiated."""
+
+    def refuse(primals: Any, tangents: Any) -> NoReturn:
+        raise TypeError(message)
+
+    identity = jax.custom_jvp(lambda array: array)
+    identity.defjvp(refuse)
+    return identity
+
+
+_narrow_constant = without_derivative(
+    "The gradient of these values or scales would have their type, a float of 8 bits or fewer, "
+    "where most of it underflows. Keep the matrix out of what is differentiated, and train a dense "
+    "master copy, or float32 scales with `q.replace(scale=scale)`."
+)
+
+
+def refusing_narrow_gradient(leaf: Any) -> Any:
+    is_narrow_float = jnp.issubdtype(leaf.dtype, jnp.floating) and bits_of(leaf.dtype) <= 8
+    return _narrow_constant(leaf) if is_narrow_float and isinstance(leaf, jax.core.Tracer) else leaf
 
 
 def is_concrete(array: Any) -> bool:

@@ -188,7 +188,7 @@ def concatenate(matrices: Sequence[Matrix], axis: int) -> Matrix:
 
 def _format(matrix: Any) -> tuple[Any, ...]:
     if isinstance(matrix, Quantized):
-        return Quantized, _format(matrix.values)
+        return Quantized, _format(matrix.codes)
     if isinstance(matrix, BlockedMatrix):
         return type(matrix), matrix.dtype, matrix.axis, matrix.has_native_blocks
     return (matrix.dtype,)

@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_mma.arrays.base import LeafAxes, check_single, leaf_axes
 from jax_mma.arrays.blocked import BlockedMatrix
+from jax_mma.arrays.nibbles import Nibbles
 from jax_mma.arrays.quantized import Quantized
 
 MeshAxes = tuple[Any, ...]
@@ -23,11 +24,11 @@ def mesh_axes(spec: PartitionSpec, ndim: int) -> list[MeshAxes]:
 
 
 def padded_axis(operand: Any) -> int | None:
-    """The axis whose last block is partly padding. It cannot be split."""
-    values = operand.values if isinstance(operand, Quantized) else operand
-    return (
-        values.ndim + values.axis if isinstance(values, BlockedMatrix) and values.padding else None
-    )
+    """The axis whose last block or byte is partly padding. It cannot be split."""
+    values = operand.codes if isinstance(operand, Quantized) else operand
+    if isinstance(values, BlockedMatrix | Nibbles) and values.padding and values.axis:
+        return values.ndim + values.axis
+    return None
 
 
 def shardings(w: Any, sharding: NamedSharding | PartitionSpec) -> Any:
@@ -64,18 +65,21 @@ def shardings(w: Any, sharding: NamedSharding | PartitionSpec) -> Any:
     def values_spec(leaf: Any, axes: LeafAxes) -> PartitionSpec:
         for axis, size in zip(axes, leaf.shape, strict=True):
             if axis in divided and (size % shards[axis] or axis == padded_axis(w)):
-                refuse(axis, "blocks")
+                refuse(axis, "bytes" if isinstance(values, Nibbles) else "blocks")
         return PartitionSpec(*(None if axis is None else split[axis] or None for axis in axes))
 
-    def side_spec(leaf: Any, whole: Collection[int]) -> PartitionSpec:
+    def side_spec(side: Any, whole: Collection[int]) -> PartitionSpec:
+        [axes] = leaf_axes(side)
         return PartitionSpec(
             *(
-                None if size == 1 or axis in whole else split[axis] or None
-                for axis, size in enumerate(leaf.shape)
+                None
+                if axis is None or side.shape[axis] == 1 or axis in whole
+                else split[axis] or None
+                for axis in axes
             )
         )
 
-    values = w.values if isinstance(w, Quantized) else w
+    values = w.codes if isinstance(w, Quantized) else w
     specs = list(map(values_spec, jax.tree.leaves(values), leaf_axes(values)))
     if isinstance(w, Quantized):
         cut = {axis for axis in divided if w.cuts_blocks(axis, shards[axis])}
@@ -83,7 +87,9 @@ def shardings(w: Any, sharding: NamedSharding | PartitionSpec) -> Any:
             if mesh.empty:
                 refuse(min(cut), "groups unless a NamedSharding gives the mesh")
             sharding = NamedSharding(_current_mesh(), spec)
-        specs += [side_spec(leaf, cut) for leaf in jax.tree.leaves((w.scale, w.zero_point))]
+        specs += [
+            side_spec(each, cut) for each in (w.scale, w.stored_zero_point) if each is not None
+        ]
         if w.global_scale is not None:
             specs.append(side_spec(w.global_scale, ()))
         if w.permuted_axis is not None:

@@ -1,11 +1,10 @@
 """Narrow values with the scales that restore their size."""
 
 import operator
-from collections.abc import Callable, Sequence
-from copy import copy
+from collections.abc import Sequence
 from functools import partial
 from math import prod
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -26,23 +25,36 @@ from jax_mma.arrays.base import (
     exportable,
     is_concrete,
     leaf_axes,
+    picked_along,
+    refusing_narrow_gradient,
     reshape_axes,
     take_positions,
     todense,
+    without_derivative,
 )
 from jax_mma.arrays.blocked import BlockedMatrix, pack
 from jax_mma.arrays.convert import convert
+from jax_mma.arrays.nibbles import Nibbles, as_shown, as_stored
 from jax_mma.arrays.sparse import SparseMatrix, assemble
 from jax_mma.arrays.view import Axes, Fold, NeedsExpanding, Shape, folding
 
 _FLOAT32 = np.finfo(np.float32)
 _E4M3 = ml_dtypes.finfo(ml_dtypes.float8_e4m3fn)
 _NICKNAMES = {"fp8": "float8_e4m3fn", "fp6": "float6_e2m3fn", "fp4": "float4_e2m1fn"}
-_CHILDREN = ("values", "scale", "zero_point", "global_scale", "permutation")
+# The attribute that holds each child as it is stored. Stored pytrees depend on the names.
+_CHILDREN = {
+    "values": "codes",
+    "scale": "scale",
+    "zero_point": "stored_zero_point",
+    "global_scale": "global_scale",
+    "permutation": "permutation",
+}
 
 # The elements for each scale along the last two axes, or None where the shapes imply them.
 UnevenBlock = tuple[int | None, int | None]
-Static = tuple[UnevenBlock, Fold | None]
+# The static fields of Nibbles, or None for any other child.
+Packing = tuple[str, int | None, int] | None
+Static = tuple[UnevenBlock, Fold | None, Packing, Packing]
 
 
 @exportable
@@ -61,9 +73,10 @@ class Quantized(StructuredMatrix):
         values' rank, and size 1 along the other matrix axis. The scales follow the stored order.
     """
 
-    values: Any
+    # These two are `values` and `zero_point` as they are stored: a 4-bit array as Nibbles.
+    codes: Any
+    stored_zero_point: Any
     scale: Any
-    zero_point: Any
     global_scale: Any
     permutation: Any
     uneven_block: UnevenBlock
@@ -81,54 +94,79 @@ class Quantized(StructuredMatrix):
     ) -> None:
         if isinstance(values, Quantized):
             raise TypeError("The values are quantized already. Multiply the two scales instead.")
-        self.values, self.scale, self.fold = _as_matrix(values), _as_scale(scale, "scale"), None
-        if getattr(self.values, "fold", None):
+        self.codes = as_stored(_as_matrix(values))
+        self.scale, self.fold = _as_scale(scale, "scale"), None
+        if getattr(self.codes, "fold", None):
             raise ValueError(
-                f"Scales belong to the stored matrices of these values, {self.values.unfolded!r}. "
+                f"Scales belong to the stored matrices of these values, {self.codes.unfolded!r}. "
                 "Make them with `quantize`, or wrap `values.unfolded` and call "
                 "`.folded(values.fold)` on the result."
             )
         if not _is_real(self.dtype):
             raise TypeError(f"The values are {self.dtype}. Give the two parts a matrix each.")
-        self.zero_point = self.global_scale = self.permutation = None
+        self.stored_zero_point = self.global_scale = self.permutation = None
         if zero_point is not None:
-            self.scale, self.zero_point = _with_zero_point(self.scale, zero_point, self.dtype)
+            self.scale, zero_point = _with_zero_point(self.scale, zero_point, self.dtype)
+            self.stored_zero_point = as_stored(zero_point)
         self.uneven_block = _uneven_block(self.shape, self.scale.shape, block_shape)
         if permutation is not None:
-            self.permutation = _as_permutation(permutation, self.values)
+            self.permutation = _as_permutation(permutation, self.codes)
         if global_scale is not None:
             self.global_scale = _as_global_scale(global_scale, self)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other attributes, which are not checked."""
-        if unknown := changes.keys() - vars(self).keys():
-            raise TypeError(f"A Quantized has no {min(unknown)!r}. Name one of {list(vars(self))}.")
-        changed = copy(self)
-        vars(changed).update(changes)
+        names = [*_CHILDREN, "uneven_block", "fold"]
+        if unknown := changes.keys() - names:
+            raise TypeError(f"A Quantized has no {min(unknown)!r}. Name one of {names}.")
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self))
+        for name, value in changes.items():
+            is_codes = name in ("values", "zero_point")
+            setattr(changed, _CHILDREN.get(name, name), as_stored(value) if is_codes else value)
         return changed
 
     @property
+    def values(self) -> Any:
+        """An array or a sparse or 6-bit matrix. A 4-bit array is unpacked at each access."""
+        return as_shown(self.codes)
+
+    @property
+    def zero_point(self) -> Any:
+        """An array of the values' type, or None."""
+        return as_shown(self.stored_zero_point)
+
+    @property
+    def has_zero_point(self) -> bool:
+        return self.stored_zero_point is not None
+
+    def _other_children(self) -> dict[str, Any]:
+        """Those beside the values that are present, as they are stored."""
+        children = {name: getattr(self, attribute) for name, attribute in _CHILDREN.items()}
+        return {name: x for name, x in children.items() if name != "values" and x is not None}
+
+    @property
     def stored_shape(self) -> Shape:
-        return self.values.shape
+        return self.codes.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """That of the values."""
-        return self.values.dtype
+        return self.codes.dtype
 
     @property
     def block_shape(self) -> tuple[int, ...]:
         """The elements that one scale covers along each axis. A last block may have fewer."""
-        counts = _full_rank(self.scale.shape, self.values.ndim)
-        stored = ((None,) * self.values.ndim + self.uneven_block)[2:]
+        counts = _full_rank(self.scale.shape, self.codes.ndim)
+        stored = ((None,) * self.codes.ndim + self.uneven_block)[2:]
         block = tuple(
             length or _implied_length(size, count)
-            for length, size, count in zip(stored, self.values.shape, counts, strict=True)
+            for length, size, count in zip(stored, self.codes.shape, counts, strict=True)
         )
-        if not _covers(counts, block, self.values.shape):
+        if not _covers(counts, block, self.codes.shape):
             raise ValueError(
                 f"Scales of shape {self.scale.shape} do not fit values of shape "
-                f"{self.values.shape}. {_CUT_BLOCKS}"
+                f"{self.codes.shape}. {_CUT_BLOCKS}"
             )
         return block
 
@@ -142,7 +180,7 @@ class Quantized(StructuredMatrix):
     @property
     def is_plain(self) -> bool:
         """Whether this is only `values * scale`, in blocks that divide the shape."""
-        extras = (self.zero_point, self.global_scale, self.permutation, *self.uneven_block)
+        extras = (self.stored_zero_point, self.global_scale, self.permutation, *self.uneven_block)
         return all(each is None for each in extras)
 
     def folded(self, fold: Fold | None) -> Self:
@@ -150,41 +188,41 @@ class Quantized(StructuredMatrix):
 
     def at_full_rank(self) -> Self:
         """Gives every leaf all the axes. A scalar that was stacked has only batch axes."""
-
-        def expanded(leaf: jax.Array) -> jax.Array:
-            return jnp.expand_dims(leaf, tuple(range(leaf.ndim, self.values.ndim)))
-
-        leaves = {name: getattr(self, name) for name in ("scale", "zero_point", "global_scale")}
-        return self.replace(**jax.tree.map(expanded, leaves))
+        ndim = self.codes.ndim
+        expanded = {
+            name: jnp.expand_dims(todense(child), tuple(range(child.ndim, ndim)))
+            for name, child in self._other_children().items()
+            if child.ndim < ndim
+        }
+        return self.replace(**expanded)
 
     def along(self, axis: int, pick: Pick) -> Self:
-        size, length = self.values.shape[axis], self.block_shape[axis]
-        from_end = axis - self.values.ndim
+        size, length = self.codes.shape[axis], self.block_shape[axis]
+        from_end = axis - self.codes.ndim
         if from_end == self.permuted_axis:
             raise NeedsExpanding("that axis is stored in another order")
-        is_structured = isinstance(self.values, StructuredMatrix)
-        values = self.values.along(axis, pick) if is_structured else pick(self.values, axis)
-        leading = values.shape[: values.ndim - self.values.ndim]
+        values = picked_along(self.codes, axis, pick)
+        leading = values.shape[: values.ndim - self.codes.ndim]
 
-        def picked(leaf: jax.Array) -> jax.Array:
-            if leaf.shape[axis] == size:
-                return pick(leaf, axis)
+        def picked(child: Operand) -> Operand:
+            if child.shape[axis] == size:
+                return picked_along(child, axis, pick)
+            leaf = todense(child)
             if leaf.shape[axis] == 1:
                 return jnp.broadcast_to(leaf, leading + leaf.shape)
             # What is picked may cut blocks, so each position gets the scale of its own.
             blocks = take_positions(leaf, pick(jnp.arange(size) // length, 0), axis)
             return jnp.moveaxis(blocks, range(axis, axis + len(leading)), range(len(leading)))
 
-        whole = self.at_full_rank()
-        others = jax.tree.map(picked, {name: getattr(whole, name) for name in _CHILDREN[1:]})
+        others = {name: picked(x) for name, x in self.at_full_rank()._other_children().items()}
         rows, columns = self.uneven_block
         uneven = (None if from_end == -2 else rows, None if from_end == -1 else columns)
         return self.replace(values=values, uneven_block=uneven, **others)
 
     def check_cut(self, axis: int) -> None:
-        if isinstance(self.values, StructuredMatrix):
-            self.values.check_cut(axis)
-        shape, block = self.values.shape, self.block_shape
+        if isinstance(self.codes, StructuredMatrix):
+            self.codes.check_cut(axis)
+        shape, block = self.codes.shape, self.block_shape
         if axis - len(shape) == self.permuted_axis:
             raise NeedsExpanding("that axis is stored in another order")
         # Blocks that span another axis too still leave groups along that one.
@@ -192,37 +230,47 @@ class Quantized(StructuredMatrix):
             raise NeedsExpanding("its groups of scales run along that axis")
 
     def cuts_blocks(self, axis: int, shards: int) -> bool:
-        """Whether so many equal shards along the axis would end within a block of scales."""
-        size, length = self.values.shape[axis], self.block_shape[axis]
+        """Whether so many equal shards along the axis would end within a block of scales.
+
+        Two blocks whose zero points share a byte count as one.
+        """
+        size, length = self.codes.shape[axis], self.block_shape[axis]
+        zero_point = self.stored_zero_point
+        if (
+            length < size
+            and isinstance(zero_point, Nibbles)
+            and zero_point.cuts_bytes(axis, shards)
+        ):
+            return True
         return length < size and size % (length * shards) != 0
 
     def transposed(self) -> Self:
         def transposed(leaf: Any) -> Any:
             # A scalar, stacked or not, has no matrix axes.
-            if leaf is None or leaf.ndim <= max(self.values.ndim - 2, 0):
+            if leaf.ndim <= max(self.codes.ndim - 2, 0):
                 return leaf
-            return leaf.mT if leaf.ndim == self.values.ndim else leaf[..., None, :]
+            return leaf.mT if leaf.ndim == self.codes.ndim else todense(leaf)[..., None, :]
 
-        children = {name: transposed(getattr(self, name)) for name in _CHILDREN[1:]}
-        return self.replace(values=self.values.mT, uneven_block=self.uneven_block[::-1], **children)
+        children = {name: transposed(child) for name, child in self._other_children().items()}
+        return self.replace(values=self.codes.mT, uneven_block=self.uneven_block[::-1], **children)
 
     def checked(self) -> Self:
-        values = self.values.checked() if isinstance(self.values, StructuredMatrix) else self.values
+        values = self.codes.checked() if isinstance(self.codes, StructuredMatrix) else self.codes
         if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self)):
             return self
         self._check_shard()
-        values, scale = jax.tree.map(_refusing_narrow_gradient, (values, self.scale))
+        values, scale = jax.tree.map(refusing_narrow_gradient, (values, self.scale))
         return self.replace(values=values, scale=scale)
 
     def _check_shard(self) -> None:
         """Beside a shard of the values, whole scales would seem to cover smaller groups."""
         values, scale = (
             jax.typeof(jax.tree.leaves(each)[0]).manual_axis_type.varying
-            for each in (self.values, self.scale)
+            for each in (self.codes, self.scale)
         )
         if not values - scale:
             return
-        counts = zip(self.scale.shape, self.values.shape, strict=False)
+        counts = zip(self.scale.shape, self.codes.shape, strict=False)
         if any(count not in (1, size) for count, size in counts):
             raise ValueError(
                 f"The values vary over the mesh axes {set(values - scale)}, but their group scales "
@@ -237,16 +285,16 @@ class Quantized(StructuredMatrix):
 
     def dequantized(self, dtype: DTypeLike) -> jax.Array:
         """As `todense`, calculated in `dtype`."""
-        axes = tuple(range(self.values.ndim))
-        dense = widened(self.values, dtype)
-        if self.zero_point is not None:
+        axes = tuple(range(self.codes.ndim))
+        dense = widened(self.codes, dtype)
+        if self.has_zero_point:
             zero_point = self.repeated(self.zero_point.astype(dtype), axes)
-            if isinstance(self.values, SparseMatrix):
-                zero_point = jnp.where(self.values.mask(), zero_point, 0)
+            if isinstance(self.codes, SparseMatrix):
+                zero_point = jnp.where(self.codes.mask(), zero_point, 0)
             dense -= zero_point
         dense *= self.repeated(self.scale.astype(dtype), axes)
         if self.global_scale is not None:
-            shape = _full_rank(self.global_scale.shape, self.values.ndim)
+            shape = _full_rank(self.global_scale.shape, self.codes.ndim)
             dense *= self.global_scale.astype(dtype).reshape(shape)
         if self.permuted_axis is not None:
             dense = _in_logical_order(dense, self.permutation, self.permuted_axis)
@@ -258,43 +306,52 @@ class Quantized(StructuredMatrix):
 
     def repeated(self, per_block: jax.Array, axes: tuple[int, ...]) -> jax.Array:
         """As `repeated_scale`, for any array of the scale's shape."""
-        array = jnp.expand_dims(per_block, tuple(range(per_block.ndim, self.values.ndim)))
+        array = jnp.expand_dims(per_block, tuple(range(per_block.ndim, self.codes.ndim)))
         block = self.block_shape
         for axis in axes:
-            if array.shape[axis] not in (1, self.values.shape[axis]):
-                array = _repeat(array, axis, block[axis], self.values.shape[axis])
+            if array.shape[axis] not in (1, self.codes.shape[axis]):
+                array = _repeat(array, axis, block[axis], self.codes.shape[axis])
         return array
 
     def leaf_axes(self) -> list[LeafAxes]:
-        others = (getattr(self, name) for name in _CHILDREN[1:])
-        return leaf_axes(self.values) + [
-            tuple(range(leaf.ndim)) for leaf in others if leaf is not None
-        ]
+        children = (self.codes, *self._other_children().values())
+        return [axes for child in children for axes in leaf_axes(child)]
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Static]:
-        children = self.values, self.scale, self.zero_point, self.global_scale, self.permutation
-        return children, (self.uneven_block, self.fold)
+        """The bytes of a 4-bit array take its place, so paths do not depend on the type."""
+        values, values_packing = _split_packing(self.codes)
+        zero_point, zero_point_packing = _split_packing(self.stored_zero_point)
+        children = values, self.scale, zero_point, self.global_scale, self.permutation
+        return children, (self.uneven_block, self.fold, values_packing, zero_point_packing)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Static]:
-        children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _CHILDREN]
-        return children, (self.uneven_block, self.fold)
+        children, static = self.tree_flatten()
+        keys = map(jax.tree_util.GetAttrKey, _CHILDREN)
+        return list(zip(keys, children, strict=True)), static
 
     @classmethod
     def tree_unflatten(cls, static: Static, children: Sequence[Any]) -> Self:
         """Checks little, because JAX fills trees with all kinds of objects."""
         quantized = object.__new__(cls)
-        vars(quantized).update(zip(_CHILDREN, children, strict=True))
-        quantized.uneven_block, quantized.fold = static
-        check_integers("zero points", quantized.zero_point)
-        check_integers("permuted positions", quantized.permutation)
+        values, quantized.scale, zero_point, quantized.global_scale, permutation = children
+        quantized.uneven_block, quantized.fold, values_packing, zero_point_packing = static
+        check_integers("zero points", zero_point)
+        check_integers("permuted positions", permutation)
+        quantized.codes = _join_packing(values, values_packing)
+        quantized.stored_zero_point = _join_packing(zero_point, zero_point_packing)
+        quantized.permutation = permutation
         return quantized
 
     def __repr__(self) -> str:
         def described(leaf: Any) -> str:
-            return f"{leaf.dtype}{list(leaf.shape)}" if isinstance(leaf, jax.Array) else repr(leaf)
+            stored = leaf.data if isinstance(leaf, Nibbles) else leaf
+            is_array = isinstance(stored, jax.Array) and (
+                stored is leaf or stored.dtype == np.uint8
+            )
+            return f"{leaf.dtype}{list(leaf.shape)}" if is_array else repr(stored)
 
-        children = {name: getattr(self, name) for name in _CHILDREN}
-        parts = [f"{name}={described(leaf)}" for name, leaf in children.items() if leaf is not None]
+        children = {"values": self.codes, **self._other_children()}
+        parts = [f"{name}={described(leaf)}" for name, leaf in children.items()]
         if any(self.uneven_block):
             parts.append(f"uneven_block={self.uneven_block}")
         if self.fold and all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(self)):
@@ -308,33 +365,22 @@ _CUT_BLOCKS = (
 )
 
 
-def _without_derivative(message: str) -> Callable[[jax.Array], jax.Array]:
-    """The identity, as a function that raises when it is differentiated."""
-
-    def refuse(primals: Any, tangents: Any) -> NoReturn:
-        raise TypeError(message)
-
-    identity = jax.custom_jvp(lambda array: array)
-    identity.defjvp(refuse)
-    return identity
-
-
 # The true derivative, through the scale alone, would silently train almost nothing.
-_before_rounding = _without_derivative(
+_before_rounding = without_derivative(
     "quantize has no useful derivative, because rounding is flat. Pass it "
     "`jax.lax.stop_gradient(w)`. To train through it, multiply by "
     "`w + jax.lax.stop_gradient(q.todense() - w)`, where `q` is that result."
 )
-_narrow_constant = _without_derivative(
-    "The gradient of a Quantized's values or scales would have their type, a float of 8 bits or "
-    "fewer, where most of it underflows. Keep the matrix out of what is differentiated, and train "
-    "a dense master copy, or float32 scales with `q.replace(scale=scale)`."
-)
 
 
-def _refusing_narrow_gradient(leaf: Any) -> Any:
-    is_narrow_float = jnp.issubdtype(leaf.dtype, jnp.floating) and bits_of(leaf.dtype) <= 8
-    return _narrow_constant(leaf) if is_narrow_float and isinstance(leaf, jax.core.Tracer) else leaf
+def _split_packing(child: Any) -> tuple[Any, Packing]:
+    if isinstance(child, Nibbles):
+        return child.data, (child.packed_type, child.axis, child.padding)
+    return child, None
+
+
+def _join_packing(leaf: Any, packing: Packing) -> Any:
+    return leaf if packing is None else Nibbles(leaf, *packing)
 
 
 def _full_rank(shape: tuple[int, ...], ndim: int) -> tuple[int, ...]:
@@ -458,7 +504,7 @@ def _as_permutation(value: Any, values: Any) -> Any:
 def _as_global_scale(value: Any, matrix: Quantized) -> Any:
     scale = _as_scale(value, "global_scale")
     if scale.shape:
-        values = matrix.values
+        values = matrix.codes
         axis = values.axis if isinstance(values, BlockedMatrix) else matrix.permuted_axis
         may_be_contracted = scale.shape[-2:] if axis is None else scale.shape[axis:][:1]
         if not _broadcasts(scale.shape, matrix.shape) or 1 not in may_be_contracted:
@@ -496,7 +542,7 @@ def _in_logical_order(stored: jax.Array, permutation: jax.Array, axis: int) -> j
 
 def widened(operand: Operand, dtype: DTypeLike) -> jax.Array:
     """The dense matrix as `dtype`. XLA is slow to move narrow floats, so it converts them first."""
-    if isinstance(operand, SparseMatrix) and not operand.packed_type:
+    if isinstance(operand, SparseMatrix) and bits_of(operand.dtype) != 6:
         operand = operand.with_values(operand.values.astype(dtype))
     return todense(operand).astype(dtype)
 

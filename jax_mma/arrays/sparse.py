@@ -22,7 +22,7 @@ from jax_mma.arrays.base import (
     other_axis,
     reshape_axes,
 )
-from jax_mma.arrays.blocked import BlockedMatrix, blocked_fields, pad_k
+from jax_mma.arrays.blocked import BlockedMatrix, blocked_fields, pad_k, stored_blocks
 from jax_mma.arrays.view import Axes, Folding, folding
 
 _GROUPS_PER_WORD = 4
@@ -38,7 +38,7 @@ _legal_indices: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 @exportable
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class SparseMatrix(BlockedMatrix):
     """A stack of matrices that are 2:4-sparse along `axis`. `prune` and `compress` make one.
@@ -50,6 +50,7 @@ class SparseMatrix(BlockedMatrix):
     indices: jax.Array
 
     k_per_value: ClassVar[int] = 2
+    leaf_fields: ClassVar[dict[str, str]] = {"values": "blocks", "indices": "indices"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -90,7 +91,8 @@ class SparseMatrix(BlockedMatrix):
     @jax.jit
     def mask(self) -> jax.Array:
         """True at the kept positions."""
-        return self.with_values(jnp.ones_like(self.values, bool)).todense()
+        kept = jnp.ones_like(self.stored_values(), bool)
+        return assemble(kept, self.kept_positions(), bool, self.axis).folded(self.fold).todense()
 
     @partial(jax.jit, static_argnames="dtype")
     def astype(self, dtype: DTypeLike) -> "SparseMatrix":
@@ -99,12 +101,16 @@ class SparseMatrix(BlockedMatrix):
 
     def with_values(self, values: jax.Array) -> Self:
         """The same pattern with other values, in the shape and order of `self.values`."""
-        if jnp.shape(values) != self.values.shape:
+        is_six_bit = bits_of(self.dtype) == 6
+        shape = self.blocks.shape if is_six_bit else (*self.blocks.shape[:-1], self.block_length)
+        if jnp.shape(values) != shape:
             raise ValueError(
                 f"The new values have shape {jnp.shape(values)}, not that of `.values`, "
-                f"{self.values.shape}. To keep the pattern of a dense matrix, use `with_dense`."
+                f"{shape}. To keep the pattern of a dense matrix, use `with_dense`."
             )
-        return replace(self, values=as_array(values))
+        values = as_array(values)
+        fields = {"blocks": values} if is_six_bit else stored_blocks(values, values.dtype)
+        return replace(self, **fields)
 
     def with_dense(self, dense: ArrayLike, dtype: DTypeLike | None = None) -> "SparseMatrix":
         """The same pattern with the values that `dense` has there, as `dtype` if given."""
@@ -141,8 +147,8 @@ class SparseMatrix(BlockedMatrix):
 
     def check_leaves(self) -> None:
         """Refuses indices that a tree-wide cast or a mismatched slice has changed."""
-        *batch, blocks, rows, _ = self.values.shape
-        shape = (*batch, blocks * self._block_values // (2 * _GROUPS_PER_WORD), rows)
+        *batch, blocks, rows, _ = self.blocks.shape
+        shape = (*batch, blocks * self.block_length // (2 * _GROUPS_PER_WORD), rows)
         if self.indices.dtype != jnp.uint16 or self.indices.shape != shape:
             raise ValueError(
                 f"The sparse matrix's indices are {self.indices.dtype}{list(self.indices.shape)}, "
@@ -152,8 +158,8 @@ class SparseMatrix(BlockedMatrix):
 
     def __repr__(self) -> str:
         # The leaves may be other things than arrays, such as shardings.
-        if not hasattr(self.values, "shape"):
-            return f"SparseMatrix(values={self.values!r}, indices={self.indices!r})"
+        if not hasattr(self.blocks, "shape"):
+            return f"SparseMatrix(values={self.blocks!r}, indices={self.indices!r})"
         return f"SparseMatrix(shape={self.shape}, dtype={self.dtype}, axis={self.sparse_axes})"
 
 

@@ -8,7 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_mma.arrays.base import Operand, Pick, StructuredMatrix, take_positions, todense
+from jax_mma.arrays.base import (
+    Operand,
+    Pick,
+    StructuredMatrix,
+    picked_along,
+    take_positions,
+    todense,
+)
 from jax_mma.arrays.view import NeedsExpanding, Part, View
 
 
@@ -117,9 +124,7 @@ class Viewed:
 def _within(stored: Any, part: Part, pick: Pick) -> Any:
     if part.size != stored.shape[part.axis]:
         pick = _within_part(part, pick)
-    if isinstance(stored, StructuredMatrix):
-        return stored.along(stored.ndim + part.axis, pick)
-    return pick(stored, stored.ndim + part.axis)
+    return picked_along(stored, stored.ndim + part.axis, pick)
 
 
 def _within_part(part: Part, pick: Pick) -> Pick:

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jax_mma.arrays.nibbles import Nibbles
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.sparse import SparseMatrix
 from jax_mma.checkpoint import matrices, packing
 from jax_mma.checkpoint.config import UNSUPPORTED
 from jax_mma.checkpoint.container import DType, Shape, StoredTensor
-from jax_mma.checkpoint.packing import BYTE, Nibbles
+from jax_mma.checkpoint.packing import BYTE
 from jax_mma.plan.problem import ceil_div
 
 WORD = np.dtype(np.int32)

@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 
 from jax_mma.arrays.base import bits_of
 from jax_mma.arrays.blocked import BlockedMatrix, PackedMatrix
+from jax_mma.arrays.nibbles import Nibbles, is_nibbles
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.sparse import INDEX_FLIP, SparseMatrix
 from jax_mma.checkpoint import packing
 from jax_mma.checkpoint.container import DType, Shape, StoredTensor
-from jax_mma.checkpoint.packing import BYTE, Nibbles, map_rows, transposed
+from jax_mma.checkpoint.packing import BYTE, map_rows, transposed
 from jax_mma.plan.problem import block_values, ceil_div
 
 _NIBBLE = np.dtype("uint4")
@@ -103,17 +104,19 @@ def read_masked(weight: StoredTensor, mask: StoredTensor) -> SparseMatrix | NDAr
 
 def quantized(values: Any, block_shape: Shape | None = None, **parts: Any) -> Quantized:
     """Checks the parts as the constructor does, but leaves them on the host."""
+    parts = {"values": values, **parts}
     shapes = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), {"values": values, **parts}
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), parts, is_leaf=is_nibbles
     )
     abstract = jax.eval_shape(partial(Quantized, block_shape=block_shape), **shapes)
-    return abstract.replace(values=values, **parts)
+    codes = {name: packing.as_stored(parts.get(name)) for name in ("values", "zero_point")}
+    return abstract.replace(**parts | codes)
 
 
 def rows_of(matrix: BlockedMatrix, packed: NDArray[Any]) -> NDArray[np.uint8]:
     """The bytes that the file holds, with the blocked axis last, from the packed `values` leaf."""
-    if matrix.values.shape[-1] == len(_FOUR_BIT_ORDER):
-        values = packing.unpack(packed, matrix.dtype, matrix.values.shape)
+    if matrix.block_length == len(_FOUR_BIT_ORDER):
+        values = packing.unpack(packed, matrix.dtype, (*packed.shape[:-1], matrix.block_length))
         packed = packing.pack(packing.take_columns(values, _FOUR_BIT_ORDER.argsort()))
     data = np.ascontiguousarray(packed).view(BYTE)
     rows = transposed(data.view(f"V{data.shape[-1]}")[..., 0]).view(BYTE)
@@ -176,14 +179,16 @@ def _blocked_fields(
     block_bytes, blocks = length * bits // 8, ceil_div(count, length)
     data = _padded(rows.view(BYTE), blocks * block_bytes)
     data = transposed(data.view(f"V{block_bytes}"))[..., None].view(BYTE)
-    values = data if bits == 6 else packing.unpack(data, dtype, (*data.shape[:-1], length))
+    is_packed = bits in (4, 6)
+    values: Any = data if is_packed else packing.unpack(data, dtype, (*data.shape[:-1], length))
     if length == len(_FOUR_BIT_ORDER):
-        values = packing.take_columns(values, _FOUR_BIT_ORDER)
+        take = packing.take_nibbles if is_packed else packing.take_columns
+        values = take(values, _FOUR_BIT_ORDER)
     return {
-        "values": values,
+        "blocks": values,
         "axis": -1,
         "padding": (blocks * length - count) * k_per_value,
-        "packed_type": dtype.name if bits == 6 else None,
+        "packed_type": dtype.name if is_packed else None,
     }
 
 

@@ -88,7 +88,7 @@ def _check_savable(name: str, tensor: Any) -> None:
                 f"{name!r} has the type {leaf.dtype}, which the format lacks. Convert it to one of "
                 f"{', '.join(packing.TYPES_BY_NAME)}."
             )
-    values = tensor.values if isinstance(tensor, Quantized) else tensor
+    values = tensor.codes if isinstance(tensor, Quantized) else tensor
     if isinstance(values, SparseMatrix):
         values.check_leaves()
     if isinstance(tensor, Quantized):
@@ -106,7 +106,8 @@ def _check_savable(name: str, tensor: Any) -> None:
 
 
 def _arrays_of(matrix: Quantized) -> dict[str, Any]:
-    return {part: getattr(matrix, part) for part in _ARRAYS if getattr(matrix, part) is not None}
+    arrays = matrix.scale, matrix.stored_zero_point, matrix.global_scale, matrix.permutation
+    return {part: each for part, each in zip(_ARRAYS, arrays, strict=True) if each is not None}
 
 
 def _encode_parts(name: str, tensor: Any) -> tuple[Description, Parts]:
@@ -114,7 +115,7 @@ def _encode_parts(name: str, tensor: Any) -> tuple[Description, Parts]:
         description, parts = _encode_parts(name, tensor.unfolded)
         return description | {"fold": tensor.fold}, parts
     if isinstance(tensor, Quantized):
-        description, parts = _encode_parts(name, tensor.values)
+        description, parts = _encode_parts(name, tensor.codes)
         for part, array in _arrays_of(tensor).items():
             description[part], parts[part] = _describe(array), _encode_array(array)
         if any(tensor.uneven_block):
@@ -126,7 +127,7 @@ def _encode_parts(name: str, tensor: Any) -> tuple[Description, Parts]:
     *rows, k = _stored_shape(tensor.shape, tensor.axis)
     description = _describe(tensor) | {"axis": tensor.axis}
     layout = packing.packed_layout(tensor.dtype, (*rows, k // tensor.k_per_value))
-    values = UnwrittenTensor(*layout, lambda: matrices.rows_of(tensor, fetch_packed(tensor.values)))
+    values = UnwrittenTensor(*layout, lambda: matrices.rows_of(tensor, fetch_packed(tensor.blocks)))
     if not isinstance(tensor, SparseMatrix):
         return description, {"values": values}
 
@@ -222,6 +223,7 @@ def _read(description: Description, stored: Mapping[str, StoredTensor]) -> Any:
     }
     if not arrays:
         return values
+    arrays["scale"] = packing.as_numpy(arrays["scale"])
     try:
         matrix = _quantized(values, description, arrays)
     except (ValueError, TypeError) as error:

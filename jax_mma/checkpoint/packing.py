@@ -1,7 +1,7 @@
 """Arrays of any number type as arrays of the types that safetensors has."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from math import lcm, prod
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_mma.arrays.base import bits_of
+from jax_mma.arrays.nibbles import Nibbles
 from jax_mma.checkpoint.container import TYPES_BY_CODE, DType, Shape, aligned_empty
 from jax_mma.plan.problem import ceil_div
 
@@ -27,22 +28,6 @@ TYPES_BY_NAME: dict[str, DType] = {
 _SLAB_BYTES = 2**18
 
 
-@dataclass(frozen=True)
-class Nibbles:
-    """A 4-bit array on the host, two values to a byte. NumPy's own arrays take twice as much."""
-
-    data: NDArray[np.uint8]  # as `pack` gives it
-    dtype: DType
-    shape: Shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    def to_numpy(self) -> NDArray[Any]:
-        return _unpacked(self.data, self.dtype, self.shape)
-
-
 def is_packed(dtype: DType) -> bool:
     return dtype.name in _TYPES_STORED_AS_BYTES
 
@@ -57,9 +42,9 @@ def packed_layout(dtype: DType, shape: Shape) -> tuple[DType, Shape]:
 
 def pack(array: NDArray[Any] | Nibbles) -> NDArray[Any]:
     """Each row of a packed type becomes a string of bits, lowest first, filled to whole bytes."""
-    if isinstance(array, Nibbles):
+    if isinstance(array, Nibbles) and array.is_contiguous:
         return array.data
-    array = np.asarray(array, TYPES_BY_NAME[array.dtype.name])  # in the host's byte order
+    array = np.asarray(as_numpy(array), TYPES_BY_NAME[array.dtype.name])  # in the host's byte order
     if not is_packed(array.dtype):
         return array
     data, bits = np.ascontiguousarray(array).view(BYTE), bits_of(array.dtype)
@@ -75,7 +60,9 @@ def unpack(data: NDArray[Any], dtype: DType, shape: Shape) -> NDArray[Any] | Nib
     data = data.view(BYTE)[..., : ceil_div(length * bits, 8)]
     if bits >= 8:
         return data.view(dtype).reshape(shape)
-    return Nibbles(data, dtype, shape) if bits == 4 else _unpacked(data, dtype, shape)
+    if bits == 4:
+        return Nibbles.of_bytes(data if shape else data.reshape(()), dtype, shape)
+    return _unpacked(data, dtype, shape)
 
 
 def _unpacked(data: NDArray[Any], dtype: DType, shape: Shape) -> NDArray[Any]:
@@ -84,17 +71,38 @@ def _unpacked(data: NDArray[Any], dtype: DType, shape: Shape) -> NDArray[Any]:
     return fields.view(dtype).reshape(shape)
 
 
+def as_numpy(array: NDArray[Any] | Nibbles) -> NDArray[Any]:
+    """NumPy's own 4-bit arrays have one value to a byte."""
+    if not isinstance(array, Nibbles):
+        return array
+    if array.axis is None:
+        return np.asarray(array.data & 15).view(array.dtype)
+    if array.axis == -2:
+        return transposed(as_numpy(array.mT))
+    return _unpacked(array.data, array.dtype, array.shape)
+
+
+def as_stored(array: Any) -> Any:
+    """Packs a 4-bit NumPy array into Nibbles, without JAX."""
+    if isinstance(array, np.ndarray) and bits_of(array.dtype) == 4:
+        return unpack(pack(array), array.dtype, array.shape)
+    return array
+
+
 def take_columns(array: NDArray[Any] | Nibbles, order: NDArray[Any]) -> NDArray[Any] | Nibbles:
     """Gives `array[..., order]` for a permutation. Mode "wrap" spares NumPy its bounds checks."""
-    if not isinstance(array, Nibbles):
-        return map_rows(
-            lambda rows: rows.take(order, -1, mode="wrap"), len(order), array.dtype, array
-        )
+    if isinstance(array, Nibbles):
+        return replace(array, data=take_nibbles(array.data, order))
+    return map_rows(lambda rows: rows.take(order, -1, mode="wrap"), len(order), array.dtype, array)
+
+
+def take_nibbles(data: NDArray[np.uint8], order: NDArray[Any]) -> NDArray[np.uint8]:
+    """As `take_columns`, for rows of packed 4-bit values."""
 
     def take(rows: NDArray[Any]) -> NDArray[Any]:
         return bytes_of(fields_of(rows, 4, len(order)).take(order, -1, mode="wrap"), 4)
 
-    return Nibbles(map_rows(take, array.data.shape[-1], BYTE, array.data), array.dtype, array.shape)
+    return map_rows(take, data.shape[-1], BYTE, data)
 
 
 def fields_of(data: NDArray[np.uint8], bits: int, count: int) -> NDArray[np.uint8]:

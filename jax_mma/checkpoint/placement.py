@@ -3,30 +3,24 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import islice
-from math import prod
 from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 from jax.sharding import NamedSharding
 from numpy.typing import NDArray
 
 from jax_mma.arrays.base import bits_of
 from jax_mma.arrays.placement import shardings
 from jax_mma.checkpoint.container import DType, Entry, Shape
-from jax_mma.checkpoint.packing import Nibbles, pack
-from jax_mma.compat import bytes_as_nibbles, outside_any_trace
+from jax_mma.checkpoint.packing import as_numpy, pack
+from jax_mma.compat import outside_any_trace
 
 ShardingFor = Callable[[str, Shape], NamedSharding | None]
 
 # How many tensors are read and converted while one is placed. It bounds the host's memory.
 _READ_AHEAD = 2
-# 4-bit arrays cross over as bytes, which is several times as fast, unless they are too small to
-# repay the compilation of the bitcast.
-_MIN_VALUES_TO_BITCAST = 2**21
 
 
 def read_and_place(
@@ -53,7 +47,8 @@ def _place(name: str, entry: Entry, tensor: Any, sharding: NamedSharding | None)
             f"shardings gave a {type(sharding).__name__} for {name!r}. Give a NamedSharding, or "
             "None for the default device."
         )
-    is_array = isinstance(tensor, np.ndarray | Nibbles)
+    tensor = as_numpy(tensor)
+    is_array = isinstance(tensor, np.ndarray)
     for leaf in jax.tree.leaves(tensor):
         if not _jax_holds(leaf.dtype):
             if is_array:
@@ -75,11 +70,7 @@ def _place(name: str, entry: Entry, tensor: Any, sharding: NamedSharding | None)
         ) from error
 
 
-def _put(leaf: Any, sharding: NamedSharding | None = None) -> jax.Array:
-    if isinstance(leaf, Nibbles):
-        if _crosses_as_bytes(leaf.shape, sharding):
-            return _on_each_shard(bytes_as_nibbles, _put(leaf.data, sharding), leaf.dtype)
-        leaf = leaf.to_numpy()
+def _put(leaf: NDArray[Any], sharding: NamedSharding | None = None) -> jax.Array:
     if sharding is None:
         return jax.device_put(leaf, may_alias=True)
     # Unlike `device_put`, this does not make the hosts of a cluster compare their copies.
@@ -88,42 +79,17 @@ def _put(leaf: Any, sharding: NamedSharding | None = None) -> jax.Array:
 
 
 def fetch_packed(array: Any) -> NDArray[Any]:
-    """`pack` for an array anywhere. It fetches a copy, because an array keeps its host value."""
+    """`pack` for an array or Nibbles anywhere."""
+    return pack(jax.tree.map(_fetch, array))
+
+
+def _fetch(array: Any) -> NDArray[Any]:
+    """It fetches a copy, because an array keeps its host value."""
     if not isinstance(array, jax.Array):
-        return pack(array)
-    bits = bits_of(array.dtype)
-    if bits == 4 and _crosses_as_bytes(array.shape, array.sharding):
-        return jax.device_get(_on_each_shard(_nibbles_as_bytes, array, np.dtype(np.uint8)))
-    is_view = bits >= 8 and [device.platform for device in array.devices()] == ["cpu"]
-    return pack(jax.device_get(array if is_view else jax.device_put(array, may_alias=False)))
-
-
-def _crosses_as_bytes(shape: Shape, sharding: jax.sharding.Sharding | None) -> bool:
-    if prod(shape) < _MIN_VALUES_TO_BITCAST or (sharding and sharding.memory_kind != "device"):
-        return False
-    return (sharding.shard_shape(shape) if sharding else shape)[-1] % 2 == 0
-
-
-def _nibbles_as_bytes(array: jax.Array, dtype: DType) -> jax.Array:
-    return lax.bitcast_convert_type(array.reshape(*array.shape[:-1], -1, 2), dtype)
-
-
-def _on_each_shard(function: Callable[..., jax.Array], array: jax.Array, dtype: DType) -> jax.Array:
-    sharding: Any = array.sharding if isinstance(array.sharding, NamedSharding) else None
-    # The caller's own mesh may have other devices.
-    with jax.set_mesh(sharding and sharding.mesh):
-        return _compiled(function, array, dtype, sharding)
-
-
-@partial(jax.jit, static_argnums=(0, 2, 3))
-def _compiled(
-    function: Callable[..., jax.Array], array: jax.Array, dtype: DType, sharding: Any
-) -> jax.Array:
-    on_shard = partial(function, dtype=dtype)
-    if sharding is None:
-        return on_shard(array)
-    spec = sharding.spec
-    return jax.shard_map(on_shard, in_specs=spec, out_specs=spec, check_vma=False)(array)
+        return array
+    is_on_cpu = [device.platform for device in array.devices()] == ["cpu"]
+    is_view = is_on_cpu and bits_of(array.dtype) >= 8
+    return jax.device_get(array if is_view else jax.device_put(array, may_alias=False))
 
 
 def _jax_holds(dtype: DType) -> bool:

@@ -5,6 +5,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from math import prod
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from jax import lax
 
 from jax_mma.arrays.base import Operand, bits_of, todense
 from jax_mma.arrays.blocked import BlockedMatrix
+from jax_mma.arrays.nibbles import Nibbles, is_nibbles
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.sparse import SparseMatrix
 from jax_mma.isa.dtypes import (
@@ -170,6 +172,11 @@ def _with_values(operand: Operand, values: Operand) -> Operand:
     return operand.replace(values=values) if isinstance(operand, Quantized) else values
 
 
+def _is_transposed(values: Operand) -> bool:
+    """Whether dense values lie in memory with their last two axes swapped."""
+    return isinstance(values, Nibbles) and values.axis == -2
+
+
 def _number_type(array: Operand) -> NumberType | None:
     return BY_NAME.get(array.dtype.name)
 
@@ -200,7 +207,11 @@ def _side(name: str, other: str, spec: Spec, inputs: Inputs) -> _Side:
             operand = operand.todense()
 
     values = values_of(operand)
-    if isinstance(values, BlockedMatrix):
+    if _is_transposed(values):
+        row = labels[-2:].replace(contracted, "")
+        if len(row) == 1 == len(contracted) and is_free(row):
+            return _Side(operand, labels, row, mn_major=labels[-1] == row)
+    elif isinstance(values, BlockedMatrix):
         row = labels[-3 - values.axis]
         if len(contracted) == 1 and is_free(row):
             return _Side(operand, labels, row, mn_major=values.axis == -2)
@@ -223,9 +234,10 @@ def _side(name: str, other: str, spec: Spec, inputs: Inputs) -> _Side:
 def _with_k_last(operand: Operand, own: str, outer: str, contracted: str) -> Operand:
     """The operand with the axes `outer` and then one for all of K, as compressed as it was."""
 
-    def merged(array: jax.Array) -> jax.Array:
-        aligned = align(array, own, outer + contracted)
-        return aligned.reshape(*aligned.shape[: len(outer)], -1)
+    def merged(array: Any) -> Any:
+        sizes = dict(zip(own, array.shape, strict=True))
+        ordered = array.transpose([own.index(label) for label in _common(outer + contracted, own)])
+        return ordered.reshape(*(sizes.get(label, 1) for label in outer), -1)
 
     def merged_blocks(leaf: jax.Array) -> jax.Array:
         within_block = "_" if leaf.ndim > len(own) else ""
@@ -242,7 +254,9 @@ def _with_k_last(operand: Operand, own: str, outer: str, contracted: str) -> Ope
     if not isinstance(operand, Quantized):
         return values
     k_axis = own.index(contracted[-1])
-    scale, zero_point = jax.tree.map(merged, _repeated_scales(operand, {k_axis}))
+    scale, zero_point = jax.tree.map(
+        merged, _repeated_scales(operand, {k_axis}), is_leaf=is_nibbles
+    )
     short_group = (None,) * operand.ndim + operand.uneven_block
     return operand.replace(
         values=values,
@@ -252,10 +266,12 @@ def _with_k_last(operand: Operand, own: str, outer: str, contracted: str) -> Ope
     )
 
 
-def _repeated_scales(operand: Quantized, kept: set[int]) -> tuple[jax.Array, jax.Array | None]:
+def _repeated_scales(operand: Quantized, kept: set[int]) -> tuple[jax.Array, Operand | None]:
     """The scales and zero points, with the operand's sizes along all axes but the `kept` ones."""
     others = tuple(axis for axis in range(operand.ndim) if axis not in kept)
     shape = [(operand.scale if i in kept else operand).shape[i] for i in range(operand.ndim)]
+    if operand.scale.shape == tuple(shape):
+        return operand.scale, operand.stored_zero_point
     return jax.tree.map(
         lambda per_block: jnp.broadcast_to(operand.repeated(per_block, others), shape),
         (operand.scale, operand.zero_point),
@@ -329,7 +345,7 @@ def _stack(
     # A single row is contiguous along K either way.
     dense_layout = Layout.MN_MAJOR if side.mn_major and mn > 1 else Layout.K_MAJOR
 
-    def stacked(array: jax.Array, rows: int = mn) -> jax.Array:
+    def stacked(array: Any, rows: int = mn) -> Any:
         shape = (-1, rows) if dense_layout is Layout.MN_MAJOR else (rows, -1)
         return array.reshape(matrices, *shape)
 
@@ -338,7 +354,12 @@ def _stack(
         blocks = values.ndim - 2  # the axis of each leaf that runs along K
         values = jax.tree.map(lambda x: x.reshape(matrices, -1, *x.shape[blocks + 1 :]), values)
     else:
-        layout, values = dense_layout, stacked(values)
+        with extra_pass(f"{name} is copied: unpacked"):
+            layout = dense_layout
+            values = stacked(todense(values) if mn == 1 and _is_transposed(values) else values)
+        if _is_transposed(values):
+            layout = Layout.K_MAJOR if layout is Layout.MN_MAJOR else Layout.MN_MAJOR
+            values = values.mT
     element = BY_NAME[values.dtype.name]
     operand = side.operand
     if not isinstance(operand, Quantized):
@@ -353,9 +374,11 @@ def _stack(
         if rows == mn or rows % block_rows == 0:
             kept, group_rows = {k_axis, row_axis}, block_rows
     with extra_pass(f"the scales of {name} are copied: repeated for each row"):
-        scale, zero_point = jax.tree.map(
-            lambda each: stacked(each, ceil_div(mn, group_rows)), _repeated_scales(operand, kept)
-        )
+        sides = _repeated_scales(operand, kept)
+    with extra_pass(f"the zero points of {name} are copied: packed anew"):
+        in_rows = partial(stacked, rows=ceil_div(mn, group_rows))
+        scale, zero_point = jax.tree.map(in_rows, sides, is_leaf=is_nibbles)
+        stack = operand.replace(values=values, zero_point=zero_point)
     if _number_type(scale) not in GROUP_SCALE_TYPES:
         with extra_pass(f"the scales of {name} are copied: converted to float32"):
             scale = scale.astype(jnp.float32)
@@ -365,8 +388,7 @@ def _stack(
     scales = GroupScales(
         BY_NAME[scale.dtype.name], group_size, dense_layout, zero_point is not None, group_rows
     )
-    stack = operand.replace(values=values, scale=scale, zero_point=zero_point)
-    return stack, planned.Operand(element, layout, mn, k, strides, scales)
+    return stack.replace(scale=scale), planned.Operand(element, layout, mn, k, strides, scales)
 
 
 def output_of(config: Config) -> jax.ShapeDtypeStruct:
@@ -412,11 +434,11 @@ def _scale_buffers(
     def copy(change: str) -> Any:
         return extra_pass(f"the scales of {name} are copied: {change}")
 
-    def laid_out(array: jax.Array) -> jax.Array:
+    def laid_out(array: Any) -> Any:
         if want.group_rows != have.group_rows:
             axis = 1 if have.layout is Layout.K_MAJOR else 2
             with copy("repeated for each row"):
-                array = jnp.repeat(array, have.group_rows, axis)
+                array = jnp.repeat(todense(array), have.group_rows, axis)
                 array = lax.slice_in_dim(array, 0, given.mn, axis=axis)
         with copy("transposed"):
             return array if want.layout is have.layout else array.mT
@@ -425,7 +447,9 @@ def _scale_buffers(
     with copy(f"converted to {want.type.name}"):
         buffers = {buffer: scale.astype(want.type.name)}
     if have.has_zero_points:
-        buffers["zero_points"] = laid_out(operand.zero_point)
+        zero_point = laid_out(operand.stored_zero_point)
+        with extra_pass(f"the zero points of {name} are copied: packed anew"):
+            buffers["zero_points"] = _contiguous(zero_point)
     return buffers
 
 
@@ -440,15 +464,18 @@ def _operand_buffers(
         layout = Layout.K_MAJOR if values.axis == -1 else Layout.MN_MAJOR
         with copy("unpacked"):
             values = values.todense()
+    elif isinstance(values, Nibbles) and not values.is_contiguous:
+        with copy("packed anew, without the gap after each row"):
+            values = values.todense()
     if wanted.parts > 1:
         with copy(f"split into {wanted.parts} bfloat16 parts"):
-            values = _bf16_parts(values, wanted.parts)
+            values = _bf16_parts(todense(values), wanted.parts)
     elif values.dtype.name != wanted.type.name:
         with copy(f"converted to {wanted.type.name}"):
-            values = values.astype(wanted.type.name)
+            values = (todense(values) if is_nibbles(values) else values).astype(wanted.type.name)
     if layout is not wanted.layout:
         with copy("transposed"):
-            values = values.mT
+            values = todense(values).mT
 
     if wanted.layout is Layout.K_MAJOR:
         with copy(f"padded from {given.k} to {wanted.k} along the contracted axis"):
@@ -458,7 +485,7 @@ def _operand_buffers(
         if wanted.layout is Layout.MN_MAJOR:
             return {buffer: _padded(values, -1, wanted.mn)}
         value_rows = given.mn if wanted.pads_only_metadata else wanted.mn
-        buffers = {buffer: _padded(values.values, 2, value_rows)}
+        buffers = {buffer: _padded(values.blocks, 2, value_rows)}
         if wanted.sparse:
             buffers["metadata"] = _padded(values.indices, 2, wanted.mn)
         return buffers
@@ -479,7 +506,12 @@ def _bf16_parts(array: jax.Array, count: int) -> jax.Array:
     return jnp.stack(parts, axis=1)
 
 
-def _padded(array: jax.Array, axis: int, size: int) -> jax.Array:
+def _contiguous(array: Operand) -> jax.Array:
+    """A kernel gets the bytes of 4-bit values as they are, if those are in order and gapless."""
+    return array.data if isinstance(array, Nibbles) and array.is_contiguous else todense(array)
+
+
+def _padded(array: Operand, axis: int, size: int) -> jax.Array:
     widths = [(0, 0)] * array.ndim
     widths[axis] = (0, size - array.shape[axis])
-    return jnp.pad(array, widths) if size > array.shape[axis] else array
+    return jnp.pad(todense(array), widths) if size > array.shape[axis] else _contiguous(array)

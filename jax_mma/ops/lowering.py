@@ -11,13 +11,12 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from jax_mma import compat
 from jax_mma.arrays.base import StructuredMatrix
-from jax_mma.arrays.blocked import BlockedMatrix
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.isa.target import TARGETS
 from jax_mma.ops.call import multiply_on_device
 from jax_mma.ops.reference import contract, contract_on_cpu
 from jax_mma.ops.sharding import mesh_of, multiply_on_auto_mesh, multiply_on_explicit_mesh
-from jax_mma.ops.spec import Spec, values_of
+from jax_mma.ops.spec import Spec
 from jax_mma.runtime import device as devices
 from jax_mma.runtime.device import Device
 
@@ -37,21 +36,20 @@ def lower(platform: str, ctx: Any, *values: Any, spec: Spec, needs_devices: Any)
 def _absorb_transposes(spec: Spec, values: list[Any], avals: list[Any]) -> tuple[Spec, list[int]]:
     """Reads `w.T` from `w`, by changing the labels, and `values` and `avals` in place.
 
-    A custom call fixes its operands' layouts, so XLA would copy the transpose on every call. The
-    returned list has the positions of the operand's other leaves, such as scales. The caller
-    transposes those back to match, and XLA cancels that pair of transposes.
+    A custom call fixes its operands' layouts, so XLA would copy the transpose on every call. An
+    operand's first plain array shows whether it was transposed, since the other forms only flip a
+    flag. The returned list has the positions of its further plain arrays. The caller transposes
+    those back to match, and XLA cancels that pair of transposes.
     """
-    inputs = spec.inputs(avals)
-    mismatched: list[int] = []
     places = spec.inputs(range(len(avals)))
+    mismatched: list[int] = []
     # A gate's two weights share their labels, so both are read from their sources or neither is.
-    for side, names in (("a", ["a"]), ("b", ["b"] if inputs.up is None else ["b", "up"])):
-        operands = {name: jax.tree.leaves(getattr(places, name)) for name in names}
-        sources = {own[0]: compat.source_of_transpose(values[own[0]]) for own in operands.values()}
-        operand = getattr(inputs, side)
-        if operand.ndim < 2 or isinstance(values_of(operand), BlockedMatrix):
+    for side, names in (("a", ["a"]), ("b", ["b"] if places.up is None else ["b", "up"])):
+        arrays = [_plain_arrays(getattr(places, name)) for name in names]
+        if not all(arrays) or (ndim := avals[arrays[0][0]].ndim) < 2:
             continue
-        if any(order != _swapped(range(operand.ndim)) for _, order in sources.values()):
+        sources = {own[0]: compat.source_of_transpose(values[own[0]]) for own in arrays}
+        if any(order != _swapped(range(ndim)) for _, order in sources.values()):
             continue
         for first, (source, _) in sources.items():
             aval = avals[first]
@@ -61,13 +59,34 @@ def _absorb_transposes(spec: Spec, values: list[Any], avals: list[Any]) -> tuple
                 shape=_swapped(aval.shape), sharding=aval.sharding.update(spec=entries)
             )
         swapped: dict[str, Any] = {side: "".join(_swapped(getattr(spec.labels, side)))}
-        spec = replace(spec, labels=spec.labels._replace(**swapped))
-        if isinstance(operand, Quantized):
-            flipped = operand.replace(uneven_block=operand.uneven_block[::-1])
-            inputs = inputs._replace(**dict.fromkeys(names, flipped))  # type: ignore[arg-type]
-            spec = replace(spec, structure=jax.tree.structure(inputs))
-        mismatched += [place for own in operands.values() for place in own[1:]]
+        flipped = {name: _with_flags_flipped(getattr(places, name)) for name in names}
+        places = places._replace(**flipped)
+        labels = spec.labels._replace(**swapped)
+        spec = replace(spec, labels=labels, structure=jax.tree.structure(places))
+        mismatched += [place for own in arrays for place in own[1:]]
     return spec, mismatched
+
+
+def _plain_arrays(places: Any) -> list[int]:
+    """For an operand whose leaves are their own positions, those that `.T` has to move."""
+    children = [places]
+    if isinstance(places, Quantized):
+        sides = places.scale, places.stored_zero_point, places.global_scale
+        children = [places.codes, *sides]
+    return [child for child in children if isinstance(child, int)]
+
+
+def _with_flags_flipped(operand: Any) -> Any:
+    def flipped(child: Any) -> Any:
+        return child.mT if isinstance(child, StructuredMatrix) else child
+
+    if not isinstance(operand, Quantized):
+        return operand
+    return operand.replace(
+        values=flipped(operand.codes),
+        zero_point=flipped(operand.stored_zero_point),
+        uneven_block=operand.uneven_block[::-1],
+    )
 
 
 def _swapped(items: Sequence[Any]) -> tuple[Any, ...]:

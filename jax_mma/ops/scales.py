@@ -33,7 +33,7 @@ def why_expanded(
 
     Groups have to run along the last of the `contracted` labels.
     """
-    if _varying(operand.scale, own, contracted) or operand.zero_point is not None:
+    if _varying(operand.scale, own, contracted) or operand.has_zero_point:
         axis = own.index(contracted[-1]) if contracted else None
         if axis is None or operand.block_shape[axis] == 1:
             return "it has a scale for each element along the contracted axis"
@@ -74,7 +74,7 @@ def permuted_like(
     def take(values: jax.Array, positions: jax.Array) -> jax.Array:
         return jnp.take_along_axis(values, positions, wider.index(k), mode="promise_in_bounds")
 
-    values = values_of(other)
+    values = todense(values_of(other))
     sharding = jax.typeof(values).sharding
     if sharding.mesh.explicit_axes:
         # A gather has no sharding rule, so the compiler finds the way.
@@ -103,9 +103,9 @@ def split_outer_scales(
         if _varying(operand.global_scale, own, contracted):
             return operand, []
         outer, inner = [operand.global_scale], operand.replace(global_scale=None)
-    is_constant = operand.zero_point is None and not _varying(operand.scale, own, contracted)
+    is_constant = not operand.has_zero_point and not _varying(operand.scale, own, contracted)
     if is_constant and not only_global:
-        outer, inner = [operand.repeated_scale(kept), *outer], operand.values
+        outer, inner = [operand.repeated_scale(kept), *outer], operand.codes
     # An operand with nothing along K has no scale either.
     outer = [scale if scale.size else jnp.ones((1,) * scale.ndim) for scale in outer]
     return inner, [without_unit_axes(scale, own, result) for scale in outer]
@@ -145,7 +145,7 @@ def _as_partner(
 
 def _has_wide_group_scales(operand: Operand) -> bool:
     """For dense codes that have lost their outer scales."""
-    if not isinstance(operand, Quantized) or isinstance(operand.values, SparseMatrix):
+    if not isinstance(operand, Quantized) or isinstance(operand.codes, SparseMatrix):
         return False
     scale_dtype = operand.scale.dtype
     is_wide = dtypes.has_wide_range(scale_dtype) or scale_dtype == jnp.float8_e8m0fnu

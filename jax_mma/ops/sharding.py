@@ -15,6 +15,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
+from jax_mma.arrays.base import leaf_axes, todense
 from jax_mma.arrays.placement import MeshAxes, mesh_axes, padded_axis
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.compat import with_named_sharding
@@ -68,9 +69,14 @@ def _leaf_labels(labels: Labels, inputs: Inputs) -> list[tuple[str | None, ...]]
         result += [next(each_leaf) for _ in jax.tree.leaves(values_of(operand))]
         if isinstance(operand, Quantized):
             uneven = ((None,) * operand.ndim + operand.uneven_block)[2:]
-            for leaf in jax.tree.leaves(operand.replace(values=None)):
-                axes = zip(next(each_leaf), leaf.shape, uneven, strict=True)
-                result.append(tuple(None if n == 1 or short else x for x, n, short in axes))
+            sides = (operand.scale, operand.stored_zero_point, operand.global_scale)
+            for side in (each for each in sides if each is not None):
+                short = [
+                    bool(uneven[axis]) or axis == padded_axis(side) for axis in range(side.ndim)
+                ]
+                [leaf], [own] = jax.tree.leaves(side), leaf_axes(side)
+                axes = zip(next(each_leaf), leaf.shape, own, strict=True)
+                result.append(tuple(None if n == 1 or short[at or 0] else x for x, n, at in axes))
     return [*result, *each_leaf]
 
 
@@ -184,15 +190,17 @@ def _with_own_scales(operand: Any, whole: Any, labels: str, partition: Partition
     uneven = list(((None,) * whole.ndim + whole.uneven_block)[2:])
     for axis, label in enumerate(labels):
         count, size = whole.scale.shape[axis], operand.shape[axis]
-        if count == 1 or size == whole.shape[axis] or operand.scale.shape[axis] < count:
+        # Zero points are also whole where shards would cut their bytes.
+        sides = {"scale": operand.scale, "zero_point": operand.stored_zero_point}
+        uncut = {name: x for name, x in sides.items() if x is not None and x.shape[axis] == count}
+        if count == 1 or size == whole.shape[axis] or not uncut:
             continue
         old = whole.block_shape[axis]
         new = gcd(old, size)
         start = lax.axis_index(partition.multiplied[label]) * size
         groups = (start + jnp.arange(0, size, new, dtype=jnp.int32)) // old
-        take = partial(jnp.take, indices=groups, axis=axis, mode="clip")
-        scale, zero_point = jax.tree.map(take, (operand.scale, operand.zero_point))
-        operand, uneven[axis] = operand.replace(scale=scale, zero_point=zero_point), None
+        own = {name: jnp.take(todense(x), groups, axis, mode="clip") for name, x in uncut.items()}
+        operand, uneven[axis] = operand.replace(**own), None
     return operand.replace(uneven_block=(None, None, *uneven)[-2:])
 
 

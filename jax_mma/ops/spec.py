@@ -206,7 +206,8 @@ def without_unit_axes(array: jax.Array, labels: str, order: str) -> tuple[jax.Ar
 
 
 def values_of(operand: Operand | None) -> Any:
-    return operand.values if isinstance(operand, Quantized) else operand
+    """As they are stored."""
+    return operand.codes if isinstance(operand, Quantized) else operand
 
 
 def extra_pass(description: str) -> AbstractContextManager[None]:

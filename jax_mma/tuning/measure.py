@@ -192,10 +192,7 @@ def _example(shapes: Any, seed: int = 0) -> Any:
         return tuple(power_of_two(x) if is_inexact(x.dtype) else jnp.ones_like(x) for x in shapes)
     if isinstance(shapes, Quantized):
         scale, global_scale = jax.tree.map(power_of_two, (shapes.scale, shapes.global_scale))
-        values, zero_point = (
-            _example(shapes.values, seed),
-            jax.tree.map(_example, shapes.zero_point),
-        )
+        values, zero_point = _example(shapes.codes, seed), jax.tree.map(_example, shapes.zero_point)
         return shapes.replace(
             values=values, scale=scale, zero_point=zero_point, global_scale=global_scale
         )

@@ -157,7 +157,7 @@ def test_a_narrow_gradient_raises_and_that_of_the_scales_does_not(random, dtype)
     q, x = quantize(normal(random, (32, 4)), dtype, group_size=16), jnp.ones(32)
     for use in (lambda q: x @ q, Quantized.todense, jax.jit(lambda q: q.T @ x)):
         with pytest.raises(TypeError, match="underflows"):
-            jax.grad(lambda q, use=use: use(q).sum())(q)
+            jax.grad(lambda values, use=use: use(q.replace(values=values)).sum())(q.values)
 
     def loss(scale, q):
         return jax.lax.scan(lambda q, _: (q, x @ q), q.replace(scale=scale), length=1)[1].sum()

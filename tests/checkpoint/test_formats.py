@@ -30,8 +30,11 @@ def test_a_layer_has_its_writers_meaning_and_size(tmp_path, random, monkeypatch,
     monkeypatch.setattr(packing, "_SLAB_BYTES", 300)
     sample = WRITERS[writer](random)
     weight = assert_loads(sample, tmp_path)
-    # A sparse matrix fills its last block.
-    assert "bitmask" in writer or weight.nbytes <= sum(t.nbytes for t in sample.tensors.values())
+    # A sparse matrix fills its last block, and a row of 4-bit zero points its last byte.
+    size = sum(tensor.nbytes for tensor in sample.tensors.values())
+    if getattr(getattr(weight, "stored_zero_point", None), "padding", 0):
+        size += len(weight.scale) // 2
+    assert "bitmask" in writer or weight.nbytes <= size
 
     x = small_integers(random, (3, weight.shape[-1]), "float32")
     assert_exact(x @ weight.mT, f64(x) @ sample.weight.mT)

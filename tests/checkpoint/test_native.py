@@ -242,8 +242,13 @@ def test_a_file_takes_version_2_only_if_it_needs_to(path):
     assert version_of(path) == 1
     for matrix, _ in version_2_matrices().values():
         stacked = jax.tree.map(lambda leaf: np.stack([leaf] * 3), matrix)
-        assert_round_trip(path, {"w": matrix, "transposed": matrix.mT, "stacked": stacked})
+        assert_round_trip(path, {"w": matrix, "stacked": stacked})
         assert version_of(path) == 2
+        # A file has the logical order, where `.mT` of 4-bit values only flips a flag.
+        flipped = matrix.mT
+        jax_mma.save(path, {"w": flipped})
+        packed_anew = flipped.replace(values=flipped.values, zero_point=flipped.zero_point)
+        assert_same_bits(jax_mma.load(path)["w"], packed_anew)
 
 
 @pytest.mark.parametrize(

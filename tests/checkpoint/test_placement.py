@@ -11,17 +11,11 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_mma
-from jax_mma.checkpoint import placement
 from jax_mma.checkpoint.container import StoredTensor
 from tests.support import checkpoints
 from tests.support.checkpoints import WRITERS, write_tensors
 from tests.support.oracle import W, assert_exact, dtype_named, f64, normal
 from tests.support.paths import ROOT, VERSION_1, VERSION_2
-
-
-@pytest.fixture
-def as_if_large(monkeypatch):
-    monkeypatch.setattr(placement, "_MIN_VALUES_TO_BITCAST", 100)
 
 
 @pytest.fixture
@@ -48,7 +42,6 @@ def test_only_the_wanted_layers_are_read_and_each_is_whole(tmp_path, random, mon
     "writer",
     ["gptq act-order", "awq symmetric", "ct fp8 by block", "modelopt nvfp4", "gpt-oss"],
 )
-@pytest.mark.usefixtures("as_if_large")
 def test_a_layer_goes_straight_to_its_shards(tmp_path, random, mesh, monkeypatch, writer):
     sample = WRITERS[writer](random)
     sharding = NamedSharding(mesh, P(*[None] * (sample.weight.ndim - 2), "n", "k"))
@@ -57,7 +50,7 @@ def test_a_layer_goes_straight_to_its_shards(tmp_path, random, mesh, monkeypatch
         patches.delattr(jax, "device_put")  # which would use the default device
         loaded = jax_mma.load(sample.write(tmp_path), shardings=lambda *x: by_name_and_shape[x])
     weight = loaded[sample.name]
-    assert weight.values.sharding == sharding
+    assert jax.tree.leaves(weight)[0].sharding == sharding
     expected = jax.tree.leaves(jax_mma.shardings(weight, sharding))
     assert [leaf.sharding for leaf in jax.tree.leaves(weight)] == expected
     assert_exact(weight.todense(), sample.weight)
@@ -76,10 +69,9 @@ def test_sparse_and_plain_tensors_are_sharded_or_go_to_the_default_device(tmp_pa
         assert_exact(array, dense)
 
 
-@pytest.mark.usefixtures("as_if_large")
 @pytest.mark.parametrize("dtype", ["int4", "uint4", "float4_e2m1fn"])
 @pytest.mark.parametrize("length", [36, 34, 33])
-def test_4_bit_values_keep_their_places_when_they_cross_as_bytes(tmp_path, random, dtype, length):
+def test_a_4_bit_array_keeps_its_values_in_place(tmp_path, random, dtype, length):
     """Shards of 34 end inside a byte, and rows of 33 do. The caller has set a mesh of its own."""
     values = random.integers(0, 16, (2, 3, length), np.uint8).view(dtype_named(dtype))
     jax_mma.save(tmp_path / "host", {"w": values})
@@ -94,14 +86,12 @@ def test_4_bit_values_keep_their_places_when_they_cross_as_bytes(tmp_path, rando
         assert (tmp_path / "device").read_bytes() == (tmp_path / "host").read_bytes()
 
 
-@pytest.mark.usefixtures("as_if_large")
-def test_a_large_sparse_4_bit_matrix_round_trips(tmp_path, random):
+def test_a_sparse_4_bit_matrix_round_trips(tmp_path, random):
     w = jax_mma.quantize(jax_mma.prune(normal(random, (76, 5), "float32")), "int4")
     jax_mma.save(tmp_path / "w.safetensors", {"w": w})
     assert_exact(jax_mma.load(tmp_path)["w"].todense(), w.todense())
 
 
-@pytest.mark.usefixtures("as_if_large")
 def test_a_traced_function_may_load(tmp_path, random):
     sample = checkpoints.gptq(random)
     dense = jax.jit(lambda: jax_mma.load(sample.write(tmp_path))["p.weight"].todense())()

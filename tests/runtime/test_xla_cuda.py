@@ -6,6 +6,7 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding
 
 import jax_mma
+from jax_mma import compat
 from tests.support.described_gpu import compile_for_gpu, described_h100s, operations
 
 FREE = {"parameter", "bitcast", "constant"}
@@ -86,6 +87,70 @@ def test_a_call_is_one_custom_call_and_nothing_else(name):
     assert [each for each, _ in operations(program) if each not in FREE] == ["custom-call"]
     assert 'custom_call_target="jax_mma_launch"' in program.as_text()
     assert program.memory_analysis().temp_size_in_bytes == 0
+
+
+SIZE = 2048
+MX = {"group_size": 32, "scale_dtype": "float8_e8m0fnu"}
+# Whether it is 2:4, and its type and options for `quantize`.
+FORMATS = {
+    "bf16": (False, None, {}),
+    "2:4 bf16": (True, None, {}),
+    "int8": (False, "int8", {}),
+    "2:4 fp8": (True, "float8_e4m3fn", {"axis": None}),
+    "fp8 groups": (False, "float8_e4m3fn", {"group_size": 128}),
+    "fp6": (False, "float6_e2m3fn", MX),
+    "int4 channels": (False, "int4", {}),
+    "int4": (False, "int4", {"group_size": 128}),
+    "uint4": (False, "uint4", {"group_size": 128, "symmetric": False}),
+    "2:4 int4": (True, "int4", {"group_size": 128}),
+    "2:4 uint4": (True, "uint4", {"group_size": 128, "symmetric": False}),
+    "mxfp4": (False, "float4_e2m1fn", MX),
+    "nvfp4": (False, "float4_e2m1fn", {"group_size": 16, "scale_dtype": "float8_e4m3fn"}),
+}
+
+
+def in_format(name, *batch, axis):
+    is_sparse, dtype, options = FORMATS[name]
+    w = sparse(*batch, SIZE, SIZE, axis=axis) if is_sparse else array(*batch, SIZE, SIZE)
+    return quantized(w, dtype, **{"axis": axis} | options) if dtype else w
+
+
+def assert_copies_no_weight(program):
+    """Room for a few copies of one token is less than the smallest leaf of groups takes."""
+    assert 'custom_call_target="jax_mma_launch"' in program.as_text()
+    assert program.memory_analysis().temp_size_in_bytes < 3 * (2 * SIZE)
+
+
+@pytest.mark.share
+@pytest.mark.parametrize("axis", [-2, -1], ids=["w", "w.T"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_scan_over_stacked_layers_copies_no_weight(name, axis):
+    def layer(x, w):
+        return jax_mma.matmul(x, w if axis == -2 else w.T, backend="mma"), None
+
+    def model(x, layers):
+        return jax.lax.scan(layer, x, layers)[0]
+
+    options = {} if compat.SCAN_READS_IN_PLACE else {compat.SCAN_FLAG: True}
+    layers = in_format(name, 3, axis=axis)
+    assert_copies_no_weight(compiled(model, array(1, SIZE), layers, **options))
+
+
+@pytest.mark.share
+def test_the_flag_for_scans_is_asked_for_exactly_where_xla_needs_it():
+    def model(x, layers):
+        return jax.lax.scan(lambda x, w: (x @ w, None), x, layers)[0]
+
+    layers = in_format("int4", 3, axis=-2)
+    temporary = compiled(model, array(1, SIZE), layers).memory_analysis().temp_size_in_bytes
+    assert (temporary < layers.nbytes // 3) == compat.SCAN_READS_IN_PLACE
+
+
+@pytest.mark.share
+@pytest.mark.parametrize("name", ["int4", "mxfp4", "2:4 int4"])
+def test_a_weight_that_was_transposed_beforehand_is_not_copied(name):
+    w = jax.eval_shape(lambda w: w.T, in_format(name, axis=-1))
+    assert_copies_no_weight(compiled(jax_mma.matmul, array(1, SIZE), w))
 
 
 @pytest.mark.share
