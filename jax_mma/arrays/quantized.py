@@ -664,7 +664,10 @@ def _quantize(
         values=assemble(kept.values, x.kept_positions(), dtype, -2),
         uneven_block=(group_size if any(kept.uneven_block) else None, None),
     )
-    return sparse if x.axis == -2 else sparse.mT
+    if x.axis == -2:
+        return sparse
+    # A kernel reads zero points in the order of the scales, so these are packed anew.
+    return sparse.mT.replace(zero_point=sparse.mT.zero_point)
 
 
 def _quantize_dense(

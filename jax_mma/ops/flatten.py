@@ -409,7 +409,11 @@ def kernel_buffers(config: Config, inputs: Inputs) -> dict[str, jax.Array]:
             getattr(problem, role),
             getattr(config, role),
         )
-        buffers = _operand_buffers(role, name, values_of(operand), given, wanted)
+        values = values_of(operand)
+        if isinstance(values, SparseMatrix) and values.padding_matters and config.reads_padding:
+            with extra_pass(f"{name} is copied: the padding of its last block is cleared"):
+                values = values.with_zero_padding()
+        buffers = _operand_buffers(role, name, values, given, wanted)
         if given.scales:
             buffer = "scales" if role == "a" else "b_scales"
             buffers |= _scale_buffers(buffer, name, operand, given, wanted)
