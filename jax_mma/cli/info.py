@@ -1,7 +1,6 @@
 """`jax-mma info`: the device, the toolchain, and what is supported on what evidence."""
 
 import argparse
-import os
 import platform
 from collections import Counter
 from importlib import metadata
@@ -33,8 +32,9 @@ def run(arguments: argparse.Namespace) -> None:
         print(_line("evidence", "the tests run the CPU kernel itself, with no emulation"))
     else:
         print(_line("guard", "every kernel proves itself on this device before its first use"))
-        if advice := _advice_on_scans():
-            print(_line("scan", advice))
+        if not compat.SCAN_READS_IN_PLACE:
+            flag = f"XLA_FLAGS=--{compat.SCAN_FLAG}=true"
+            print(_line("scan", f"this JAX copies each layer's weights unless you set {flag}"))
     print(f"\n{support_table([target.name])}")
     print("\n`jax-mma check` proves the kernels on this device.")
 
@@ -62,14 +62,6 @@ def describe_environment() -> str:
 def instructions_of(target: Target) -> list[Instruction]:
     """Unlike `isa.instructions`, it takes a GPU that the catalog does not know."""
     return [each for each in isa.instructions() if target.name in each.targets]
-
-
-def _advice_on_scans() -> str | None:
-    flag = f"--{compat.SCAN_FLAG}"
-    is_set = {flag, f"{flag}=true"} & set(os.environ.get("XLA_FLAGS", "").split())
-    if compat.SCAN_READS_IN_PLACE or is_set:
-        return None
-    return f"this JAX copies each layer's weights, unless XLA_FLAGS has {flag}=true"
 
 
 def _line(name: str, value: str) -> str:

@@ -161,9 +161,9 @@ def test_an_unaligned_call_pads_only_what_explain_names():
     }
     assert {each.replace("1,", "") for each in padded} == {"bf16[8,104]", "u16[7,56]"}
     assert jax_mma.explain(x, w, target="sm_90").passes == (
+        "a is copied: padded from 100 to 104 along the contracted axis",
         "b is copied: the padding of its last block is cleared, its indices padded from 50 to 56 "
         "along the free axis",
-        "a is copied: padded from 100 to 104 along the contracted axis",
     )
 
 
