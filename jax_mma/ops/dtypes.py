@@ -43,6 +43,8 @@ _LEVELS = {
 
 def precision_of(precision: Any) -> Precision:
     """Accepts every spelling that `lax.dot_general` does."""
+    if isinstance(precision, Precision):
+        return precision
     if precision is None:
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:

@@ -178,6 +178,11 @@ def _unfused(spec: Spec, leaves: Sequence[Any], replaced: dict[int, Any]) -> jax
     """S followed by the caller's own functions, as a function of some of the leaves."""
     inputs = _with_leaves(spec, leaves, replaced)
     sums = [bind(spec.sums_only, each) for each in inputs.each_product]
+    return finish_as_written(spec, inputs, sums)
+
+
+def finish_as_written(spec: Spec, inputs: Inputs, sums: Sequence[jax.Array]) -> jax.Array:
+    """E by the caller's own functions, so that its derivative follows their custom rules."""
     if not spec.epilogue:
         return spec.finish(inputs, *sums)
     values = spec.epilogue.with_terms(sums, spec.terms_beside(sums[0], inputs))

@@ -16,8 +16,8 @@ from jax_mma import compat
 from jax_mma.arrays.base import StructuredMatrix, bits_of
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.view import NeedsExpanding
-from jax_mma.rewriting import calls, moves
-from jax_mma.rewriting.products import multiply_in_groups, multiply_now, schedule_product
+from jax_mma.rewriting import calls, moves, other_products
+from jax_mma.rewriting.products import multiply_now, schedule_product
 from jax_mma.rewriting.program import Node, Program
 from jax_mma.rewriting.weight import Path, Weight, as_arrays, is_weight, is_wide_float, operation_of
 
@@ -122,8 +122,8 @@ class Interpreter:
                 return program.write(node, multiply_now(node, *values))
             if name == "dot_general":
                 return schedule_product(program, node, *values)
-            if name == "ragged_dot_general":
-                return program.write(node, multiply_in_groups(equation, *values))
+            if name in other_products.RULES:
+                return program.write(node, other_products.RULES[name](equation, *values))
             if name in calls.RULES:
                 return program.write(node, calls.RULES[name](self, equation, *values))
             if name in moves.RULES and (
@@ -132,7 +132,7 @@ class Interpreter:
                 return program.write(node, moves.RULES[name](equation, *values))
         except NeedsExpanding as error:
             reason = str(error)
-        if name in ("dot_general", "ragged_dot_general") and self.is_backward:
+        if name in ("dot_general", *other_products.RULES) and self.is_backward:
             arrays = [each.todense() if is_weight(each) else each for each in values]
         else:
             arrays = as_arrays(values, operation_of(equation), reason)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -18,7 +17,6 @@ from jax_mma.compat import bind_equation, called_jaxpr, open_jaxpr
 from jax_mma.compiler.epilogue import FLOAT_OPERATIONS
 from jax_mma.ops.arguments import Options
 from jax_mma.ops.epilogue import IDENTITIES
-from jax_mma.ops.ragged_dot import groups_of
 from jax_mma.ops.views import ViewedProduct, viewed_product
 from jax_mma.rewriting.program import Atom, Node, Program
 from jax_mma.rewriting.weight import Weight, as_arrays, is_weight, is_wide_float, operation_of
@@ -64,30 +62,7 @@ def _unfused(node: Node, lhs: Any, rhs: Any) -> _Fusion:
     return _Fusion(viewed_product(a, b, numbers), node.outputs[0])
 
 
-def multiply_in_groups(equation: Any, lhs: Any, rhs: Any, sizes: jax.Array) -> list[jax.Array]:
-    """Nothing is fused, because the function's own epilogue acts on the rows of no group too."""
-    numbers = equation.params["ragged_dot_dimension_numbers"]
-    offset = equation.params["group_offset"]
-    (lhs_contracted, rhs_contracted), (batch, _) = numbers.dot_dimension_numbers
-    if is_weight(lhs) or batch or offset is not None or not numbers.rhs_group_dimensions:
-        raise NeedsExpanding("only the groups of `lax.ragged_dot` can be compressed")
-    [tokens], [groups] = numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions
-    if lhs.ndim != 1 + len(lhs_contracted):
-        raise NeedsExpanding("the tokens have several axes")
-    free = [axis for axis in range(len(rhs.shape)) if axis not in (groups, *rhs_contracted)]
-    experts = rhs.transposed([groups, *rhs_contracted, *free]).without_leading_axis()
-    along_k = range(len(lhs_contracted))
-    x = Viewed.of(jnp.transpose(lhs, [tokens, *lhs_contracted]))
-    product = viewed_product(x, experts, (([1 + axis for axis in along_k], along_k), ((), ())))
-    if product.b is not experts.stored:
-        raise NeedsExpanding("a stored axis is only partly contracted")
-    product = product.in_groups(groups_of(jnp.asarray(sizes), None, rhs.shape[groups]))
-    result = equation.outvars[0].aval
-    options = _options(equation, result.dtype, result.sharding)
-    return [rhs.multiplied_in_groups(product, options).astype(result.dtype)]
-
-
-def _options(equation: Any, dtype: Any, sharding: Any) -> Options:
+def options_for(equation: Any, dtype: Any, sharding: Any) -> Options:
     return Options(
         precision=equation.params["precision"],
         # Our conversions to narrow types saturate, and those of lax do not.
@@ -98,7 +73,7 @@ def _options(equation: Any, dtype: Any, sharding: Any) -> Options:
 
 def _run(equation: Any, weight: Weight, fusion: _Fusion, *bias: Any) -> list[jax.Array]:
     result = fusion.result.aval
-    options = _options(equation, result.dtype, (fusion.sums or fusion.result).aval.sharding)
+    options = options_for(equation, result.dtype, (fusion.sums or fusion.result).aval.sharding)
     if fusion.activation:
         options = options._replace(activation=_activation(fusion))
     [addend] = map(jnp.asarray, as_arrays(bias, "`add`")) if bias else [None]
@@ -165,6 +140,7 @@ def _extended(
         all(atom in known or atom in constants for atom in node.variables)
         and _is_elementwise(node)
         and result.size == sums.size
+        and sums.dtype != jnp.float64
     ):
         nodes = (*fusion.activation, *_sources(outside, constants), node)
         return replace(fusion, activation=nodes, sums=fusion.sums or fusion.result)
@@ -210,7 +186,10 @@ def _activation(fusion: _Fusion) -> Callable[[jax.Array], jax.Array]:
     def as_written(values: jax.Array) -> jax.Array:
         return replayed(bind_equation, values.astype(sums.aval.dtype)).astype(values.dtype)
 
-    activation = jax.custom_jvp(partial(replayed, _bind_in_float32))
+    @jax.custom_jvp
+    def activation(values: jax.Array) -> jax.Array:
+        return replayed(_bind_in_float32, values.astype(jnp.float32)).astype(values.dtype)
+
     activation.defjvp(
         lambda primals, tangents: (activation(*primals), jax.jvp(as_written, primals, tangents)[1])
     )

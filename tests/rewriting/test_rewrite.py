@@ -102,6 +102,18 @@ FUNCTIONS = {
         3,
         lambda x, w: lax.ragged_dot(x, w[1].mT, np.array([1, 3, 1])),
     ),
+    "our matmul": (
+        (2, 8, 64),
+        2,
+        lambda x, w: jax_mma.matmul(x, w.mT, bias=x[0, :8], activation=jax.nn.relu, alpha=2),
+    ),
+    "our experts": (
+        (2, 3, 64, 8),
+        2,
+        lambda x, w: jax_mma.ragged_dot(
+            x, (w[0], w[1]), np.array([1, 2, 0, 1]), group_offset=1, activation=jnp.subtract
+        ),
+    ),
     "broadcast": ((64, 8), 0, lambda x, w: x[:, None] @ jnp.broadcast_to(w, (5, 64, 8))),
     "layer": ((3, 64, 8), 1, lambda x, w: x @ w[1] + x @ w[jnp.argmax(x[0, :3])]),
     "layers": ((3, 64, 8), 1, lambda x, w: sum(x @ each for each in w)),
@@ -160,7 +172,16 @@ def test_a_weight_is_followed(name, kind, random):
     assert not {"dot_general", "ragged_dot_general"} & primitives(rewrite(function), x, w)
 
 
-DIFFERENTIABLE = ["heads out", "ragged", "lookup", "scan", "remat", "custom_jvp", "custom_vjp"]
+DIFFERENTIABLE = [
+    "heads out",
+    "ragged",
+    "our experts",
+    "lookup",
+    "scan",
+    "remat",
+    "custom_jvp",
+    "custom_vjp",
+]
 
 
 @pytest.mark.sampled
