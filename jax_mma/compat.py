@@ -127,15 +127,28 @@ def automatic_device_count(ctx: Any) -> int:
     return count
 
 
-def source_of_transpose(value: Any) -> tuple[Any, tuple[int, ...] | None]:
-    """If an MLIR value is a transpose, what it is a transpose of, and the permutation."""
+def _producer(value: Any, name: str) -> Any:
+    """The operation that made an MLIR value, if it has that name."""
     producer = getattr(value.owner, "operation", None)  # An argument is owned by a block.
     if producer is not None and producer.name == "sdy.sharding_constraint":
-        return source_of_transpose(producer.operands[0])
-    if producer is None or producer.name != "stablehlo.transpose":
+        return _producer(producer.operands[0], name)
+    return producer if producer is not None and producer.name == name else None
+
+
+def source_of_transpose(value: Any) -> tuple[Any, tuple[int, ...] | None]:
+    """If an MLIR value is a transpose, what it is a transpose of, and the permutation."""
+    if (producer := _producer(value, "stablehlo.transpose")) is None:
         return None, None
     permutation = mlir.ir.DenseI64ArrayAttr(producer.attributes["permutation"])
     return producer.operands[0], tuple(permutation)
+
+
+def float32_source_of_cast(value: Any) -> Any:
+    """If an MLIR value is a conversion of float32 values, those."""
+    if (producer := _producer(value, "stablehlo.convert")) is None:
+        return None
+    source = producer.operands[0]
+    return source if str(mlir.ir.RankedTensorType(source.type).element_type) == "f32" else None
 
 
 def kernel_milliseconds(work: Callable[[], object]) -> list[float]:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
@@ -17,6 +18,7 @@ from jax_mma.ops.call import multiply_on_device
 from jax_mma.ops.reference import contract, contract_on_cpu
 from jax_mma.ops.sharding import mesh_of, multiply_on_auto_mesh, multiply_on_explicit_mesh
 from jax_mma.ops.spec import Spec
+from jax_mma.plan.problem import Precision
 from jax_mma.runtime import device as devices
 from jax_mma.runtime.device import Device
 
@@ -25,6 +27,9 @@ def lower(platform: str, ctx: Any, *values: Any, spec: Spec, needs_devices: Any)
     device = _device(platform, ctx, spec)
     leaves, avals = list(values), list(ctx.avals_in)
     spec, mismatched = _absorb_transposes(spec, leaves, avals)
+    if device.target.vendor != "cpu" and (uncast := _absorb_cast(spec, leaves, avals)):
+        # These operands are plain arrays, and a transpose may have come before the cast.
+        spec, _ = _absorb_transposes(uncast, leaves, avals)
     implementation = _implementation(ctx, spec, device, avals)
 
     def multiply(*leaves: jax.Array) -> jax.Array:
@@ -65,6 +70,33 @@ def _absorb_transposes(spec: Spec, values: list[Any], avals: list[Any]) -> tuple
         spec = replace(spec, labels=labels, structure=jax.tree.structure(places))
         mismatched += [place for own in arrays for place in own[1:]]
     return spec, mismatched
+
+
+def _absorb_cast(spec: Spec, values: list[Any], avals: list[Any]) -> Spec | None:
+    """Reads `w.astype(bf16)` from a float32 `w`, by changing `values` and `avals` in place.
+
+    The returned spec has the kernel round the weight as it loads it, exactly as the cast would. The
+    weight is the larger operand.
+    """
+    places: Any = spec.inputs(range(len(avals)))
+    weights = [places.b] if places.up is None else [places.b, places.up]
+    is_plain_bf16 = all(
+        isinstance(place, int) and avals[place].dtype == jnp.bfloat16
+        for place in (places.a, *weights)
+    )
+    if not is_plain_bf16 or spec.sum_dtype != jnp.float32 or spec.instruction:
+        return None
+    a_size, b_size = avals[places.a].size, avals[places.b].size
+    if not (isinstance(a_size, int) and isinstance(b_size, int)):
+        return None
+    if a_size > b_size and places.up is None and places.groups is None:
+        weights = [places.a]
+    sources = {place: compat.float32_source_of_cast(values[place]) for place in weights}
+    if any(source is None for source in sources.values()):
+        return None
+    for place, source in sources.items():
+        values[place], avals[place] = source, avals[place].update(dtype=jnp.dtype(jnp.float32))
+    return replace(spec, precision=Precision.BF16)
 
 
 def _plain_arrays(places: Any) -> list[int]:

@@ -38,6 +38,9 @@ def contract(
     b, b_scales = split_outer_scales(inputs.b, labels.b, labels.result)
     unscaled = unscaled_sum_dtype(spec, Inputs(a, b)) if a_scales or b_scales else spec.sum_dtype
     common = _common_dtype(_dense_dtype(a), _dense_dtype(b), unscaled)
+    if spec.precision is Precision.BF16 and _are_f32_and_bf16(a, b):
+        # The lowering relies on this rounding where it has absorbed a cast.
+        common = jnp.dtype(jnp.bfloat16)
     if target and target.flushes_f16 and common == jnp.float16 and not spec.precision.allows_f16:
         common = jnp.dtype(jnp.float32)
     # Scaled values are f32, and only an operand that is f32 itself entitles XLA to round them.
@@ -113,6 +116,11 @@ def _dot(
         sharding = sharding.update(spec=PartitionSpec(*map(entries.get, order)))
     sums = lax.dot(lhs, rhs, dimension_numbers=numbers, out_sharding=sharding, **options)
     return align(sums, order, result)
+
+
+def _are_f32_and_bf16(a: Operand, b: Operand) -> bool:
+    is_scaled = isinstance(a, Quantized) or isinstance(b, Quantized)
+    return not is_scaled and {a.dtype.name, b.dtype.name} == {"float32", "bfloat16"}
 
 
 def _dense_dtype(operand: Operand) -> DType:

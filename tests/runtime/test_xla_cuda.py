@@ -42,6 +42,21 @@ CALLS = {
     "dense": lambda: (layer, array(4, 128, 1024), array(1024, 2048), array(2048)),
     "batched": lambda: (layer, array(2, 1, 64, 256), sparse(3, 256, 128), array(3, 1, 128)),
     "w.T": lambda: (lambda x, w, b: layer(x, w.T, b), array(8, 256), array(128, 256), array(128)),
+    "cast": lambda: (
+        lambda x, w: jax_mma.matmul(x, w.astype("bfloat16"), backend="mma"),
+        array(8, 1024),
+        array(1024, 512, dtype="float32"),
+    ),
+    "cast and transposed": lambda: (
+        lambda x, w: jax_mma.matmul(x, w.astype("bfloat16").T, backend="mma"),
+        array(8, 1024),
+        array(512, 1024, dtype="float32"),
+    ),
+    "transposed and cast": lambda: (
+        lambda x, w: jax_mma.matmul(w.T.astype("bfloat16"), x, backend="mma"),
+        array(1024, 8),
+        array(1024, 512, dtype="float32"),
+    ),
     "x.T": lambda: (lambda x, w: jax_mma.matmul(x.T, w), array(256, 64), sparse(256, 128)),
     "sparse left": lambda: (jax_mma.matmul, sparse(128, 256, axis=-1), array(256, 64)),
     "vmap": lambda: (
