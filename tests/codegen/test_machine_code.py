@@ -116,7 +116,8 @@ def product_features(target, kind, sparse):
 def check(config):
     code = machine_code(config)
     assert not re.search(r"C75\d\d", code.log), code.log
-    assert re.search(opcode(config.instruction, config.target), code.main_loop())
+    expected = opcode(config.instruction, config.target, with_scales=config.arithmetic.mma_scales)
+    assert re.search(expected, code.main_loop())
     assert not results_used_too_early(code.text, config.instruction, config.target)
     return code
 
@@ -138,7 +139,12 @@ def test_the_compiler_is_the_one_that_reports_inserted_fences():
     ("target", "kind", "sparse"),
     list(
         swept(
-            (case for case in products(["sm_90"]) if case[1] != "f64"),
+            # wgmma has no f64, and its sparse form is deeper than NVFP4's groups.
+            (
+                case
+                for case in products(["sm_90"])
+                if case[1] != "f64" and case[1:] != ("nvfp4", True)
+            ),
             lambda _, kind, sparse: [(kind, sparse and kind == "bf16")],
             lambda _, kind, sparse: (kind, sparse) == ("int4 groups", True),
         )

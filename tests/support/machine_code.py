@@ -152,7 +152,7 @@ def registers_touched_in_flight(listing):
     return offenders
 
 
-def opcode(instruction, target):
+def opcode(instruction, target, *, with_scales=False):
     """A pattern for the machine instruction of a catalog instruction."""
     a, b, c = instruction.a_type, instruction.b_type, instruction.c_type
     if instruction.builtin:
@@ -160,7 +160,8 @@ def opcode(instruction, target):
         # "scale".
         stem, _, types = re.match(r"(\w+_\d+x\d+x\d+)(_?)(\w+)", instruction.builtin).groups()
         types = re.sub("_1k|_w32.*", "", types)
-        return rf"v_{stem.replace('_scale', '')}(_\d+b)?_?{types}"
+        stem = stem if with_scales else stem.replace("_scale", "")
+        return rf"v_{stem}(_\d+b)?_?{types}"
     unit = "I" if a.integer else {8: "Q", 64: "D"}.get(a.bits, "H")
     sparse = r"\.SP" * instruction.sparse
     both = rf"\.{a.short_name}\.{b.short_name}".upper() if a.bits == 8 else ""
