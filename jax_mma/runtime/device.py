@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -19,10 +20,6 @@ from jax_mma.runtime.cpu import CPU_CALL, instruction_set, register_cpu_call
 
 _CALL = "jax_mma_launch"
 _PLATFORMS = {"nvidia": "cuda", "amd": "rocm"}
-
-# Within `with stand_in(device):`, products on the CPU run that device's GPU kernels, as the tests'
-# emulator needs. The device is part of jit's cache key.
-stand_in = jax.make_user_context(None)
 
 # An abstract mesh knows its devices only by their product names.
 _PRODUCTS = {
@@ -149,14 +146,15 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     for platform in _PLATFORMS.values():
         register_call(platform)
     register_cpu_call()
-    names = [_CALL, CPU_CALL]
-    if emulated := current_stand_in():
-        names.append(emulated.call_name)
+    names = [_CALL, CPU_CALL, *map(_stand_in_call, _PLATFORMS.values())]
     return [jax.export.DisabledSafetyCheck.custom_call(name) for name in names]
 
 
+_stand_in = jax.make_user_context(None)
+
+
 def current_stand_in() -> Device | None:
-    return stand_in.value
+    return _stand_in.value
 
 
 def current_device() -> Device:
@@ -165,3 +163,34 @@ def current_device() -> Device:
     if chosen is None or isinstance(chosen, str):
         chosen = jax.local_devices(backend=chosen)[0]
     return (chosen.platform == "cpu" and current_stand_in()) or device_of(chosen)
+
+
+def stand_in(
+    target: Target,
+    driver_library: str,
+    compile: Callable[[KernelSource], bytes],
+    prove: bool = False,
+) -> AbstractContextManager[None]:
+    """Makes products on the CPU run `target`'s kernels, through a library with the driver's API.
+
+    The choice is part of jit's cache key, so `compile` must be hashable. A process can open only
+    one such library for each vendor.
+    """
+    platform = platform_of(target)
+    _register_stand_in(platform, driver_library)
+    prover = jax.local_devices(backend="cpu")[0] if prove else None
+    return _stand_in(
+        Device(target, _stand_in_call(platform), compile, prover, f"emulated {target}")
+    )
+
+
+def _stand_in_call(platform: str) -> str:
+    return f"{_CALL}_on_{platform}_stand_in"
+
+
+@cache
+def _register_stand_in(platform: str, driver_library: str) -> None:
+    import _jax_mma_launcher
+
+    handler = getattr(_jax_mma_launcher, f"open_{platform}_stand_in")(driver_library)
+    jax.ffi.register_ffi_target(_stand_in_call(platform), handler)

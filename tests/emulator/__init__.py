@@ -3,13 +3,10 @@
 import ctypes
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cache
-
-import jax
 
 from jax_mma.compiler.source import KernelSource
 from jax_mma.isa.target import target_named
-from jax_mma.runtime.device import Device, platform_of, stand_in
+from jax_mma.runtime.device import stand_in
 from tests.emulator.build import kernel_library, machine_library
 
 
@@ -52,26 +49,7 @@ def emulate(
     described = target_named(target)
     if cores is not None:
         described = replace(described, cores=cores)
-    return stand_in(
-        Device(
-            described,
-            call_name=_registered_call(platform_of(described), str(machine_library())),
-            compiler=_HostCompiler(target, fault),
-            prover=jax.local_devices(backend="cpu")[0] if prove else None,
-            kind=f"emulated {target}",
-        )
-    )
-
-
-@cache
-def _registered_call(platform: str, driver_library: str) -> str:
-    """The name of a custom call that launches through the library. A vendor can have only one."""
-    import _jax_mma_launcher
-
-    name = f"jax_mma_launch_on_{platform}_stand_in"
-    handler = getattr(_jax_mma_launcher, f"open_{platform}_stand_in")(driver_library)
-    jax.ffi.register_ffi_target(name, handler)
-    return name
+    return stand_in(described, str(machine_library()), _HostCompiler(target, fault), prove)
 
 
 def launch_count() -> int:
