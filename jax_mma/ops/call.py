@@ -29,7 +29,7 @@ Source = Literal["model", "table", "pin"]
 KernelCall = Callable[[dict[str, jax.Array], jax.ShapeDtypeStruct], jax.Array]
 
 
-def problem_of(spec: Spec, inputs: Inputs) -> Problem:
+def problem_of(spec: Spec, inputs: Inputs, target: Target) -> Problem:
     """Raises Unsupported if the product is none that a kernel could take."""
     sizes = spec.labels.sizes(inputs).values()
     if not all(isinstance(size, int) for size in sizes):
@@ -38,7 +38,9 @@ def problem_of(spec: Spec, inputs: Inputs) -> Problem:
         raise Unsupported("there is nothing to multiply")
     problems = []
     # Only shapes are wanted here, and no reshape or copy may enter the program.
-    jax.eval_shape(lambda each: problems.append(flatten(*_for_kernels(spec, each))[0]), inputs)
+    jax.eval_shape(
+        lambda each: problems.append(flatten(*_for_kernels(spec, each, target))[0]), inputs
+    )
     return problems[0]
 
 
@@ -58,7 +60,7 @@ def choose(spec: Spec, inputs: Inputs, device: Device) -> tuple[Ranking, str | N
     )
     source: Source = "model" if spec.instruction is None and spec.pin is None else "pin"
     try:
-        problem = problem_of(spec, inputs)
+        problem = problem_of(spec, inputs, device.target)
         ranking = rank(problem, device.target, spec.instruction, spec.pin or ())
     except Unsupported as error:
         reason = str(error)
@@ -126,15 +128,15 @@ def multiply_in_jax(spec: Spec, target: Target, inputs: Inputs) -> jax.Array:
     )
 
 
-def _for_kernels(spec: Spec, inputs: Inputs) -> tuple[Spec, Inputs]:
+def _for_kernels(spec: Spec, inputs: Inputs, target: Target) -> tuple[Spec, Inputs]:
     scaled = isinstance(inputs.a, Quantized) or isinstance(inputs.b, Quantized)
-    return outer_scales_as_terms(spec, inputs) if scaled else (spec, inputs)
+    return outer_scales_as_terms(spec, inputs, target) if scaled else (spec, inputs)
 
 
 def multiply_with(config: Config, call: KernelCall, spec: Spec, inputs: Inputs) -> jax.Array:
     """Calls the kernel, with whatever XLA has to do before and after it."""
     unscaled = spec, inputs
-    spec, inputs = _for_kernels(spec, inputs)
+    spec, inputs = _for_kernels(spec, inputs, config.target)
     problem, flat_inputs, restore = flatten(spec, inputs)
     kernel_problem, count = config.kernel_problem, config.partial_outputs
     outputs = call(kernel_buffers(config, flat_inputs), output_of(config))

@@ -12,6 +12,7 @@ from jax_mma.arrays.base import Operand, todense
 from jax_mma.arrays.blocked import BlockedMatrix
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.sparse import SparseMatrix
+from jax_mma.isa.target import Target
 from jax_mma.ops import dtypes
 from jax_mma.ops.dtypes import DType
 from jax_mma.ops.epilogue import after_scales
@@ -143,28 +144,31 @@ def _as_partner(
         return with_powers_folded(todense(operand).astype(jnp.bfloat16), own, scales)
 
 
-def _has_wide_group_scales(operand: Operand) -> bool:
-    """For dense codes that have lost their outer scales."""
-    if not isinstance(operand, Quantized) or isinstance(operand.codes, SparseMatrix):
+def _has_wide_group_scales(operand: Operand, own: str, kept: str) -> bool:
+    """Whether narrow codes have scales that act within the sums, and that may be huge."""
+    inner, _ = split_outer_scales(operand, own, kept)
+    if not isinstance(inner, Quantized) or not dtypes.is_narrow(inner.dtype):
         return False
-    scale_dtype = operand.scale.dtype
-    is_wide = dtypes.has_wide_range(scale_dtype) or scale_dtype == jnp.float8_e8m0fnu
-    return is_wide and dtypes.is_narrow(operand.dtype)
+    return dtypes.has_wide_range(inner.scale.dtype) or inner.scale.dtype == jnp.float8_e8m0fnu
 
 
-def outer_scales_as_terms(spec: Spec, inputs: Inputs) -> tuple[Spec, Inputs]:
+def outer_scales_as_terms(spec: Spec, inputs: Inputs, target: Target) -> tuple[Spec, Inputs]:
     """The same product, with an epilogue that begins by applying those scales."""
     labels = spec.labels
+
+    # One operand's group scales could make a sum overflow that the other's scale would bring back,
+    # and then that scale cannot wait. The CPU kernel instead repeats such a sum with more headroom.
+    both_narrow = dtypes.is_narrow(inputs.a.dtype) and dtypes.is_narrow(inputs.b.dtype)
+    a_is_urgent = both_narrow and _has_wide_group_scales(inputs.b, labels.b, labels.kept)
+    b_is_urgent = both_narrow and _has_wide_group_scales(inputs.a, labels.a, labels.kept)
+    a_is_urgent = a_is_urgent and target.vendor != "cpu"
     with extra_pass("scales are repeated for each row"):
-        a, a_scales = split_outer_scales(inputs.a, labels.a, labels.kept)
-    # A kernel scales each group's sum by the tokens' scale, which may be huge. Then the weight's
-    # cannot wait.
-    is_urgent = _has_wide_group_scales(a) and dtypes.is_narrow(inputs.b.dtype)
+        a, a_scales = split_outer_scales(inputs.a, labels.a, labels.kept, only_global=a_is_urgent)
     operands, scales = {}, {}
     for name in ("b",) if inputs.up is None else ("b", "up"):
         with extra_pass("scales are repeated for each row"):
             operands[name], scales[name] = split_outer_scales(
-                getattr(inputs, name), labels.b, labels.kept, only_global=is_urgent
+                getattr(inputs, name), labels.b, labels.kept, only_global=b_is_urgent
             )
     a, a_scales = _as_partner("a", a, labels.a, a_scales, operands["b"])
     for name, weight in operands.items():

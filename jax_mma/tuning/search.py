@@ -37,7 +37,9 @@ class Recorder(Tuning):
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), inputs)
         untuned = replace(spec, tuning=None, pin=None, backend="auto")
         with suppress(Unsupported):
-            self.products.setdefault((problem_of(spec, inputs), device), (untuned, shapes))
+            self.products.setdefault(
+                (problem_of(spec, inputs, device.target), device), (untuned, shapes)
+            )
 
 
 def tune(
