@@ -81,7 +81,7 @@ def rank(
 
 # What each family does not take yet.
 _PENDING = {
-    "sm90": {"groups", "gates"},
+    "sm90": set(),
     # ---
     "warp_mma": {"groups", "gates"},
     # ---

@@ -19,6 +19,7 @@ from jax_mma.plan.problem import (
     Layout,
     Operand,
     Problem,
+    Ragged,
     Unsupported,
     block_values,
     ceil_div,
@@ -50,6 +51,7 @@ _MAX_CLUSTER_CTAS = 8
 _SWIZZLE_BYTES = 128
 _TILE_ALIGNMENT = 8 * _SWIZZLE_BYTES
 _TMA_ALIGNMENT = 16
+_BOX_ALIGNMENT = 128  # in smem
 
 _METADATA_PADDING_ROWS = 16  # They put successive lines of metadata into different banks.
 _STAGE_BARRIER_BYTES = 16
@@ -101,10 +103,16 @@ class Sm90Config(GpuConfig):
         if not matching:
             raise Unsupported("a sparse operand needs the sparse form of wgmma")
         arithmetic, _ = choose_arithmetic(problem, target, matching)
+        if problem.ragged is Ragged.K:
+            layouts = {problem.a.layout, _b_layout(problem, arithmetic)}
+            if layouts != {Layout.MN_MAJOR} or problem.a.scales or problem.a.is_paired:
+                raise Unsupported("wgmma sums over groups only where each token is a plain row")
 
         best = (next(cls._of_tile(problem, target, arithmetic, *tile), None) for tile in TILES)
         configs = [config for config in best if config]
         allowed = [config for config in configs if config.instruction in matching]
+        if not configs:
+            raise Unsupported("no tile of the wgmma kernel has room for these operands")
         if not allowed:
             usable = ", ".join(dict.fromkeys(config.instruction.name for config in configs))
             raise Unsupported(f"that instruction does not fit this product; these do: {usable}")
@@ -164,8 +172,9 @@ class Sm90Config(GpuConfig):
         # Each CTA of a multicast pair loads half of a box's lines, in whole swizzle patterns.
         can_share_b = self.tile_n >= 16
         can_share_a = not problem.a.layout.blocked or self._a_blocks >= 2
+        has_two_columns = self._expected_n > self.tile_n
         along_m = (1, 2) if can_share_b and (pinned or problem.m > self.tile_m) else (1,)
-        along_n = (1, 2) if can_share_a and (pinned or problem.n > self.tile_n) else (1,)
+        along_n = (1, 2) if can_share_a and (pinned or has_two_columns) else (1,)
         for cluster_m, cluster_n in product(along_m, along_n):
             unsplit = replace(self, cluster_m=cluster_m, cluster_n=cluster_n)
             if unsplit.cluster_tiles > MAX_SIZE:
@@ -173,8 +182,9 @@ class Sm90Config(GpuConfig):
             yield unsplit
             max_split_k = _MAX_CLUSTER_CTAS // unsplit.cluster_ctas if self._can_split else 1
             if not pinned:
-                leaves_sms_idle = unsplit.cluster_tiles < 2 * unsplit.resident_clusters
-                max_split_k = min(max_split_k, problem.k // self.tile_k) if leaves_sms_idle else 1
+                leaves_sms_idle = unsplit.expected_cluster_tiles < 2 * unsplit.resident_clusters
+                depth = problem.mean_group if problem.ragged is Ragged.K else problem.k
+                max_split_k = min(max_split_k, depth // self.tile_k) if leaves_sms_idle else 1
             for split_k in range(2, max_split_k + 1):
                 yield replace(unsplit, split_k=split_k)
 
@@ -197,6 +207,15 @@ class Sm90Config(GpuConfig):
         a = self.problem.a
         wgmma_cannot_read = a.layout is Layout.MN_MAJOR and a.type.bits != 16
         return wgmma_cannot_read or a.type != self.arithmetic.a_type
+
+    @property
+    def _weights(self) -> int:
+        return 2 if self.problem.a.is_paired else 1
+
+    @property
+    def _expected_n(self) -> int:
+        """How many columns share one matrix of A."""
+        return self.problem.mean_group if self.problem.ragged is Ragged.N else self.problem.n
 
     @property
     def _stored_tile_k(self) -> int:
@@ -231,7 +250,7 @@ class Sm90Config(GpuConfig):
     def _live_registers(self) -> int:
         """What a consumer's thread holds at once. Only the compiler knows if the rest fits too."""
         a, promotes, parts = self.problem.a, self.arithmetic.promotes, self.arithmetic.a_parts
-        subtiles = self.tile_m // _WGMMA_M // self.consumers  # of one wgmma's rows each
+        subtiles = self._weights * self.tile_m // _WGMMA_M // self.consumers
         accumulators = (subtiles + promotes) * self.tile_n // 2
 
         fragments = ceil_div(self.interval_k, 64) if a.sparse else 0  # the metadata
@@ -244,24 +263,31 @@ class Sm90Config(GpuConfig):
         if not promotes:
             fragments *= subtiles  # Only subtiles that promote take turns.
 
-        for_each_row = sum(not term.varies_along_n for term in self.problem.terms)
+        terms = sum(not term.varies_along_n for term in self.problem.terms)
+        for_each_row = 0
         if a.scales:
             # A row has a pointer, and what it loads for this stage and for the next.
             loads = 2 if a.has_zero_points else 1
             for_each_row += 2 + 2 * loads * self.tile_k // self.interval_k
         if self.arithmetic.folds_powers or a.has_zero_points:
             for_each_row += 2 if a.scales else 1  # for the constants of its conversion
-        return accumulators + fragments + 2 * subtiles * for_each_row
+        return (
+            accumulators
+            + fragments
+            + 2 * subtiles * for_each_row
+            + 2 * subtiles // self._weights * terms
+        )
 
     # Shared memory holds the stages, their barriers, and each consumer's output buffers.
 
     @cached_property
     def _tile_bytes(self) -> tuple[int, int, int]:
-        """What one stage holds of A, of A's metadata, and of B."""
-        a_bits = self.tile_m * self._stored_tile_k * self.problem.a.type.bits
+        """What one stage holds of A, of A's metadata, and of B. A gate's A is both weights."""
+        a_bits = self._weights * self.tile_m * self._stored_tile_k * self.problem.a.type.bits
         b_bits = self.arithmetic.b_parts * self.tile_n * self.tile_k * self.arithmetic.b_type.bits
         words = (self.tile_m + _METADATA_PADDING_ROWS) * self.tile_k // METADATA_WORD_K
-        return a_bits // 8, 2 * words if self.instruction.sparse else 0, b_bits // 8
+        metadata_bytes = self._weights * round_up(2 * words, _BOX_ALIGNMENT)
+        return a_bits // 8, metadata_bytes if self.instruction.sparse else 0, b_bits // 8
 
     @cached_property
     def _stage_bytes(self) -> int:
@@ -305,7 +331,7 @@ class Sm90Config(GpuConfig):
     @property
     def _can_split(self) -> bool:
         """Whether the stages have room for a tile of accumulators."""
-        return 4 * self.tile_m * self.tile_n <= self.stages * self._stage_bytes
+        return 4 * self._weights * self.tile_m * self.tile_n <= self.stages * self._stage_bytes
 
     # Cost
 
@@ -320,7 +346,7 @@ class Sm90Config(GpuConfig):
         """How long one stage occupies an SM: the busiest of tensor cores, smem and ALUs."""
         arithmetic = self.arithmetic
         a_bytes, metadata_bytes, _ = self._tile_bytes
-        a_fragments = self.tile_m // _WGMMA_M * self.tile_k // self.instruction.k
+        a_fragments = self._weights * self.tile_m // _WGMMA_M * self.tile_k // self.instruction.k
         wgmmas = a_fragments * arithmetic.products
         tensor = wgmmas * max(self.tile_n / 2, _MIN_WGMMA_CYCLES)
 
@@ -333,16 +359,16 @@ class Sm90Config(GpuConfig):
         if self.a_in_registers:
             alu += a_fragments * arithmetic.a_parts * _CONVERSION_CYCLES
         if arithmetic.promotes:
-            operations = 2 if self.problem.b.scales else 1
+            operations = self._weights * (2 if self.problem.b.scales else 1)
             alu += operations * self.tile_k // self.interval_k * self.tile_m * self.tile_n / 128
         return max(tensor, smem, alu, self._stage_bytes / _INTAKE_RATE)
 
     @property
     def cycles(self) -> float:
         problem, sms = self.problem, self.target.cores
-        iterations = ceil_div(self.k_iterations, self.split_k)
-        ctas = self.cluster_tiles * self.cluster_ctas
-        waves = ceil_div(self.cluster_tiles, self.resident_clusters)
+        iterations = ceil_div(self.expected_k_iterations, self.split_k)
+        ctas = self.expected_cluster_tiles * self.cluster_ctas
+        waves = ceil_div(self.expected_cluster_tiles, self.resident_clusters)
 
         # One CTA alone is held back by latencies, and a full SM by throughput.
         stage = self._stage_cycles
@@ -357,14 +383,17 @@ class Sm90Config(GpuConfig):
         cta_bytes += b_bytes * min(1, b_tiles) / self.cluster_m
         l2 = ctas * iterations * cta_bytes / (_L2_RATE * sms)
 
-        iteration_bytes = problem.matrices(problem.a) * a_tiles * a_bytes
+        a_matrices = (
+            problem.busy_groups if problem.ragged is Ragged.N else problem.matrices(problem.a)
+        )
+        iteration_bytes = a_matrices * a_tiles * a_bytes
         iteration_bytes += problem.matrices(problem.b) * b_tiles * b_bytes
         memory = self.k_iterations * iteration_bytes / (_MEMORY_RATE * sms)
 
-        outputs = self.tile_m * min(self.tile_n, problem.n)
+        outputs = self.tile_m * min(self.tile_n, self._expected_n)
         epilogue = outputs / _OUTPUTS_PER_CYCLE / self.split_k
         if self.split_k > 1:
-            epilogue += _CLUSTER_BARRIER_CYCLES + 4 * outputs * (
+            epilogue += _CLUSTER_BARRIER_CYCLES + 4 * self._weights * outputs * (
                 1 / _SMEM_RATE + 1 / _REMOTE_SMEM_RATE
             )
         fixed = 2 * _CLUSTER_BARRIER_CYCLES if self.cluster_ctas > 1 else 0
@@ -398,6 +427,7 @@ class Sm90Config(GpuConfig):
     def members(self) -> Members:
         a, b = self.a, self.b
         members: Members = {
+            "kWeights": self._weights,
             "kIntervalK": self.interval_k,
             "kStages": self.stages,
             "kOutputBuffers": self._output_buffers,
@@ -448,16 +478,24 @@ class Sm90Config(GpuConfig):
         raster_width = max(1, round(sqrt(self.resident_clusters * ratio)))
 
         a_is_broadcast = problem.matrices(problem.a) < problem.batch_size
+        a_is_read_once = self._expected_n <= self.tile_n * self.cluster_n and not a_is_broadcast
+        weight_maps = {
+            "values": a._replace(box_lines=a.box_lines // self.cluster_n),
+            "metadata": metadata,
+        }
         parameters: dict[str, Parameter] = {
-            "a_map": a._replace(box_lines=a.box_lines // self.cluster_n),
-            "metadata_map": metadata,
+            "weight_maps": [
+                {name: _with_prefix(prefix, each) for name, each in weight_maps.items()}
+                for prefix in ("", "up_")[: self._weights]
+            ],
             "b_map": b._replace(box_lines=b.box_lines // self.cluster_m),
             # Where TMA cannot store the output, the kernel's threads do.
             "output_map": output if aligned else TensorMap(None),
             "output": {"data": Pointer("output"), "aligned": int(aligned)},
             **self.common_parameters(raster_width),
-            "a_is_read_once": int(self.cluster_grid[1] == 1 and not a_is_broadcast),
+            "a_is_read_once": int(a_is_read_once),
             **self.scale_parameters(),
+            "groups": self.group_parameter(),
         }
         return Launch(self._ctas, self.threads, self.cluster_ctas, self.smem_bytes, parameters)
 
@@ -472,7 +510,7 @@ class Sm90Config(GpuConfig):
             "Metadata": self._metadata_map() if a.sparse else TensorMap(None),
             "B": self._dense_map("b", self.b, self.tile_n),
             "Output": _swizzled_map(
-                "output", problem.output_type, problem.batch_size, output_shape, chunk
+                "output", problem.output_type, problem.output_matrices, output_shape, chunk
             ),
         }
 
@@ -516,6 +554,10 @@ def _b_layout(problem: Problem, arithmetic: Arithmetic) -> Layout:
     wgmma_can_transpose = arithmetic.b_type.bits == 16
     stays_mn_major = problem.b.layout is Layout.MN_MAJOR and wgmma_can_transpose
     return Layout.MN_MAJOR if stays_mn_major else Layout.K_MAJOR
+
+
+def _with_prefix(prefix: str, tensor: TensorMap) -> TensorMap:
+    return tensor._replace(buffer=tensor.buffer and prefix + tensor.buffer)
 
 
 def _swizzled_map(

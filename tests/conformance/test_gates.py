@@ -39,7 +39,8 @@ matmul = partial(jax_mma.matmul, preferred_element_type=jnp.float32)
 def test_each_weight_keeps_its_own_scales_and_bias(kind, tokens, backend, random):
     x, biases = small_integers(random, (tokens, K)), tuple(small_integers(random, (2, N)))
     pair = tuple(WEIGHTS[kind](random, (K, N)) for _ in range(2))
-    result = jax.jit(partial(matmul, activation=lopsided, alpha=2))(x, pair, bias=biases)
+    options = {"activation": lopsided, "alpha": 2, "preferred_element_type": jnp.float32}
+    result = jax.jit(partial(backend.matmul, **options))(x, pair, bias=biases)
     sums = (2 * f64(x) @ expanded(w) + f64(bias) for w, bias in zip(pair, biases, strict=True))
     assert_exact(result, lopsided(*sums))
 
@@ -48,7 +49,7 @@ def test_each_weight_keeps_its_own_scales_and_bias(kind, tokens, backend, random
 def test_experts_have_gates_too(kind, backend, random):
     x, biases = small_integers(random, (90, K)), tuple(small_integers(random, (2, 3, N)))
     pair, sizes = tuple(WEIGHTS[kind](random, (3, K, N)) for _ in range(2)), [2, 0, 75]
-    product = partial(jax_mma.ragged_dot, activation=lopsided, preferred_element_type=jnp.float32)
+    product = partial(backend.ragged_dot, activation=lopsided)
     result = jax.jit(product)(x, pair, np.int32(sizes), bias=biases)
     assert_exact(result, ragged(x, pair, sizes, biases=biases, activation=lopsided))
 
@@ -58,7 +59,7 @@ def test_the_usual_gates_fuse(name, backend, random):
     x, gate, up = (normal(random, shape) for shape in ((2, 5, K), (N, K), (N, K)))
 
     def layer(x, gate, up):
-        return jax_mma.matmul(x, (gate.T, up.T), activation=GATES[name], alpha=0.25)
+        return backend.matmul(x, (gate.T, up.T), activation=GATES[name], alpha=0.25)
 
     [spec] = products(layer, x, gate, up)
     assert spec.epilogue.is_gate

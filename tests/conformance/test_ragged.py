@@ -35,7 +35,9 @@ def operands(random, kind="bf16", groups=4):
 def test_one_program_serves_all_sizes(kind, backend, random):
     x, w = operands(random, kind)
     bias = small_integers(random, (4, N))
-    product = jax.jit(partial(ragged_dot, bias=bias, activation=lambda v: jnp.maximum(v, 1)))
+    product = jax.jit(
+        partial(backend.ragged_dot, bias=bias, activation=lambda v: jnp.maximum(v, 1))
+    )
     for sizes in SIZES.values():
         expected = ragged(x, [w], sizes, biases=[bias], activation=lambda v: np.maximum(v, 1))
         assert_exact(product(x, w, np.int32(sizes)), expected)
@@ -44,7 +46,7 @@ def test_one_program_serves_all_sizes(kind, backend, random):
 @pytest.mark.parametrize("kind", ["bf16", "2:4 int4"])
 def test_group_offset_selects_the_experts_at_hand(kind, backend, random):
     x, w = operands(random, kind, groups=2)
-    sizes, product = np.int32([9, 0, 50, 21, 60]), jax.jit(ragged_dot)
+    sizes, product = np.int32([9, 0, 50, 21, 60]), jax.jit(backend.ragged_dot)
     for offset in range(4):
         result = product(x, w, sizes, group_offset=jnp.array([offset]))
         assert_exact(result, ragged(x, [w], sizes, offset))
@@ -58,18 +60,18 @@ def test_tokens_may_be_quantized(tokens, backend, random):
     scale = np.float32(2.0 ** random.integers(-2, 2, (TOKENS, 1)))
     x = jax_mma.Quantized(small_integers(random, (TOKENS, K), tokens), scale)
     w = WEIGHTS["int8" if tokens == "int8" else "2:4 fp8"](random, (4, K, N))
-    assert_exact(ragged_dot(x, w, SIZES["too few"]), ragged(x, [w], SIZES["too few"]))
+    assert_exact(backend.ragged_dot(x, w, SIZES["too few"]), ragged(x, [w], SIZES["too few"]))
 
 
-def gradients(x, w, sizes, g, **options):
-    return jax.vjp(lambda x, w: ragged_dot(x, w, sizes, **options), x, w)[1](g)
+def gradients(product, x, w, sizes, g, **options):
+    return jax.vjp(lambda x, w: product(x, w, sizes, **options), x, w)[1](g)
 
 
-@pytest.mark.parametrize("backend_name", ["auto", "xla"])
-def test_both_gradients(backend_name, backend, random):
+@pytest.mark.parametrize("options", [{}, {"backend": "xla"}], ids=["default", "xla"])
+def test_both_gradients(options, backend, random):
     x, w = operands(random)
     g = small_integers(random, (TOKENS, N), "float32")
-    compiled = jax.jit(partial(gradients, backend=backend_name))
+    compiled = jax.jit(partial(gradients, backend.ragged_dot, **options))
     for sizes in SIZES.values():
         dx, dw = compiled(x, w, np.int32(sizes), g)
         assert_exact(dx, ragged(g, [w.mT], sizes))
@@ -82,11 +84,11 @@ def test_nan_stays_in_its_group(backend, random):
         jnp.asarray(small_integers(random, (TOKENS, N), "float32")),
         np.int32([30, 41, 0, 50]),
     )
-    clean = ragged_dot(x, w, sizes), *gradients(x, w, sizes, g)
+    clean = backend.ragged_dot(x, w, sizes), *gradients(backend.ragged_dot, x, w, sizes, g)
     is_bad = ((np.arange(TOKENS) >= 30) & (np.arange(TOKENS) < 71))[:, None]
     x, g = (jnp.where(is_bad, jnp.nan, each).at[121:].set(jnp.nan) for each in (x, g))
     w = w.at[1:3].set(jnp.nan)
-    y, dx, dw = ragged_dot(x, w, sizes), *gradients(x, w, sizes, g)
+    y, dx, dw = backend.ragged_dot(x, w, sizes), *gradients(backend.ragged_dot, x, w, sizes, g)
     assert_exact(y, np.where(is_bad, np.nan, clean[0]))
     assert_exact(dx, np.where(is_bad, np.nan, f64(clean[1])))
     assert_exact(dw, clean[2].at[1].set(jnp.nan))

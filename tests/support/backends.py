@@ -35,7 +35,16 @@ class Backend:
 
     def matmul(self, a, b, **options):
         """Insists on a kernel where there are kernels, so that no test passes on a fallback."""
-        return jax_mma.matmul(a, b, backend="mma" if self.runs_kernels else "auto", **options)
+        return jax_mma.matmul(a, b, backend=self._insistence, **options)
+
+    def ragged_dot(self, *arguments, **options):
+        """It insists likewise, and its result is f32."""
+        defaults = {"backend": self._insistence, "preferred_element_type": "float32"}
+        return jax_mma.ragged_dot(*arguments, **defaults | options)
+
+    @property
+    def _insistence(self):
+        return "mma" if self.runs_kernels else "auto"
 
     def devices(self, count):
         devices = jax.local_devices(backend=self.platform)

@@ -8,15 +8,18 @@
 // TMA fills what lies past an edge with zeros and clips stores, so ragged tiles need no special
 // code.
 //
+// A gate has two weights, whose sums for one row meet in the same thread. A ragged product differs
+// only in the tiles that the scheduler hands out, and in how their ends are cut.
+//
 // The tile's shape is compiled in. Sizes, the cluster's shape and split-K are launch arguments.
 #pragma once
 
 #include "common/epilogue.cuh"
 #include "common/group_scales.cuh"
-#include "common/schedule.cuh"
 #include "sm90/output.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/stage.cuh"
+#include "sm90/tiles.cuh"
 
 namespace jax_mma {
 
@@ -24,13 +27,15 @@ template <class Config>
 class Sm90Kernel {
  public:
   struct Parameters {
-    arch::TensorMap a_map, metadata_map, b_map, output_map;
+    WeightMaps weight_maps[Config::kWeights];
+    arch::TensorMap b_map, output_map;
     OutputArray output;
     typename Epilogue<Config>::Arrays terms;
     BatchMap<Config::kBatchAxes> a_batch, b_batch;
     Schedule schedule;
     uint32_t a_is_read_once;
     ScaleArray a_scales, b_scales, up_scales;
+    GroupArray groups;
   };
 
   static JAX_MMA_DEVICE void run(const Parameters& parameters) {
@@ -46,6 +51,7 @@ class Sm90Kernel {
                           Stage::kBHasScales ? arch::kWarpThreads : 0);
     }
     arch::sync_warp();
+    const Tiles tiles(schedule, parameters.groups, cta);
     if (schedule.cluster_ctas() > 1) {
       arch::sync_cluster();
     } else {
@@ -54,16 +60,19 @@ class Sm90Kernel {
 
     if (warp >= kProducerWarp) {
       arch::dealloc_registers<Config::kProducerRegisters>();
-      if (warp == kProducerWarp && arch::elect_one()) produce(parameters, pipeline, cta);
+      if (warp == kProducerWarp) produce(parameters, tiles, pipeline, cta);
       if constexpr (Stage::kBHasScales) {
-        if (warp == kScaleWarp) produce_b_scales(parameters, pipeline, cta);
+        if (warp == kScaleWarp) produce_b_scales(parameters, tiles, pipeline);
+      }
+      if constexpr (Config::kRagged == Ragged::kN) {
+        if (warp == kClearingWarp) tiles.clear_other_tokens(parameters.output.data);
       }
       arch::sync_warp();
       // Every thread must join the cluster barrier that consumers reach in publish_for_split_k.
-      if (schedule.split_k > 1) arch::sync_cluster();
+      if (schedule.split_k > 1 && tiles.has_any()) arch::sync_cluster();
     } else {
       arch::alloc_registers<Config::kConsumerRegisters>();
-      consume(parameters, smem, pipeline, cta, warp / 4);
+      consume(parameters, tiles, smem, pipeline, cta, warp / 4);
     }
 
     // A CTA must not exit while others may still signal its barriers or read its accumulators.
@@ -73,6 +82,7 @@ class Sm90Kernel {
  private:
   using Stage = Sm90Stage<Config>;
   using Pipeline = TmaPipeline<Config::kStages, Stage::kBytes>;
+  using Tiles = ClusterTiles<Config>;
   using AScales = RowScales<typename Config::AScales>;
   using BScales = RowScales<typename Config::BScales>;
   using Accumulators = typename Stage::Accumulators;
@@ -82,7 +92,8 @@ class Sm90Kernel {
 
   static constexpr uint32_t kConsumerThreads = Config::kConsumers * arch::kWarpgroupThreads;
   static constexpr uint32_t kConsumerWarps = kConsumerThreads / arch::kWarpThreads;
-  static constexpr uint32_t kProducerWarp = kConsumerWarps, kScaleWarp = kProducerWarp + 1;
+  static constexpr uint32_t kProducerWarp = kConsumerWarps, kScaleWarp = kProducerWarp + 1,
+                            kClearingWarp = kProducerWarp + 2;
   using Reduction = SplitKReduction<kConsumerThreads>;
   enum : uint32_t { kCtaBarrier, kConsumerBarrier, kFirstWriterBarrier };
 
@@ -103,64 +114,65 @@ class Sm90Kernel {
   struct Row {
     uint32_t index;
     Epilogue<Config> epilogue;
-    AScales scales;
+    AScales scales[Config::kWeights];
   };
-  using Rows = Row[Stage::kSubtiles][2];
+  using Rows = Row[Stage::kOutputSubtiles][2];
+
+  static JAX_MMA_DEVICE const ScaleArray& scales_of(const Parameters& parameters, uint32_t weight) {
+    return weight == 0 ? parameters.a_scales : parameters.up_scales;
+  }
 
   static JAX_MMA_DEVICE void prefetch_tensor_maps(const Parameters& parameters) {
-    arch::prefetch_tensor_map(parameters.a_map);
-    if constexpr (Config::Instruction::kSparse) arch::prefetch_tensor_map(parameters.metadata_map);
+#pragma unroll
+    for (const WeightMaps& maps : parameters.weight_maps) {
+      arch::prefetch_tensor_map(maps.values);
+      if constexpr (Config::Instruction::kSparse) arch::prefetch_tensor_map(maps.metadata);
+    }
     arch::prefetch_tensor_map(parameters.b_map);
     if (parameters.output.aligned) arch::prefetch_tensor_map(parameters.output_map);
   }
 
-  template <class Work>
-  static JAX_MMA_DEVICE void for_each_tile(const Schedule& schedule, CtaCoord cta, Work work) {
-    const uint32_t clusters = arch::cta_count() / schedule.cluster_ctas();
-    for (uint32_t cluster_tile = arch::cta_index() / schedule.cluster_ctas();
-         cluster_tile < schedule.cluster_tiles; cluster_tile += clusters) {
-      work(schedule.tile<Config::kTileM, Config::kTileN>(cluster_tile, cta));
-    }
-  }
-
-  static JAX_MMA_DEVICE void produce(const Parameters& parameters, Pipeline pipeline,
-                                     CtaCoord cta) {
+  // The whole warp finds the tiles, and one of its threads loads them.
+  static JAX_MMA_DEVICE void produce(const Parameters& parameters, const Tiles& tiles,
+                                     Pipeline pipeline, CtaCoord cta) {
     const Schedule& schedule = parameters.schedule;
     const auto rank_mask = [&](CtaCoord first, CtaCoord second) {
       return static_cast<uint16_t>(1 << schedule.rank(first) | 1 << schedule.rank(second));
     };
     // An A that streams through only once should not evict B from L2.
-    const TileSource a{parameters.a_map, arch::cache_policy(parameters.a_is_read_once),
-                       schedule.cluster_n == 2, cta.n,
-                       rank_mask({cta.m, 0, cta.split}, {cta.m, 1, cta.split})};
-    const TileSource b{parameters.b_map, arch::cache_policy(false), schedule.cluster_m == 2, cta.m,
+    const TileSource a{arch::cache_policy(parameters.a_is_read_once), schedule.cluster_n == 2,
+                       cta.n, rank_mask({cta.m, 0, cta.split}, {cta.m, 1, cta.split})};
+    const TileSource b{arch::cache_policy(false), schedule.cluster_m == 2, cta.m,
                        rank_mask({0, cta.n, cta.split}, {1, cta.n, cta.split})};
-    const Range iterations = schedule.iterations_of(cta);
 
-    for_each_tile(schedule, cta, [&](OutputCoord tile) {
+    tiles.for_each([&](Work work, Range iterations) {
+      const OutputCoord tile = work.tile;
       const uint32_t a_matrix = parameters.a_batch.matrix(tile.batch);
       const uint32_t b_matrix = parameters.b_batch.matrix(tile.batch);
+      if (arch::elect_one()) {
 #pragma unroll 1
-      for (uint32_t iteration = iterations.begin; iteration < iterations.end;
-           ++iteration, pipeline.advance()) {
-        const uint32_t k = iteration * Config::kTileK;
-        const arch::SmemAddress full = pipeline.acquire(Stage::kLoadedBytes);
-        Stage::load(pipeline.stage(), a, parameters.metadata_map, {a_matrix, tile.m, k}, b,
-                    {b_matrix, tile.n, k}, full);
+        for (uint32_t iteration = iterations.begin; iteration < iterations.end;
+             ++iteration, pipeline.advance()) {
+          const uint32_t k = Tiles::k_of(work, iteration);
+          const arch::SmemAddress full = pipeline.acquire(Stage::kLoadedBytes);
+          Stage::load_a(pipeline.stage(), parameters.weight_maps, a, {a_matrix, tile.m, k}, full);
+          Stage::load_b(pipeline.stage(), parameters.b_map, b, {b_matrix, tile.n, k}, full);
+        }
       }
+      arch::sync_warp();
     });
   }
 
   // A consumer's thread needs the scales of a quarter of the tile's columns, so they go through
   // smem. TMA cannot bring them, because their lines need not be aligned. A spare warp does.
-  static JAX_MMA_DEVICE void produce_b_scales(const Parameters& parameters, Pipeline pipeline,
-                                              CtaCoord cta) {
+  static JAX_MMA_DEVICE void produce_b_scales(const Parameters& parameters, const Tiles& tiles,
+                                              Pipeline pipeline) {
     constexpr uint32_t kPerLane = ceil_div(Config::kTileN, arch::kWarpThreads);
     const ScaleArray& array = parameters.b_scales;
-    const Range iterations = parameters.schedule.iterations_of(cta);
     const auto column = [](uint32_t i) { return i * arch::kWarpThreads + arch::lane_index(); };
 
-    for_each_tile(parameters.schedule, cta, [&](OutputCoord tile) {
+    tiles.for_each([&](Work work, Range iterations) {
+      const OutputCoord tile = work.tile;
       BScales columns[kPerLane];
 #pragma unroll
       for (uint32_t i = 0; i < kPerLane; ++i) {
@@ -193,10 +205,11 @@ class Sm90Kernel {
     return iteration * Config::kTileK + interval * Config::kIntervalK;
   }
 
-  static JAX_MMA_DEVICE void consume(const Parameters& parameters, arch::SmemAddress smem,
-                                     Pipeline pipeline, CtaCoord cta, uint32_t consumer) {
+  static JAX_MMA_DEVICE void consume(const Parameters& parameters, const Tiles& tiles,
+                                     arch::SmemAddress smem, Pipeline pipeline, CtaCoord cta,
+                                     uint32_t consumer) {
     const Schedule& schedule = parameters.schedule;
-    const uint32_t first_row = consumer * Stage::kSubtiles * kSubtileM;
+    const uint32_t first_row = consumer * Stage::kOutputSubtiles * kSubtileM;
     Writer writer(parameters.output_map, parameters.output, schedule,
                   smem + kOutputOffset + consumer * Writer::kBytes, kFirstWriterBarrier + consumer);
     // With split-K a cluster has only one cluster tile, so after the main loop the stages are idle
@@ -204,43 +217,64 @@ class Sm90Kernel {
     static_assert(sizeof(Accumulators) * kConsumerThreads <= kOutputOffset || !Config::kCanSplit);
     const Reduction reduction(smem, arch::thread_index());
 
-    for_each_tile(schedule, cta, [&](OutputCoord tile) {
+    tiles.for_each([&](Work work, Range iterations) {
+      OutputCoord& tile = work.tile;
       tile.m += first_row;
       Rows rows;
-      for_each_row([&](uint32_t subtile, uint32_t half) {
+      for_each_row<Stage::kOutputSubtiles>([&](uint32_t subtile, uint32_t half) {
         Row& row = rows[subtile][half];
         row.index = tile.m + subtile * kSubtileM + subtile_row<kRowRun>(half);
-        const float power =
-            row.epilogue.start_row(parameters.terms, schedule, tile.batch, row.index).a;
-        row.scales = {parameters.a_scales, parameters.a_batch.matrix(tile.batch), row.index, power};
+        const OuterPowers powers =
+            row.epilogue.start_row(parameters.terms, schedule, tile.batch, row.index);
+#pragma unroll
+        for (uint32_t weight = 0; weight < Config::kWeights; ++weight) {
+          row.scales[weight] = {scales_of(parameters, weight),
+                                parameters.a_batch.matrix(tile.batch), row.index,
+                                weight == 0 ? powers.a : powers.up};
+        }
       });
+      if constexpr (Config::kRagged == Ragged::kK) clear_stray_tokens(pipeline, work, iterations);
 
       Accumulators accumulators = {};
-      accumulate(accumulators, parameters, pipeline, cta, rows, first_row);
+      accumulate(accumulators, parameters, pipeline, cta, iterations, rows, first_row);
       if (schedule.split_k > 1) publish_for_split_k(accumulators, reduction);
-      write_results(accumulators, reduction, parameters, writer, cta, rows, tile, consumer);
+      write_results(accumulators, reduction, parameters, writer, cta, rows, work, consumer);
     });
     writer.finish();
   }
 
+  // The stage that holds a group's last tokens runs on into the next group. Both operands are
+  // cleared there, since zero times a neighbour's NaN would still be NaN.
+  static JAX_MMA_DEVICE void clear_stray_tokens(const Pipeline& pipeline, Work work,
+                                                Range iterations) {
+    const uint32_t own_tokens = (work.tokens.end - work.tokens.begin) % Config::kTileK;
+    if (own_tokens == 0 || iterations.begin > 0 || iterations.end == 0) return;
+    pipeline.wait_until_full();
+    Stage::template clear_from<kConsumerThreads>(pipeline.stage(), own_tokens);
+    arch::fence_async_proxy();
+    arch::sync_threads(kConsumerBarrier, kConsumerThreads);
+  }
+
   // The main loop.
   static JAX_MMA_DEVICE void accumulate(Accumulators& accumulators, const Parameters& parameters,
-                                        Pipeline& pipeline, CtaCoord cta, const Rows& rows,
-                                        uint32_t first_row) {
+                                        Pipeline& pipeline, CtaCoord cta, Range iterations,
+                                        const Rows& rows, uint32_t first_row) {
     const Schedule& schedule = parameters.schedule;
-    const Range iterations = schedule.iterations_of(cta);
     const Producers producers{schedule.rank({0, 0, cta.split}), schedule.multicast_ctas()};
     arch::SmemAddress previous_stage_empty = 0;
 
     // Scales are requested one iteration before their use, to hide the latency of global memory.
     typename AScales::Loaded scales[Stage::kIntervals][Stage::kSubtiles][2] = {};
     typename AScales::Loaded next_scales[Stage::kIntervals][Stage::kSubtiles][2] = {};
+    const auto row_scales = [&](uint32_t subtile, uint32_t half) -> const AScales& {
+      return rows[subtile / Config::kWeights][half].scales[subtile % Config::kWeights];
+    };
     const auto advance_scales = [&](uint32_t next_iteration) {
       if constexpr (Config::AScales::kGroupSize != 0) {
 #pragma unroll
         for (uint32_t interval = 0; interval < Stage::kIntervals; ++interval) {
           const uint32_t next_k = k_of(next_iteration, interval);
-          for_each_row([&](uint32_t subtile, uint32_t half) {
+          for_each_row<Stage::kSubtiles>([&](uint32_t subtile, uint32_t half) {
             auto& loaded = scales[interval][subtile][half];
             loaded = next_scales[interval][subtile][half];
             // An iteration's first interval always begins inside K.
@@ -249,7 +283,8 @@ class Sm90Kernel {
                   AScales::unless_past_end(loaded, parameters.a_scales, next_k - Config::kTileK);
             }
             next_scales[interval][subtile][half] =
-                rows[subtile][half].scales.load(parameters.a_scales, next_k);
+                row_scales(subtile, half)
+                    .load(scales_of(parameters, subtile % Config::kWeights), next_k);
           });
         }
       }
@@ -262,8 +297,9 @@ class Sm90Kernel {
       advance_scales(iteration + 1);
       pipeline.wait_until_full();
       const auto group_of = [&](uint32_t interval, uint32_t subtile, uint32_t half) {
-        return rows[subtile][half].scales.decode(scales[interval][subtile][half],
-                                                 parameters.a_scales, k_of(iteration, interval));
+        return row_scales(subtile, half)
+            .decode(scales[interval][subtile][half], parameters.a_scales,
+                    k_of(iteration, interval));
       };
       Stage(pipeline.stage(), first_row).multiply(accumulators, group_of);
       if constexpr (Stage::kCommitsInFlight == 0) {
@@ -292,46 +328,56 @@ class Sm90Kernel {
 
   static JAX_MMA_DEVICE void write_results(const Accumulators& accumulators, Reduction reduction,
                                            const Parameters& parameters, Writer& writer,
-                                           CtaCoord cta, Rows& rows, OutputCoord tile,
-                                           uint32_t consumer) {
+                                           CtaCoord cta, Rows& rows, Work work, uint32_t consumer) {
     const Schedule& schedule = parameters.schedule;
+    const OutputCoord tile = work.tile;
+    constexpr bool kRaggedN = Config::kRagged == Ragged::kN;
+    const uint32_t end_n = kRaggedN ? work.tokens.end : schedule.n;
+    const bool is_zero = Config::kRagged == Ragged::kK && work.tokens.end == 0;
     // Each chunk is reduced and written by one of the splits. They take the chunks in turn,
     // starting at a different one for each consumer, so that all have work.
     uint32_t owner = consumer % schedule.split_k;
 #pragma unroll
-    for (uint32_t subtile = 0; subtile < Stage::kSubtiles; ++subtile) {
+    for (uint32_t subtile = 0; subtile < Stage::kOutputSubtiles; ++subtile) {
 #pragma unroll
       for (uint32_t first = 0; first < Stage::kSubtileValues; first += Writer::kChunkValues) {
-        const OutputCoord origin{tile.batch, tile.m + subtile * kSubtileM, tile.n + 2 * first};
-        const bool wanted = owner == cta.split && origin.m < schedule.m && origin.n < schedule.n;
+        const OutputCoord origin{kRaggedN ? 0 : tile.batch, tile.m + subtile * kSubtileM,
+                                 tile.n + 2 * first};
+        const bool wanted = owner == cta.split && origin.m < schedule.m && origin.n < end_n;
         owner = owner + 1 == schedule.split_k ? 0 : owner + 1;
         if (!wanted) continue;
 
-        typename Config::Accumulator totals[Writer::kChunkValues];
+        typename Config::Accumulator totals[Config::kWeights][Writer::kChunkValues];
 #pragma unroll
-        for (uint32_t i = 0; i < Writer::kChunkValues; ++i) {
-          totals[i] = accumulators[subtile][first + i];
-        }
-        if (schedule.split_k > 1) {
-          reduction.gather(totals, subtile * Stage::kSubtileValues + first, schedule, cta);
+        for (uint32_t weight = 0; weight < Config::kWeights; ++weight) {
+          const uint32_t own = subtile * Config::kWeights + weight;
+#pragma unroll
+          for (uint32_t i = 0; i < Writer::kChunkValues; ++i) {
+            totals[weight][i] = accumulators[own][first + i];
+          }
+          if (schedule.split_k > 1) {
+            reduction.gather(totals[weight], own * Stage::kSubtileValues + first, schedule, cta);
+          }
         }
 
         typename Config::EpilogueResult results[Writer::kChunkValues];
 #pragma unroll
         for (uint32_t i = 0; i < Writer::kChunkValues; ++i) {
           Row& row = rows[subtile][accumulator_half(i)];
-          results[i] = row.epilogue(totals[i], parameters.terms, schedule,
-                                    {tile.batch, row.index, origin.n + accumulator_column(i)});
+          results[i] =
+              row.epilogue(totals[0][i], totals[Config::kWeights - 1][i], parameters.terms,
+                           schedule, {tile.batch, row.index, origin.n + accumulator_column(i)});
+          if (is_zero) results[i] = 0;
         }
-        writer.write(results, origin);
+        writer.template write<kRaggedN>(results, origin, end_n);
       }
     }
   }
 
-  template <class Body>
+  template <uint32_t kSubtiles, class Body>
   static JAX_MMA_DEVICE void for_each_row(Body body) {
 #pragma unroll
-    for (uint32_t i = 0; i < 2 * Stage::kSubtiles; ++i) body(/*subtile=*/i / 2, /*half=*/i % 2);
+    for (uint32_t i = 0; i < 2 * kSubtiles; ++i) body(/*subtile=*/i / 2, /*half=*/i % 2);
   }
 };
 

@@ -43,18 +43,17 @@ class MatrixDescriptor {
   uint32_t low_, high_;
 };
 
-// Where a CTA's loads of one operand come from. If a pair of CTAs needs the same tile, each of them
+// How a CTA loads one operand. If a pair of CTAs needs the same tile, each of them
 // fetches half of every panel's lines and multicasts that half to both.
 struct TileSource {
-  const arch::TensorMap& map;
   arch::CachePolicy policy;
   bool shared_by_pair;
   uint32_t half;
   uint16_t pair_ranks;
 
   template <uint32_t kLines, uint32_t kLineBytes>
-  JAX_MMA_DEVICE void load_panel(arch::SmemAddress panel, arch::BoxOrigin origin,
-                                 arch::SmemAddress barrier) const {
+  JAX_MMA_DEVICE void load_panel(arch::SmemAddress panel, const arch::TensorMap& map,
+                                 arch::BoxOrigin origin, arch::SmemAddress barrier) const {
     if (shared_by_pair) {
       const uint32_t first_line = half * (kLines / 2);
       origin.line += first_line;
@@ -78,14 +77,30 @@ struct SwizzledPanels {
   static constexpr BoxShape kBox{kLineBytes, kLines};
   static_assert(kColumns % kPanelColumns == 0 && kLines % 8 == 0);
 
-  static JAX_MMA_DEVICE void load(arch::SmemAddress tile, const TileSource& source,
-                                  arch::BoxOrigin origin, arch::SmemAddress barrier) {
+  static JAX_MMA_DEVICE void load(arch::SmemAddress tile, const arch::TensorMap& map,
+                                  const TileSource& source, arch::BoxOrigin origin,
+                                  arch::SmemAddress barrier) {
     constexpr uint32_t kColumnsPerMapElement = kBits == 4 ? 2 : 1;
 #pragma unroll
     for (uint32_t panel = 0; panel < kColumns / kPanelColumns; ++panel) {
       const uint32_t column = (origin.column + panel * kPanelColumns) / kColumnsPerMapElement;
-      source.load_panel<kLines, kLineBytes>(tile + panel * kPanelBytes,
+      source.load_panel<kLines, kLineBytes>(tile + panel * kPanelBytes, map,
                                             {column, origin.line, origin.matrix}, barrier);
+    }
+  }
+
+  // The first kThreads threads of the CTA fill the lines from `first` on with zeros. A swizzle
+  // moves nothing out of its line.
+  template <uint32_t kThreads>
+  static JAX_MMA_DEVICE void clear_lines_from(arch::SmemAddress tile, uint32_t first) {
+    constexpr uint32_t kStep = sizeof(Words<4>);
+#pragma unroll 1
+    for (uint32_t at = first * kLineBytes + arch::thread_index() * kStep; at < kPanelBytes;
+         at += kThreads * kStep) {
+#pragma unroll
+      for (uint32_t panel = 0; panel < kBytes; panel += kPanelBytes) {
+        arch::store_smem(tile + panel + at, Words<4>{});
+      }
     }
   }
 

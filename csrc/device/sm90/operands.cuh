@@ -6,8 +6,7 @@
 //   load                fills the tile by TMA.
 //   descriptor, offset  let wgmma read it directly.
 //   read<kStride>       gives a thread the pairs of its two rows at k + kStride * (lane % 4), for
-//   an
-//                       A that must be converted on the way.
+//                       an A that must be converted on the way.
 //   kRowRun             says which rows `read` gives to a thread; see subtile_row.
 #pragma once
 
@@ -52,9 +51,10 @@ struct KMajorTile {
   static constexpr BoxShape kBox = Panels::kBox;
   static constexpr uint32_t kRowRun = 1;
 
-  static JAX_MMA_DEVICE void load(arch::SmemAddress tile, const TileSource& source,
-                                  TileOrigin origin, arch::SmemAddress barrier) {
-    Panels::load(tile, source, {origin.k, origin.mn, origin.matrix}, barrier);
+  static JAX_MMA_DEVICE void load(arch::SmemAddress tile, const arch::TensorMap& map,
+                                  const TileSource& source, TileOrigin origin,
+                                  arch::SmemAddress barrier) {
+    Panels::load(tile, map, source, {origin.k, origin.mn, origin.matrix}, barrier);
   }
 
   static JAX_MMA_DEVICE MatrixDescriptor descriptor(arch::SmemAddress start) {
@@ -83,9 +83,15 @@ struct MnMajorTile {
   static constexpr BoxShape kBox = Panels::kBox;
   static constexpr uint32_t kRowRun = max(16 / kBitsOf<Element>, 1);
 
-  static JAX_MMA_DEVICE void load(arch::SmemAddress tile, const TileSource& source,
-                                  TileOrigin origin, arch::SmemAddress barrier) {
-    Panels::load(tile, source, {origin.mn, origin.k, origin.matrix}, barrier);
+  static JAX_MMA_DEVICE void load(arch::SmemAddress tile, const arch::TensorMap& map,
+                                  const TileSource& source, TileOrigin origin,
+                                  arch::SmemAddress barrier) {
+    Panels::load(tile, map, source, {origin.mn, origin.k, origin.matrix}, barrier);
+  }
+
+  template <uint32_t kThreads>
+  static JAX_MMA_DEVICE void clear_from(arch::SmemAddress tile, uint32_t k) {
+    Panels::template clear_lines_from<kThreads>(tile, k);
   }
 
   static JAX_MMA_DEVICE MatrixDescriptor descriptor(arch::SmemAddress start) {
@@ -140,13 +146,14 @@ struct BlockedTile {
   static constexpr uint32_t kRowRun = 1;
   static_assert(kTileMn % kPanelMn == 0 && kTileK % kBlockValues == 0);
 
-  static JAX_MMA_DEVICE void load(arch::SmemAddress tile, const TileSource& source,
-                                  TileOrigin origin, arch::SmemAddress barrier) {
+  static JAX_MMA_DEVICE void load(arch::SmemAddress tile, const arch::TensorMap& map,
+                                  const TileSource& source, TileOrigin origin,
+                                  arch::SmemAddress barrier) {
 #pragma unroll
     for (uint32_t panel = 0; panel < kTileMn / kPanelMn; ++panel) {
       const uint32_t word = (origin.mn + panel * kPanelMn) / 8 * kBlockBytes;
       source.load_panel<kLines, kLineBytes>(
-          tile + panel * kPanelBytes, {word, origin.k / kBlockValues, origin.matrix}, barrier);
+          tile + panel * kPanelBytes, map, {word, origin.k / kBlockValues, origin.matrix}, barrier);
     }
   }
 

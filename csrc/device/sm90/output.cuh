@@ -41,9 +41,11 @@ class OutputWriter {
                               uint32_t barrier_id)
       : map_(map), array_(array), schedule_(schedule), buffers_(buffers), barrier_id_(barrier_id) {}
 
-  // The warpgroup calls this with a chunk in the accumulator's layout.
-  template <class Value>
-  JAX_MMA_DEVICE void write(const Value (&values)[kChunkValues], OutputCoord origin) {
+  // The warpgroup calls this with a chunk in the accumulator's layout. It is stored up to `end_n`,
+  // which is the result's edge unless kEndsAtGroup.
+  template <bool kEndsAtGroup, class Value>
+  JAX_MMA_DEVICE void write(const Value (&values)[kChunkValues], OutputCoord origin,
+                            uint32_t end_n) {
     const arch::SmemAddress buffer = buffers_ + next_buffer_ * kChunkBytes;
     next_buffer_ = next_buffer_ + 1 == kBuffers ? 0 : next_buffer_ + 1;
 
@@ -56,7 +58,11 @@ class OutputWriter {
     const arch::BoxOrigin box = kMMajor ? arch::BoxOrigin{origin.m, origin.n, origin.batch}
                                         : arch::BoxOrigin{origin.n, origin.m, origin.batch};
     if (!array_.aligned) {
-      copy_by_element(buffer, box);
+      copy_by_threads<Element>(buffer, box, end_n);
+    } else if (kEndsAtGroup && origin.n + kChunkN > end_n) {
+      copy_by_threads<Words<4>>(buffer, box, end_n);
+      // The wait above counts on one group of stores for each chunk.
+      if (thread() == 0) arch::tma_store_commit();
     } else if (thread() == 0) {
       copy_by_tma(buffer, box);
     }
@@ -109,20 +115,26 @@ class OutputWriter {
     arch::tma_store_commit();
   }
 
-  JAX_MMA_DEVICE void copy_by_element(arch::SmemAddress buffer, arch::BoxOrigin box) const {
+  // Each thread moves a Unit at a time.
+  template <class Unit>
+  JAX_MMA_DEVICE void copy_by_threads(arch::SmemAddress buffer, arch::BoxOrigin box,
+                                      uint32_t end_n) const {
+    constexpr uint32_t kUnitColumns = sizeof(Unit) / kElementBytes;
+    constexpr uint32_t kLineUnits = ceil_div(kColumns, kUnitColumns);
     const uint32_t lines = kMMajor ? schedule_.n : schedule_.m;
     const uint32_t columns = kMMajor ? schedule_.m : schedule_.n;
-    const uint32_t column = thread() % kColumns;
+    const uint32_t end_line = kMMajor ? end_n : lines;
+    const uint32_t column = thread() % kLineUnits * kUnitColumns;
     if (box.column + column >= columns) return;
     Element* destination = static_cast<Element*>(array_.data) +
                            (uint64_t{box.matrix} * lines + box.line) * columns + box.column +
                            column;
     // This loop is not unrolled, because every chunk already has its own copy of it.
 #pragma unroll 1
-    for (uint32_t line = thread() / kColumns; line < kLines && box.line + line < lines;
-         line += arch::kWarpgroupThreads / kColumns) {
-      arch::store_global(destination + uint64_t{line} * columns,
-                         arch::load_smem<Element>(buffer + Panels::swizzled(line, column)));
+    for (uint32_t line = thread() / kLineUnits; line < kLines && box.line + line < end_line;
+         line += arch::kWarpgroupThreads / kLineUnits) {
+      arch::store_global(reinterpret_cast<Unit*>(destination + uint64_t{line} * columns),
+                         arch::load_smem<Unit>(buffer + Panels::swizzled(line, column)));
     }
   }
 

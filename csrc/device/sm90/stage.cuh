@@ -14,6 +14,11 @@
 
 namespace jax_mma {
 
+struct WeightMaps {
+  arch::TensorMap values, metadata;
+};
+
+// A stage holds each weight's values, B's parts, each weight's metadata, and B's scales.
 template <class Config>
 class Sm90Stage {
   using Instruction = typename Config::Instruction;
@@ -25,22 +30,29 @@ class Sm90Stage {
   // Each stored value of a 2:4 A stands for two elements along K.
   static constexpr uint32_t kKPerValue = kSparse ? 2 : 1;
 
-  static constexpr uint32_t kBOffset = round_up(ATile::kBytes, kTileAlignment);
+  static constexpr uint32_t kWeights = Config::kWeights;
+  static constexpr uint32_t kTmaAlignment = 128;
+
+  static constexpr uint32_t kAStride = round_up(ATile::kBytes, kTileAlignment);
+  static constexpr uint32_t kBOffset = kWeights * kAStride;
   static constexpr uint32_t kMetadataOffset = kBOffset + Config::kBParts * BTile::kBytes;
   static constexpr uint32_t kMetadataBytes = kSparse ? Metadata::kBytes : 0;
-  static constexpr uint32_t kBScaleOffset = kMetadataOffset + kMetadataBytes;
+  static constexpr uint32_t kMetadataStride = round_up(kMetadataBytes, kTmaAlignment);
+  static constexpr uint32_t kBScaleOffset = kMetadataOffset + kWeights * kMetadataStride;
   // Every lane of the warp that stores B's scales has a place for them.
   static constexpr uint32_t kBScaleColumns = round_up(Config::kTileN, arch::kWarpThreads);
 
  public:
   static constexpr bool kBHasScales = Config::BScales::kGroupSize != 0;
   static constexpr uint32_t kLoadedBytes =
-      ATile::kBytes + Config::kBParts * BTile::kBytes + kMetadataBytes;
+      kWeights * (ATile::kBytes + kMetadataBytes) + Config::kBParts * BTile::kBytes;
   static constexpr BoxShape kMetadataBox = kSparse ? Metadata::kBox : BoxShape{0, 0};
 
-  // A consumer warpgroup has kSubtiles subtiles of 64 rows. An interval is the stretch of K whose
-  // MMAs it issues between two waits.
-  static constexpr uint32_t kSubtiles = Config::kTileM / Config::kConsumers / kSubtileM;
+  // A consumer warpgroup has kSubtiles subtiles of 64 rows. In a gate they alternate between the
+  // two weights, and each two of them give one subtile of the output. An interval is the stretch of
+  // K whose MMAs it issues between two waits.
+  static constexpr uint32_t kOutputSubtiles = Config::kTileM / Config::kConsumers / kSubtileM;
+  static constexpr uint32_t kSubtiles = kWeights * kOutputSubtiles;
   static constexpr uint32_t kSubtileValues = Config::kTileN / 2;
   static constexpr uint32_t kIntervals = Config::kTileK / Config::kIntervalK;
   using Accumulators = typename Config::Accumulator[kSubtiles][kSubtileValues];
@@ -59,19 +71,39 @@ class Sm90Stage {
   static constexpr uint32_t kCommitsInFlight =
       kSparse || Config::kAInRegisters || Config::kPromotes ? 0 : 1;
 
-  static JAX_MMA_DEVICE void load(arch::SmemAddress stage, const TileSource& a,
-                                  const arch::TensorMap& metadata_map, TileOrigin a_origin,
-                                  const TileSource& b, TileOrigin b_origin,
-                                  arch::SmemAddress barrier) {
-    ATile::load(stage, a, {a_origin.matrix, a_origin.mn, a_origin.k / kKPerValue}, barrier);
-    if constexpr (kSparse) {
-      Metadata::load(stage + kMetadataOffset, metadata_map, a.policy, a_origin, barrier);
+  static JAX_MMA_DEVICE void load_a(arch::SmemAddress stage, const WeightMaps (&maps)[kWeights],
+                                    const TileSource& source, TileOrigin origin,
+                                    arch::SmemAddress barrier) {
+#pragma unroll
+    for (uint32_t weight = 0; weight < kWeights; ++weight) {
+      ATile::load(stage + weight * kAStride, maps[weight].values, source,
+                  {origin.matrix, origin.mn, origin.k / kKPerValue}, barrier);
+      if constexpr (kSparse) {
+        Metadata::load(stage + kMetadataOffset + weight * kMetadataStride, maps[weight].metadata,
+                       source.policy, origin, barrier);
+      }
     }
+  }
+
+  static JAX_MMA_DEVICE void load_b(arch::SmemAddress stage, const arch::TensorMap& map,
+                                    const TileSource& source, TileOrigin origin,
+                                    arch::SmemAddress barrier) {
 #pragma unroll
     for (uint32_t part = 0; part < Config::kBParts; ++part) {
-      const uint32_t matrix = b_origin.matrix * Config::kBParts + part;
-      BTile::load(stage + kBOffset + part * BTile::kBytes, b, {matrix, b_origin.mn, b_origin.k},
-                  barrier);
+      const uint32_t matrix = origin.matrix * Config::kBParts + part;
+      BTile::load(stage + kBOffset + part * BTile::kBytes, map, source,
+                  {matrix, origin.mn, origin.k}, barrier);
+    }
+  }
+
+  // The first kThreads threads clear both operands, which are MN-major, from `k` on.
+  template <uint32_t kThreads>
+  static JAX_MMA_DEVICE void clear_from(arch::SmemAddress stage, uint32_t k) {
+    static_assert(kWeights == 1);
+    ATile::template clear_from<kThreads>(stage, k);
+#pragma unroll
+    for (uint32_t part = 0; part < Config::kBParts; ++part) {
+      BTile::template clear_from<kThreads>(stage + kBOffset + part * BTile::kBytes, k);
     }
   }
 
@@ -115,7 +147,7 @@ class Sm90Stage {
   // The product of parts i and j has order i + j. Each order is 256 times smaller than the last.
   static constexpr uint32_t kMaxOrder = Config::kMaxOrder;
 
-  static_assert(Config::kTileM == Config::kConsumers * kSubtiles * kSubtileM);
+  static_assert(Config::kTileM == Config::kConsumers * kOutputSubtiles * kSubtileM);
   static_assert(Instruction::kM == kSubtileM && Instruction::kN == Config::kTileN);
   static_assert(Config::kTileK == kIntervals * kIntervalMmas * Instruction::kK);
   static_assert(kGroupSize % Config::kIntervalK == 0);
@@ -232,13 +264,14 @@ class Sm90Stage {
       multiply(a.fragments[a_part][kMma]);
     } else {
       multiply(ATile::descriptor(stage_ + ATile::offset(first_row_, 0))
-                   .advanced(ATile::offset(subtile * kSubtileM, kK / kKPerValue)));
+                   .advanced(subtile % kWeights * kAStride +
+                             ATile::offset(subtile / kWeights * kSubtileM, kK / kKPerValue)));
     }
   }
 
   JAX_MMA_DEVICE void fetch(ARegisters& a, uint32_t subtile, uint32_t k,
                             const Groups& groups) const {
-    const uint32_t row = first_row_ + subtile * kSubtileM;
+    const uint32_t weight = subtile % kWeights, row = first_row_ + subtile / kWeights * kSubtileM;
     if constexpr (Config::kAInRegisters) {
       // A wgmma takes four registers of A: two rows, in each of two halves of its K.
       constexpr uint32_t kHalfK = Instruction::kK / kKPerValue / 2;
@@ -246,7 +279,7 @@ class Sm90Stage {
       for (uint32_t i = 0; i < 2 * kIntervalMmas; ++i) {
         const uint32_t mma = i / 2, k_half = i % 2;
         uint32_t converted[Config::kAParts][2];
-        convert(converted, row, k / kKPerValue + i * kHalfK, groups);
+        convert(converted, stage_ + weight * kAStride, row, k / kKPerValue + i * kHalfK, groups);
 #pragma unroll
         for (uint32_t j = 0; j < 2 * Config::kAParts; ++j) {
           const uint32_t part = j / 2, row_half = j % 2;
@@ -258,27 +291,28 @@ class Sm90Stage {
     if constexpr (kSparse) {
 #pragma unroll
       for (uint32_t i = 0; i < Config::kIntervalK; i += Metadata::kRegisterK) {
-        a.metadata[i / Metadata::kRegisterK] =
-            Metadata::template read<Instruction::kK>(stage_ + kMetadataOffset, row, k + i);
+        a.metadata[i / Metadata::kRegisterK] = Metadata::template read<Instruction::kK>(
+            stage_ + kMetadataOffset + weight * kMetadataStride, row, k + i);
       }
       fence_operands(a.metadata);
     }
   }
 
   // Reads and converts one register for each of the thread's two rows, in each part of A.
-  JAX_MMA_DEVICE void convert(uint32_t (&registers)[Config::kAParts][2], uint32_t row, uint32_t k,
-                              const Groups& groups) const {
+  static JAX_MMA_DEVICE void convert(uint32_t (&registers)[Config::kAParts][2],
+                                     arch::SmemAddress tile, uint32_t row, uint32_t k,
+                                     const Groups& groups) {
     using Element = typename Instruction::A;
     if constexpr (kBitsOf<Element> == 8) {
-      const auto first = ATile::template read<4>(stage_, row, k);
-      const auto second = ATile::template read<4>(stage_, row, k + 2);
+      const auto first = ATile::template read<4>(tile, row, k);
+      const auto second = ATile::template read<4>(tile, row, k + 2);
 #pragma unroll
       for (uint32_t half = 0; half < 2; ++half) {
         registers[0][half] =
             widen_quad<Element>(first.half[half], second.half[half], groups[half].adjustment);
       }
     } else {
-      const auto pairs = ATile::template read<2>(stage_, row, k);
+      const auto pairs = ATile::template read<2>(tile, row, k);
 #pragma unroll
       for (uint32_t half = 0; half < 2; ++half) {
         const auto parts =
