@@ -238,7 +238,9 @@ class Sm90Config(GpuConfig):
 
     @property
     def producer_registers(self) -> int:
-        return 40 if self.ctas_per_sm == 1 else 32
+        if self.ctas_per_sm == 1:
+            return 40
+        return 48 if self.problem.ragged else 32  # The search for a tile's group needs more.
 
     @property
     def consumer_registers(self) -> int:

@@ -54,6 +54,15 @@ def emulate(
 
 def launch_count() -> int:
     """How many kernels this process has begun. JAX is asynchronous, so await results first."""
-    count = ctypes.CDLL(str(machine_library())).jax_mma_emulator_launch_count
+    return _counter("launch_count")
+
+
+def bytes_read() -> int:
+    """How much those kernels have read from global memory."""
+    return _counter("bytes_read")
+
+
+def _counter(name: str) -> int:
+    count = getattr(ctypes.CDLL(str(machine_library())), f"jax_mma_emulator_{name}")
     count.restype = ctypes.c_uint64
     return count()

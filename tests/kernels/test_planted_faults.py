@@ -30,7 +30,7 @@ RACES = {
     "no wait for a full stage": (
         "sm_90",
         True,
-        Fault("sm90/kernel.cuh", "pipeline.wait_until_full();", ""),
+        Fault("sm90/pipeline.cuh", "arch::mbarrier_wait(full(index_), phase_);", ""),
     ),
     "no wait for an empty stage": (
         "sm_90",
@@ -50,7 +50,9 @@ RACES = {
     "no barrier before split-K's reduction": (
         "sm_90",
         True,
-        Fault("sm90/kernel.cuh", "arch::sync_threads(kConsumerBarrier, kConsumerThreads);", ""),
+        Fault(
+            "sm90/kernel.cuh", "arch::sync_threads(kConsumerBarrier, kConsumerThreads);\n#", "\n#"
+        ),
     ),
     "a wait one stage short": (
         "sm_80",

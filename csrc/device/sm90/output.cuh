@@ -60,7 +60,7 @@ class OutputWriter {
     if (!array_.aligned) {
       copy_by_threads<Element>(buffer, box, end_n);
     } else if (kEndsAtGroup && origin.n + kChunkN > end_n) {
-      copy_by_threads<Words<4>>(buffer, box, end_n);
+      copy_by_threads<arch::Words4>(buffer, box, end_n);
       // The wait above counts on one group of stores for each chunk.
       if (thread() == 0) arch::tma_store_commit();
     } else if (thread() == 0) {

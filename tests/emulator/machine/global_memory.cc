@@ -1,6 +1,7 @@
 #include "global_memory.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <cstring>
 
@@ -8,6 +9,8 @@
 
 namespace jax_mma::emulator {
 namespace {
+
+std::atomic<uint64_t> bytes_read;
 
 // Addresses below the buffer wrap around to huge offsets.
 size_t offset_in(const Buffer& buffer, const void* address) {
@@ -37,6 +40,7 @@ void GlobalMemory::read(const void* address, void* value, size_t bytes) const {
   if (find_buffer(operands_, address, bytes) == operands_.end()) {
     fail("reads ", bytes, " bytes outside the operands, at ", locate(address));
   }
+  bytes_read.fetch_add(bytes, std::memory_order_relaxed);
   std::memcpy(value, address, bytes);
 }
 
@@ -73,6 +77,10 @@ std::string GlobalMemory::locate(const void* address) const {
   consider("operand ", operands_);
   consider("result ", results_);
   return place;
+}
+
+extern "C" [[gnu::visibility("default")]] uint64_t jax_mma_emulator_bytes_read() {
+  return bytes_read;
 }
 
 }  // namespace jax_mma::emulator

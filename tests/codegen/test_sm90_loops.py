@@ -1,0 +1,88 @@
+"""What the machine code of Hopper's kernel spends its instructions on."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_mma
+from jax_mma.bench import FORMATS
+from jax_mma.plan.problem import Ragged
+from jax_mma.settings import pinned
+from tests.support.machine_code import SIZE, machine_code, registers_touched_in_flight
+
+EXPERTS = 8
+# These count iterations and work out addresses. The assembler's choice among them is arbitrary.
+BOOKKEEPING = re.compile(
+    r"U[A-Z0-9]+|IMAD|V?IADD3?|MOV|LEA|ISETP|P?LOP3|SHF|SEL|R2UR|NOP|LDC|VOTEU"
+)
+
+
+def opcodes(listing):
+    return re.findall(r"\*/\s+(?:@\S+ )?\s*([A-Z][\w.]*)", listing)
+
+
+def plan(name, tokens, *, grouped=False, gated=False, **pin):
+    chosen = FORMATS[name]
+    (x, w), options = chosen.shapes(tokens, SIZE, SIZE), chosen.options
+    if grouped:
+        is_transposed = options.pop("transpose_b")
+        w = jax.eval_shape(lambda w: jax.tree.map(lambda x: jnp.stack([x] * EXPERTS), w), w)
+        w = jax.eval_shape(lambda w: w.mT if is_transposed else w, w)
+        options["group_sizes"] = jax.ShapeDtypeStruct((EXPERTS,), "int32")
+    if gated:
+        w, options["activation"] = (w, w), lambda gate, up: jax.nn.silu(gate) * up
+    with pinned(**pin):
+        return jax_mma.explain(x, w, target="sm_90", backend="mma", **options).ranking[0]
+
+
+def sound_code(config):
+    code = machine_code(config)
+    assert config.family == "sm90"
+    assert code.spilled_bytes == 0
+    assert not re.search(r"C75\d\d", code.log), code.log
+    assert not registers_touched_in_flight(code.text)
+    return code
+
+
+def assert_same_main_loop(config, other):
+    loops = [opcodes(sound_code(each).main_loop()) for each in (config, other)]
+    work = [
+        Counter(each for each in loop if not BOOKKEEPING.fullmatch(each.split(".")[0]))
+        for loop in loops
+    ]
+    assert work[0] == work[1]
+    assert len(loops[0]) <= 1.03 * len(loops[1]) + 4
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [
+        ("sparse_bf16", 2000),
+        pytest.param("dense_bf16", 2000, marks=pytest.mark.share),
+        pytest.param("sparse_int4", 12, marks=pytest.mark.share),
+    ],
+)
+def test_groups_have_the_plain_main_loop(name, tokens):
+    grouped = plan(name, EXPERTS * tokens, grouped=True)
+    assert_same_main_loop(grouped, plan(name, tokens, tile_m=grouped.tile_m, tile_n=grouped.tile_n))
+
+
+@pytest.mark.share
+def test_groups_along_k_have_the_plain_main_loop():
+    matrix = jax.ShapeDtypeStruct((SIZE, SIZE), "bfloat16")
+    plain = jax_mma.explain(matrix, matrix, transpose_a=True, target="sm_90", backend="mma")
+    config = plain.ranking[0]
+    problem = replace(config.problem, ragged=Ragged.K, listed_groups=EXPERTS)
+    assert_same_main_loop(replace(config, problem=problem), config)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("tokens", [2, 40, 2000])
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(("grouped", "gated"), [(True, False), (False, True), (True, True)])
+def test_groups_and_gates_have_no_spill(name, tokens, grouped, gated):
+    sound_code(plan(name, tokens * (EXPERTS if grouped else 1), grouped=grouped, gated=gated))
