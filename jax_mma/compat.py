@@ -18,7 +18,7 @@ INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else 
 
 # Without this flag, XLA copies each layer's slice of a scanned stack for a custom call on a GPU.
 SCAN_FLAG = "xla_gpu_enable_dynamic_slice_fusion"
-SCAN_READS_IN_PLACE = jax.__version_info__ >= (0, 11)  # whether it is on by default
+SCAN_READS_IN_PLACE = jax.__version_info__ >= (0, 11, 2)  # whether it is on by default
 
 # Unlike `jax.ensure_compile_time_eval`, this context also admits `jax.set_mesh`.
 outside_any_trace = jax.core.eval_context

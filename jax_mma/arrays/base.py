@@ -109,6 +109,20 @@ class StructuredMatrix(ABC):
         return sum((bits + 7) // 8 for bits in leaf_bits)
 
     @property
+    def sharding(self) -> jax.sharding.Sharding:
+        """That of the values, over the logical axes.
+
+        It is never None, or `nnx.eval_shape` would put a dense array in the matrix's place.
+        """
+        values = jax.tree.leaves(self)[0]
+        if not hasattr(values, "shape"):
+            raise AttributeError(f"A matrix whose leaves are {type(values)} has no sharding.")
+        sharding: Any = getattr(values, "sharding", None) or jax.typeof(values).sharding
+        if not isinstance(sharding, jax.NamedSharding):
+            return sharding
+        return sharding.update(spec=jax.P(*self.view.seen_entries(stored_spec(self, sharding))))
+
+    @property
     def T(self) -> Self:
         if self.ndim > 2:
             raise ValueError(
@@ -127,7 +141,10 @@ class StructuredMatrix(ABC):
         return StructuredMatrix.index(self, key)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(f"A {type(self).__name__} is never expanded silently. Call `.todense()`.")
+        raise TypeError(
+            f"A {type(self).__name__} is never expanded silently. Pass it as an argument to "
+            "`jax_mma.rewrite(f)`, or call `.todense()`."
+        )
 
 
 Operand = jax.Array | StructuredMatrix
@@ -137,6 +154,13 @@ def leaf_axes(operand: Operand) -> list[LeafAxes]:
     if isinstance(operand, StructuredMatrix):
         return operand.leaf_axes()
     return [tuple(range(operand.ndim))]
+
+
+def stored_spec(operand: Operand, of_values: jax.NamedSharding) -> list[Any]:
+    """The mesh axes that split each stored axis, given the sharding of the first leaf."""
+    axes = leaf_axes(operand)[0]
+    entries = dict(zip(axes, of_values.spec.partitions, strict=False))
+    return [entries.get(axis) for axis in range(sum(each is not None for each in axes))]
 
 
 def picked_along(operand: Any, axis: int, pick: Pick) -> Any:

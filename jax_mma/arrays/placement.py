@@ -1,13 +1,15 @@
 """Shardings for the leaves of a structured matrix, from one over its logical axes."""
 
 from collections.abc import Collection
+from functools import partial
 from math import prod
 from typing import Any, NoReturn
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_mma.arrays.base import LeafAxes, check_single, leaf_axes
+from jax_mma.arrays.base import LeafAxes, StructuredMatrix, leaf_axes
 from jax_mma.arrays.blocked import BlockedMatrix
 from jax_mma.arrays.nibbles import Nibbles
 from jax_mma.arrays.quantized import Quantized
@@ -31,14 +33,39 @@ def padded_axis(operand: Any) -> int | None:
     return None
 
 
-def shardings(w: Any, sharding: NamedSharding | PartitionSpec) -> Any:
+def shardings(w: Any, sharding: Any) -> Any:
     """The pytree for `device_put`, `in_shardings` or `shard_map` that shards `w` as if dense.
 
     A shard must hold whole blocks of values. Scales and zero points are replicated along an axis if
     they have one element there, or if the split would cut their groups. In the second case a shard
     is no matrix of its own, so the result holds NamedShardings, which `shard_map` does not take.
+
+    `w` may also be a pytree, such as a model's parameters. `sharding` is then a tree of shardings
+    for the dense model, or a prefix of one, as Flax makes from its annotations.
     """
-    check_single(w)
+    if _is_weight(w):
+        return _weight_shardings(w, sharding)
+
+    def of_weight(own: Any, outer: Any, inner: Any, weight: Any) -> Any:
+        if own is None or not isinstance(weight, StructuredMatrix):
+            return own
+        try:
+            return _weight_shardings(weight, own)
+        except ValueError as error:
+            path = jax.tree_util.keystr((*outer, *inner), simple=True, separator=".")
+            raise ValueError(f"Cannot shard {path!r}. {error}") from None
+
+    def of_subtree(path: Any, own: Any, subtree: Any) -> Any:
+        return jax.tree.map_with_path(partial(of_weight, own, path), subtree, is_leaf=_is_weight)
+
+    return jax.tree.map_with_path(of_subtree, sharding, w, is_leaf=lambda node: node is None)
+
+
+def _is_weight(node: Any) -> bool:
+    return isinstance(node, StructuredMatrix | jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+def _weight_shardings(w: Any, sharding: NamedSharding | PartitionSpec) -> Any:
     spec = sharding.spec if isinstance(sharding, NamedSharding) else sharding
     if not isinstance(spec, PartitionSpec) or len(spec) > w.ndim:
         raise ValueError(

@@ -126,6 +126,10 @@ class Quantized(StructuredMatrix):
             setattr(changed, _CHILDREN.get(name, name), as_stored(value) if is_codes else value)
         return changed
 
+    def repacked(self) -> Self:
+        """Moves the 4-bit values and zero points for which `.T` has only flipped a flag."""
+        return self.replace(values=self.values, zero_point=self.zero_point)
+
     @property
     def values(self) -> Any:
         """An array or a sparse or 6-bit matrix. A 4-bit array is unpacked at each access."""
@@ -326,8 +330,14 @@ class Quantized(StructuredMatrix):
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Static]:
         children, static = self.tree_flatten()
-        keys = map(jax.tree_util.GetAttrKey, _CHILDREN)
+        keys = map(self._key, _CHILDREN)
         return list(zip(keys, children, strict=True)), static
+
+    def _key(self, name: str) -> Any:
+        """A checkpoint has no flags, so only a name keeps it from being restored transposed."""
+        child = getattr(self, _CHILDREN[name])
+        is_transposed = isinstance(child, Nibbles) and child.axis == -2
+        return jax.tree_util.GetAttrKey(f"transposed_{name}" if is_transposed else name)
 
     @classmethod
     def tree_unflatten(cls, static: Static, children: Sequence[Any]) -> Self:
@@ -664,10 +674,7 @@ def _quantize(
         values=assemble(kept.values, x.kept_positions(), dtype, -2),
         uneven_block=(group_size if any(kept.uneven_block) else None, None),
     )
-    if x.axis == -2:
-        return sparse
-    # A kernel reads zero points in the order of the scales, so these are packed anew.
-    return sparse.mT.replace(zero_point=sparse.mT.zero_point)
+    return sparse if x.axis == -2 else sparse.mT.repacked()
 
 
 def _quantize_dense(

@@ -110,6 +110,13 @@ class View:
         axes = range(-len(self.stored_shape), 0)
         return ordered.reshape([self.stored_shape[axis] if axis in varying else 1 for axis in axes])
 
+    def seen_entries(self, stored: Sequence[Any]) -> list[Any]:
+        """Moves the entries of a PartitionSpec from the stored axes to those that are seen."""
+        return [
+            stored[parts[0].axis] if parts and self.is_outermost(parts[0]) else None
+            for parts in self.axes
+        ]
+
     def stored_entries(self, entries: Sequence[Any]) -> tuple[list[Any], list[int]]:
         """Moves the entries of a PartitionSpec to the stored axes.
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_mma.arrays.base import StructuredMatrix, leaf_axes
+from jax_mma.arrays.base import StructuredMatrix, stored_spec
 from jax_mma.arrays.placement import shardings
 from jax_mma.arrays.view import NeedsExpanding, View
 from jax_mma.arrays.viewed import Viewed
@@ -71,12 +71,7 @@ class Weight(Viewed):
         values = jax.typeof(jax.tree.leaves(self.stored)[0])
         sharding = None
         if not values.sharding.mesh.empty:
-            ndim = len(self.view.stored_shape)
-            stored = dict(zip(leaf_axes(self.stored)[0], values.sharding.spec, strict=True))
-            entries = [
-                stored[ndim + parts[0].axis] if parts and self.view.is_outermost(parts[0]) else None
-                for parts in self.view.axes
-            ]
+            entries = self.view.seen_entries(stored_spec(self.stored, values.sharding))
             sharding = values.sharding.update(spec=PartitionSpec(*entries))
         return jax.ShapeDtypeStruct(
             self.shape,

@@ -17,7 +17,7 @@ from jax_mma import Quantized, SparseMatrix
 from jax_mma.arrays.base import bits_of
 from jax_mma.checkpoint import container, packing
 from tests.support.oracle import INDEX_PAIRS, W, X, assert_exact, dtype_named, f64, normal
-from tests.support.paths import VERSION_1, VERSION_2
+from tests.support.paths import VERSION_1, VERSION_2, VERSION_2_FOLDS
 
 
 @pytest.fixture
@@ -232,6 +232,26 @@ def test_version_2_opens():
         assert_exact(loaded[name].todense(), values)
 
 
+def folded_matrices():
+    """Each with its exact value."""
+    dense = np.float32(np.arange(48) % 7 + 1).reshape(2, 4, 6)
+    kept = np.where(np.arange(4)[:, None] % 2, dense, 0)
+    # Each channel's largest value is 7, so the scales are 1.
+    codes = np.minimum(dense.transpose(1, 0, 2) + 7 * np.eye(4, 1)[..., None], 7)
+    return {
+        "two contracted": (jax_mma.compress(kept, (0, 1)), kept),
+        "two free": (jax_mma.quantize(codes, "int4", 0), codes),
+    }
+
+
+def test_version_2_opens_with_folds():
+    """The file was written when folds were new. Never write it again."""
+    loaded = jax_mma.load(VERSION_2_FOLDS)
+    for name, (matrix, values) in folded_matrices().items():
+        assert loaded[name].fold == matrix.fold is not None
+        assert_exact(loaded[name].todense(), values)
+
+
 def version_of(path):
     with safe_open(path, "numpy") as file:
         return json.loads(file.metadata()["jax_mma"])["version"]
@@ -245,10 +265,8 @@ def test_a_file_takes_version_2_only_if_it_needs_to(path):
         assert_round_trip(path, {"w": matrix, "stacked": stacked})
         assert version_of(path) == 2
         # A file has the logical order, where `.mT` of 4-bit values only flips a flag.
-        flipped = matrix.mT
-        jax_mma.save(path, {"w": flipped})
-        packed_anew = flipped.replace(values=flipped.values, zero_point=flipped.zero_point)
-        assert_same_bits(jax_mma.load(path)["w"], packed_anew)
+        jax_mma.save(path, {"w": matrix.mT})
+        assert_same_bits(jax_mma.load(path)["w"], matrix.mT.repacked())
 
 
 @pytest.mark.parametrize(
