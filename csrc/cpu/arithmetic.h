@@ -31,6 +31,9 @@ struct Defaults {
 
   // Which of the eight values in a step of a 2:4 weight the fragments take as their i-th.
   static constexpr int kept_value(int i) { return i; }
+
+  // The positions as a tile keeps them for many tokens.
+  static Words staged(Words positions) { return positions; }
 };
 
 // This multiplies a weight of any type, widened to f32.
@@ -41,8 +44,15 @@ struct FloatArithmetic : Defaults {
   static Activation packed(auto element) { return float(element); }
   static Words weights(const auto& values, int i) { return Words(values.value(i)); }
   static Words positions(Words indices, int i) { return indices >> 2 * i; }
+  // A shuffle of bytes competes less with the multiply-adds, but its positions cost more to decode.
+  static Words staged(Words positions) {
+    return kShufflesFast ? within_lanes<0>((positions & 3) << 2) | 0x03020100 : positions;
+  }
+  template <bool kStaged>
   static Words picked(const Activation* step, Words positions, int i) {
-    return Words(pick(step + i / 2 * 4, positions));
+    const Activation* quad = step + i / 2 * 4;
+    if (kStaged && kShufflesFast) return shuffle_bytes(broadcast_16_bytes(quad), positions);
+    return Words(pick(quad, positions));
   }
   static Accumulator add(Accumulator sum, Bundle<> activations, Bundle<> weights) {
     return multiply_add(Floats(activations[0]), Floats(weights[0]), sum);
@@ -67,6 +77,7 @@ struct Pairs : Defaults {
         i < 2 ? within_lanes<0x02020000>(doubled) : within_lanes<0x03030101>(doubled);
     return (bytes >> i % 2 * 4 & 0x06060606) | 0x01000100;
   }
+  template <bool>
   static Words picked(const auto* step, Words positions, int i) {
     return shuffle_bytes(broadcast_8_bytes(step + 4 * i), positions);
   }
@@ -109,6 +120,7 @@ struct Int8Arithmetic : Defaults {
     return ((indices | indices << 12) >> 2 * i & 0x03030303) | 0x0c040800;
   }
   static Words weights(const auto& values, int i) { return values.int8_quad(i); }
+  template <bool>
   static Words picked(const Activation* step, Words positions, int) {
     return shuffle_bytes(broadcast_16_bytes(step), positions);
   }

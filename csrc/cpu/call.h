@@ -56,7 +56,6 @@ inline int64_t matrix_size(const ffi::AnyBuffer& stack) {
   return stack.element_count() / stack.dimensions()[0];
 }
 
-// Matrix `index` of a stack, in which each begins at a whole byte.
 inline std::byte* matrix(const ffi::AnyBuffer& stack, int64_t index) {
   const int64_t bytes = size_in_bytes(stack) / stack.dimensions()[0];
   return static_cast<std::byte*>(stack.untyped_data()) + index * bytes;
@@ -161,7 +160,10 @@ struct Call {
     if (!token_scales.empty()) {
       product.token_scales = reinterpret_cast<float*>(matrix(token_scales[0], index(1)));
     }
-    product.values = matrix(values, index(0));
+    const int64_t first_bit = index(0) * stored_values() * bits_of(weight_type);
+    product.values = static_cast<const std::byte*>(values.untyped_data()) + first_bit / 8;
+    product.run_stride = run_stride();
+    product.first_value = first_bit % 8 != 0;
     if (layout == Layout::kSparse) {
       product.indices = reinterpret_cast<uint16_t*>(matrix(indices[0], index(0)));
     }
@@ -180,17 +182,27 @@ struct Call {
     return {batch_strides.begin() + operand * batch.size(), batch.size()};
   }
 
+  // For a dense weight. The runs of a 4-bit one may each be filled up to a whole byte.
+  int64_t run_stride() const {
+    const int64_t length = layout == Layout::kKMajor ? k() : rows();
+    const int64_t runs = values.dimensions()[0] * rows() * k() / length;
+    const bool has_gaps = size_in_bytes(values) > bytes_of(weight_type, runs * length);
+    return has_gaps && bits_of(weight_type) == 4 ? round_up(length, 2) : length;
+  }
+
+  // This counts those of one matrix, with any padding.
+  int64_t stored_values() const {
+    if (layout != Layout::kSparse) return run_stride() * (layout == Layout::kKMajor ? rows() : k());
+    return rows() * round_up(k() / 2, values_per_block(weight_type));
+  }
+
   bool has_fitting_weight() const {
     const int64_t matrices = values.dimensions()[0];
-    const auto has_runs = [&](int64_t count, int64_t length) {
-      return size_in_bytes(values) == matrices * count * bytes_of(weight_type, length);
-    };
-    if (layout == Layout::kKMajor) return has_runs(rows(), k());
-    if (layout == Layout::kMMajor) return has_runs(k(), rows());
-    const int64_t block_k = 2 * values_per_block(weight_type), blocks = ceil_div(k(), block_k);
-    return has_runs(blocks * rows(), block_k / 2) && k() % 4 == 0 && indices.size() == 1 &&
-           indices[0].element_type() == ffi::U16 &&
-           has_shape(indices[0], {matrices, blocks * block_k / kStepK, rows()});
+    if (size_in_bytes(values) != bytes_of(weight_type, matrices * stored_values())) return false;
+    if (layout != Layout::kSparse) return true;
+    const int64_t steps = 2 * stored_values() / rows() / kStepK;
+    return k() % 4 == 0 && indices.size() == 1 && indices[0].element_type() == ffi::U16 &&
+           has_shape(indices[0], {matrices, steps, rows()});
   }
 
   bool has_fitting_types() const {

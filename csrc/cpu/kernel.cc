@@ -21,9 +21,6 @@
 namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET {
 namespace {
 
-// A single token has several independent chains of additions, to hide the latency of each.
-constexpr int kChains = 4;
-
 template <Layout kLayout, Type kWeight, class Arithmetic>
 class TaskRunner {
   static constexpr bool kSparse = kLayout == Layout::kSparse;
@@ -92,18 +89,19 @@ class TaskRunner {
     using Step = Values<kWeight, Decoded::kStepValues, kAmplified>;
     auto panel = weights_.panel(vector);
     const Words code_book = code_book_;
+    const Words* zero_points = &zero_points_[0][vector];
     for (int block = 0, segment = 0; segment < iteration.segments; ++block) {
       const auto words = panel.block(block);
       unrolled<Weights::kBlockSteps>([&](int in_block) {
         const int step = block * Weights::kBlockSteps + in_block;
         if (in_block > 0 && segment == iteration.segments) return;
         panel.prefetch(block, in_block);
-        Step values{{}, code_book, kHasZeroPoints ? zero_points_[segment][vector] : Words{}};
+        Step values{{}, code_book, kHasZeroPoints ? *zero_points : Words{}};
         unrolled<Step::kWords>(
             [&](int i) { values.words[i] = words[in_block * Step::kWords + i]; });
         Words indices = {};
         if constexpr (kSparse) indices = panel.positions(step);
-        unrolled<Decoded::kStepBundles>([&](int bundle) {
+        unrolled<Decoded::kStepBundles>([&](auto bundle) {
           Fragments weights, positions;
           unrolled<Decoded::kBundleFragments>([&](int in_bundle) {
             const int i = bundle * Decoded::kBundleFragments + in_bundle;
@@ -114,6 +112,8 @@ class TaskRunner {
         });
         if (step + 1 == iteration.segment_ends[segment]) [[unlikely]] {
           end(segment++);
+          if (kHasZeroPoints && segment < iteration.segments)
+            zero_points = &zero_points_[segment][vector];
         }
       });
     }
@@ -128,7 +128,9 @@ class TaskRunner {
       const auto use = [&](int step, int i, const Fragments& weights, const Fragments& positions) {
         unrolled<Decoded::kBundleFragments>([&](int j) {
           tile_.weights[step][i][in_tile][j] = weights[j];
-          if constexpr (kSparse) tile_.positions[step][i][in_tile][j] = positions[j];
+          if constexpr (kSparse) {
+            tile_.positions[step][i][in_tile][j] = Arithmetic::staged(positions[j]);
+          }
         });
         if constexpr (Decoded::kHasOffset) offset = Arithmetic::add_offset(offset, weights);
       };
@@ -145,22 +147,23 @@ class TaskRunner {
   }
 
   [[gnu::noinline, gnu::flatten]] void sum_single(const Iteration iteration, Range strip) {
-    constexpr int kCount = std::min(kChains, Decoded::kStepBundles);
     const auto* token = packed_at<Activation>(product_, 0, iteration.k.begin);
     Words* totals = totals_.at(0, strip.begin);
     const int vectors = ceil_div(strip.size(), kLanes);
     for (int vector = 0; vector < vectors; ++vector) {
-      Accumulator chains[kCount] = {}, offsets[kCount] = {};
+      // Independent chains of additions take turns, to hide the latency of each. GCC would keep an
+      // array of them in memory.
+      Accumulator first = {}, second = {}, third = {}, fourth = {}, offset = {};
       const auto use = [&](int step, int i, const Fragments& weights, const Fragments& positions) {
-        Accumulator &chain = chains[i % kCount], &offset = offsets[i % kCount];
-        chain = Decoded::add(chain, token + step * kStepK, weights, positions, i);
+        Accumulator& chain = i % 4 == 0 ? first : i % 4 == 1 ? second : i % 4 == 2 ? third : fourth;
+        chain = Decoded::template add<false>(chain, token + step * kStepK, weights, positions, i);
         if constexpr (Decoded::kHasOffset) offset = Arithmetic::add_offset(offset, weights);
       };
       decode<kAmplifies>(iteration, vector, use, [&](int segment) {
-        Accumulator sum = chains[0] - offsets[0];
-        unrolled<kCount - 1>([&](int i) { sum += chains[i + 1] - offsets[i + 1]; });
-        unrolled<kCount>([&](int i) { chains[i] = offsets[i] = Accumulator{}; });
+        Accumulator sum = (first + second) + (third + fourth);
+        if constexpr (Decoded::kHasOffset) sum -= offset;
         if constexpr (kAmplifies) sum *= 1 / kAmplification;
+        first = second = third = fourth = offset = Accumulator{};
         Decoded::accumulate(totals[vector], sum, scales_[segment][vector], product_, 0,
                             iteration.first_group + segment);
       });

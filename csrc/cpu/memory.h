@@ -18,6 +18,20 @@ inline constexpr int kStripVectors = kStripRows / kLanes;
   __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + bytes));
 }
 
+// Copies the values of a dense weight from position `first` on, so that they begin at a whole byte.
+template <Type kType>
+inline void copy_values(const Product& product, int64_t first, int64_t count,
+                        std::byte* __restrict destination) {
+  const int64_t bit = (product.first_value + first) * bits_of(kType);
+  const std::byte* source = product.values + bit / 8;
+  if (bit % 8 == 0) {
+    std::copy_n(source, bytes_of(kType, count), destination);
+    return;
+  }
+  for (int64_t i = 0; i < count / 2; ++i) destination[i] = source[i] >> 4 | source[i + 1] << 4;
+  if (count % 2) destination[count / 2] = source[count / 2] >> 4;
+}
+
 // Reads 16 bytes from each of kLanes rows. Vector i of the result holds word i of every row.
 // `prepare` sees the rows' bytes while they still lie together.
 inline std::array<Words, 4> load_transposed(const std::byte* source, int64_t stride, auto prepare) {

@@ -44,8 +44,8 @@ class TaskGrid {
   }
 
  private:
-  // A whole iteration of a task's rows is prefetched, and has to fit the L2 cache.
-  static constexpr int64_t kMaxTaskRows = 2048;
+  // A whole iteration of a task's rows is prefetched, and has to stay in the caches.
+  static constexpr int64_t kMaxTaskRows = 8192;
 
   int64_t tokens_, rows_, token_tasks_, task_rows_;
 };

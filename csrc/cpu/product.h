@@ -59,6 +59,9 @@ struct Product {
   int64_t group_count;
 
   const std::byte* values;
+  // A dense weight is runs along its contiguous axis, which begin this many values apart.
+  int64_t run_stride;
+  int first_value;  // 1 if a dense 4-bit weight begins in the middle of a byte, and otherwise 0
   const uint16_t* indices;  // [step, row]
   RowTable scales, zero_points;
   const std::byte* tokens;    // [token, k]

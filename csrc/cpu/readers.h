@@ -150,7 +150,8 @@ class Reader<Layout::kKMajor, kType, Arithmetic> {
   struct Panel {
     const std::byte* values;
     int64_t stride;  // in bytes
-    int64_t ahead;
+    const std::byte* weight;
+    int64_t ahead;  // of the weight's start
 
     auto block(int block) const {
       const auto w = load_transposed(values + 16 * block, stride);
@@ -164,61 +165,68 @@ class Reader<Layout::kKMajor, kType, Arithmetic> {
     [[gnu::always_inline]] void prefetch(int block, int step) const {
       constexpr int kStepBytes = kLanes * kRowBytes / kIterationSteps;
       for (int byte = 0; byte < kStepBytes; byte += kCacheLineBytes) {
-        prefetch_line(values, ahead + (block * kBlockSteps + step) * kStepBytes + byte);
+        prefetch_line(weight, ahead + (block * kBlockSteps + step) * kStepBytes + byte);
       }
     }
   };
 
   explicit Reader(const Product& product)
-      : values_(product.values), stride_(bytes_of(kType, product.k)) {}
+      : product_(product), stride_(product.run_stride * kBits / 8) {}
 
   void begin_strip(Range band, Range strip, Range k) {
-    const int64_t column = k.begin * kBits / 8;
-    start_ = strip.begin * stride_ + column;
-    row_bytes_ = bytes_of(kType, k.size());
-    rows_ = strip.size();
+    strip_ = strip;
+    k_ = k;
     // The next band is one run of memory, which is fetched in its own order.
-    next_ = band.end * stride_ + band.size() * column + (strip.begin - band.begin) * row_bytes_;
+    next_ = band.end * product_.run_stride + band.size() * k.begin +
+            (strip.begin - band.begin) * k.size();
+    has_whole_blocks_ =
+        product_.run_stride * kBits % 8 == 0 && k.size() % (kBlockSteps * kStepK) == 0;
   }
 
   Panel panel(int vector) {
-    const int64_t row = vector * kLanes, start = start_ + row * stride_;
-    if (row + kLanes <= rows_ && row_bytes_ % 16 == 0) [[likely]] {
-      return {values_ + start, stride_, next_ + row * row_bytes_ - start};
+    const int64_t row = strip_.begin + vector * kLanes;
+    const int64_t ahead = uint64_t(next_ + vector * kLanes * k_.size()) / (8 / kBits);
+    if (row + kLanes <= strip_.end && has_whole_blocks_) [[likely]] {
+      return {product_.values + row * stride_ + k_.begin * kBits / 8, stride_, product_.values,
+              ahead};
     }
-    copy_edge(values_ + start, std::min<int64_t>(kLanes, rows_ - row));
-    return {edge_.data(), kRowBytes, 0};
+    copy_edge({row, std::min(row + kLanes, strip_.end)});
+    return {edge_.data(), kRowBytes, product_.values, ahead};
   }
 
  private:
-  [[gnu::noinline]] void copy_edge(const std::byte* source, int64_t rows) {
+  [[gnu::noinline]] void copy_edge(Range rows) {
     edge_ = {};
-    for (int64_t row = 0; row < rows; ++row) {
-      std::copy_n(source + row * stride_, row_bytes_, &edge_[row * kRowBytes]);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      std::byte* destination = &edge_[(row - rows.begin) * kRowBytes];
+      copy_values<kType>(product_, row * product_.run_stride + k_.begin, k_.size(), destination);
     }
   }
 
-  const std::byte* const values_;
+  const Product& product_;
   const int64_t stride_;
-  int64_t start_, next_, row_bytes_, rows_;
+  Range strip_, k_;
+  int64_t next_;
+  bool has_whole_blocks_;
   std::array<std::byte, kLanes * kRowBytes> edge_;
 };
 
 // Here a line is one element along K of all the rows. A vector of rows is only a part of a cache
 // line, and an iteration's lines are often a power of two apart, so they would evict each other
-// before the next vector comes. The reader therefore copies each strip, and transposes it on the
-// way, so that a word holds one byte of four lines.
+// before the next vector comes. The reader therefore copies slabs that are one cache line wide, and
+// transposes them on the way, so that a word holds one byte of four lines.
 template <Type kType, class Arithmetic>
 class Reader<Layout::kMMajor, kType, Arithmetic> {
   static constexpr int kBits = bits_of(kType);
   static constexpr int kVectorBytes = sizeof(Words);
-  static constexpr int kStripBytes = kStripRows * kBits / 8;
-  static constexpr int kStepLines = ceil_div(kLanes * kStepK * kBits / 8, kCacheLineBytes);
+  static constexpr int kLineVectors = kCacheLineBytes / kVectorBytes;
+  static constexpr int64_t kSlabRows = kCacheLineBytes * 8 / kBits;
+  static constexpr int kSlabVectors = kSlabRows / kLanes;
+  static constexpr int kStepLines = ceil_div(kStepK, kSlabVectors);
 
-  // The band's next iteration is fetched in the order of memory. It is runs of `run_bytes`.
+  // The band's next iteration is fetched in the order of memory, where it is a run for each line.
   struct Prefetcher {
-    const std::byte* weight;
-    int64_t run, byte_in_run, run_bytes, stride;
+    int64_t position, run_end;
   };
 
  public:
@@ -228,64 +236,94 @@ class Reader<Layout::kMMajor, kType, Arithmetic> {
 
   struct Panel {
     const std::byte* words;
-    Prefetcher& next;
+    Reader& reader;
 
     std::array<Words, 4> block(int block) const {
       std::array<Words, 4> quads;
       unrolled<4>([&](int i) {
-        const std::byte* source = words + (4 * block + i) * 4 * kStripBytes;
+        const std::byte* source = words + (4 * block + i) * 4 * kCacheLineBytes;
         quads[i] = kBits == 8 ? load_strided(source, kVectorBytes)
                               : load_twice(source, kVectorBytes) >> kLaneNumbers % 2 * 4;
       });
       return quads;
     }
 
-    [[gnu::always_inline]] void prefetch(int, int) {
+    [[gnu::always_inline]] void prefetch(int, int) const {
+      Prefetcher& next = reader.next_;
       for (int line = 0; line < kStepLines; ++line) {
-        prefetch_line(next.weight, next.run + next.byte_in_run + line * kCacheLineBytes);
+        prefetch_line(reader.values_, next.position + line * kCacheLineBytes);
       }
-      next.byte_in_run += kStepLines * kCacheLineBytes;
-      const bool is_done = next.byte_in_run >= next.run_bytes;
-      next.run += is_done ? next.stride : 0;
-      next.byte_in_run = is_done ? 0 : next.byte_in_run;
+      next.position += kStepLines * kCacheLineBytes;
+      if (next.position >= next.run_end) [[unlikely]] {
+        next.run_end += reader.stride_;
+        next.position = next.run_end - reader.run_bytes_;
+      }
     }
   };
 
   explicit Reader(const Product& product)
-      : values_(product.values),
-        stride_(bytes_of(kType, product.rows)),
-        size_(product.k * stride_) {}
+      : product_(product), values_(product.values), stride_(product.run_stride * kBits / 8) {}
 
-  [[gnu::noinline]] void begin_strip(Range band, Range strip, Range k) {
-    if (strip.begin == band.begin) {
-      next_ = {values_, k.end * stride_ + band.begin * kBits / 8, 0, bytes_of(kType, band.size()),
-               stride_};
-    }
-    const int64_t start = k.begin * stride_ + strip.begin * kBits / 8;
-    // Bytes of other rows do no harm, so only the end of the weight needs care.
-    if (k.size() % kStepK == 0 && start + (k.size() - 1) * stride_ + kStripBytes <= size_) {
-      return transpose(values_ + start, stride_, k.size());
-    }
-    std::byte lines[kIterationK][kStripBytes] = {};
-    for (int64_t line = 0; line < k.size(); ++line) {
-      std::copy_n(values_ + start + line * stride_, bytes_of(kType, strip.size()), lines[line]);
-    }
-    transpose(reinterpret_cast<const std::byte*>(lines), kStripBytes, kIterationK);
+  void begin_strip(Range band, Range strip, Range k) {
+    first_vector_ = (strip.begin - band.begin) / kLanes;
+    if (first_vector_ > 0) return;
+    band_ = band;
+    k_ = k;
+    run_bytes_ = bytes_of(kType, band.size());
+    next_.position = (k.end * product_.run_stride + band.begin) * kBits / 8;
+    next_.run_end = next_.position + run_bytes_;
   }
 
-  // Within each 16 bytes, vector i of four has the words for bytes 4i to 4i + 3 of the lines.
-  Panel panel(int vector) {
+  Panel panel(int vector_in_strip) {
+    const unsigned slab = (first_vector_ + vector_in_strip) / kSlabVectors;
+    const unsigned vector = (first_vector_ + vector_in_strip) % kSlabVectors;
+    if (vector == 0) [[unlikely]] {
+      if (slab == 0 || !copies_ahead_) copy(slab);
+      const bool is_last = (slab + 1) * kSlabRows >= band_.size();
+      copies_ahead_ = !is_last && k_.size() == kIterationK && is_regular(slab + 1);
+    }
+    // Each vector copies a share of the next slab, so that the arithmetic hides the loads.
+    if (copies_ahead_) {
+      constexpr int kShare = kIterationK / kSlabVectors;
+      const int64_t line = vector * kShare;
+      transpose(source_of(slab + 1) + line * stride_, stride_, kShare,
+                slabs_[(slab + 1) % 2] + line * kLineVectors);
+    }
+    // Within each 16 bytes, vector i of four has the words for bytes 4i to 4i + 3 of the lines.
     const unsigned byte = vector * kLanes * kBits / 8;
-    const unsigned holder = byte / kVectorBytes * 4 + byte / 4 % 4;
-    const auto* words = reinterpret_cast<const std::byte*>(strip_);
-    return {words + holder * kVectorBytes + byte % kVectorBytes / 16 * 16 + byte % 4 * 4, next_};
+    const Words* holder = slabs_[slab % 2] + byte / kVectorBytes * 4 + byte / 4 % 4;
+    const unsigned in_holder = byte % kVectorBytes / 16 * 16 + byte % 4 * 4;
+    return {reinterpret_cast<const std::byte*>(holder) + in_holder, *this};
   }
 
  private:
-  void transpose(const std::byte* source, int64_t stride, int64_t lines) {
-    Words* destination = strip_;
-    for (int64_t line = 0; line < lines; line += 4, source += 4 * stride) {
-      unrolled<kStripBytes / kVectorBytes>([&](int column) {
+  int64_t first_row_of(int64_t slab) const { return band_.begin + slab * kSlabRows; }
+
+  const std::byte* source_of(int64_t slab) const {
+    return values_ + k_.begin * stride_ + uint64_t(first_row_of(slab)) / (8 / kBits);
+  }
+
+  // Whether whole cache lines can be read where they lie. Values of other rows do no harm.
+  bool is_regular(int64_t slab) const {
+    const int64_t end = (k_.end - 1) * product_.run_stride + first_row_of(slab + 1);
+    return product_.run_stride * kBits % 8 == 0 && k_.size() % kStepK == 0 &&
+           end <= product_.k * product_.run_stride;
+  }
+
+  [[gnu::noinline]] void copy(int64_t slab) {
+    Words* destination = slabs_[slab % 2];
+    if (is_regular(slab)) return transpose(source_of(slab), stride_, k_.size(), destination);
+    std::byte lines[kIterationK][kCacheLineBytes] = {};
+    const int64_t row = first_row_of(slab), rows = std::min(kSlabRows, band_.end - row);
+    for (int64_t k = k_.begin; k < k_.end; ++k) {
+      copy_values<kType>(product_, k * product_.run_stride + row, rows, lines[k - k_.begin]);
+    }
+    transpose(reinterpret_cast<const std::byte*>(lines), kCacheLineBytes, kIterationK, destination);
+  }
+
+  static void transpose(const std::byte* source, int64_t stride, int lines, Words* destination) {
+    for (int line = 0; line < lines; line += 4, source += 4 * stride) {
+      unrolled<kLineVectors>([&](int column) {
         const auto of = [&](int i) {
           return load<Words>(source + i * stride + column * kVectorBytes);
         };
@@ -295,10 +333,15 @@ class Reader<Layout::kMMajor, kType, Arithmetic> {
     }
   }
 
+  const Product& product_;
   const std::byte* const values_;
-  const int64_t stride_, size_;  // in bytes
+  const int64_t stride_;  // in bytes
+  Range band_, k_;
+  int64_t run_bytes_;
+  unsigned first_vector_;
+  bool copies_ahead_;
   Prefetcher next_;
-  Words strip_[kIterationK * kStripBytes / kVectorBytes];
+  Words slabs_[2][kIterationK * kLineVectors];
 };
 
 }  // namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET

@@ -61,16 +61,19 @@ struct Tile {
   static constexpr int kBundleFragments = Arithmetic::kBundlesSteps ? kStepFragments : 1;
   static constexpr int kStepBundles = kStepFragments / kBundleFragments;
   using Fragments = Bundle<kBundleFragments>;
-  static constexpr bool kHasOffset = requires { Arithmetic::add_offset(Accumulator{}, Fragments{}); };
+  static constexpr bool kHasOffset =
+      requires { Arithmetic::add_offset(Accumulator{}, Fragments{}); };
 
   // Adds the products of one of a step's bundles.
+  template <bool kStaged>
   static Accumulator add(Accumulator sum, const Activation* step, const Fragments& weights,
                          const Fragments& positions, int bundle) {
     Fragments activations;
     unrolled<kBundleFragments>([&](int in_bundle) {
       const int i = bundle * kBundleFragments + in_bundle;
-      activations[in_bundle] = kSparse ? Arithmetic::picked(step, positions[in_bundle], i)
-                                       : Words{} + load<uint32_t>(step + i * 4 / sizeof *step);
+      activations[in_bundle] =
+          kSparse ? Arithmetic::template picked<kStaged>(step, positions[in_bundle], i)
+                  : Words{} + load<uint32_t>(step + i * 4 / sizeof *step);
     });
     return in_register(Arithmetic::add(sum, activations, weights));
   }
@@ -82,8 +85,13 @@ struct Tile {
       total += Words(__builtin_convertvector(sum, Integers));
       return;
     }
-    if (product.token_scales) scale *= product.token_scales[token * product.group_count + group];
-    total = Words(multiply_add(__builtin_convertvector(sum, Floats), scale, Floats(total)));
+    Floats term = __builtin_convertvector(sum, Floats);
+    if (product.token_scales) {
+      // The product of two small scales could underflow.
+      term *= scale;
+      scale = Floats{} + product.token_scales[token * product.group_count + group];
+    }
+    total = Words(multiply_add(term, scale, Floats(total)));
   }
 
   // Multiplies as many tokens at once as the registers hold.
@@ -101,8 +109,9 @@ struct Tile {
           unrolled<kStepBundles>([&](int i) {
             for_each<kTokens>([&](int token, int vector) {
               Accumulator& sum = sums[token][vector];
-              sum = add(sum, packed + token * kIterationK + step * kStepK, weights[step][i][vector],
-                        positions[kSparse ? step : 0][i][vector], i);
+              sum =
+                  add<true>(sum, packed + token * kIterationK + step * kStepK,
+                            weights[step][i][vector], positions[kSparse ? step : 0][i][vector], i);
             });
           });
         } while (++step < iteration.segment_ends[segment]);

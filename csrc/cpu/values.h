@@ -18,6 +18,15 @@ inline Words within_lanes(Words bytes) {
   return shuffle_bytes(bytes, kInVector);
 }
 
+// Moves one byte of every lane to the place kTo, and clears the others.
+template <int kTo>
+inline Words moved_byte(Words bytes, int from) {
+  constexpr uint32_t kMask = 0xffu << 8 * kTo;
+  constexpr Words kPositions = (0x80808080 & ~kMask) + (kLaneNumbers % 4 * 4 << 8 * kTo);
+  if (kShufflesFast && from != kTo) return shuffle_bytes(bytes, kPositions + (from << 8 * kTo));
+  return (from < kTo ? bytes << 8 * (kTo - from) : bytes >> 8 * (from - kTo)) & kMask;
+}
+
 // Widens the high byte of each half of a lane. It goes through f16, which has its sign in the same
 // place and no fewer bits in either field.
 template <Type kType>
@@ -73,14 +82,10 @@ struct Values {
       const auto [even, odd] = widen_f16(words[i / 2]);
       return i % 2 ? odd : even;
     } else if constexpr (kType == Type::kU8) {
-      const Words byte = shuffle_bytes(words[i / 4] ^ code_book, kToLowestByte + i % 4);
+      const Words byte = moved_byte<0>(words[i / 4] ^ code_book, i % 4);
       return to_floats(Integers(byte - (zero_points >> 16)));
     } else if constexpr (kType == Type::kS8 || kType == Type::kS4) {
-      const Words quad = int8_quad(i / 4);
-      // More of a processor's pipes can mask than can shuffle.
-      const Words highest =
-          i % 4 == 3 ? quad & 0xff000000 : shuffle_bytes(quad, kToHighestByte + (i % 4 << 24));
-      return to_floats(Integers(highest) >> (kAmplified ? 0 : 24));
+      return to_floats(Integers(moved_byte<3>(int8_quad(i / 4), i % 4)) >> (kAmplified ? 0 : 24));
     } else {
       const auto [even, odd] = widen_fp8<kType>(words[i / 4] << (i % 2 ? 0 : 8));
       return i / 2 % 2 ? odd : even;
@@ -120,9 +125,6 @@ struct Values {
     if constexpr (kType == Type::kS8) return words[i];
     return Words(Bytes(shuffle_bytes(code_book, words[i] & 0x0f0f0f0f)) - Bytes(zero_points));
   }
-
-  static constexpr Words kToLowestByte = 0x80808000 + kLaneNumbers % 4 * 4;
-  static constexpr Words kToHighestByte = 0x00808080 + (kLaneNumbers % 4 * 4 << 24);
 
   // Two of a lane's bytes, each in a half of the lane.
   static Words pair_of(Words bytes, int pair) {

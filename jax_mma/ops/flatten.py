@@ -413,6 +413,8 @@ def kernel_buffers(config: Config, inputs: Inputs) -> dict[str, jax.Array]:
         if isinstance(values, SparseMatrix) and values.padding_matters and config.reads_padding:
             with extra_pass(f"{name} is copied: the padding of its last block is cleared"):
                 values = values.with_zero_padding()
+        if isinstance(values, Nibbles) and config.reads_gaps and wanted.type == given.type:
+            values = replace(values, padding=0)
         buffers = _operand_buffers(role, name, values, given, wanted)
         if given.scales:
             buffer = "scales" if role == "a" else "b_scales"

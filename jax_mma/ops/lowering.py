@@ -15,6 +15,7 @@ from jax_mma.arrays.base import StructuredMatrix
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.isa.target import TARGETS
 from jax_mma.ops.call import multiply_on_device
+from jax_mma.ops.dtypes import is_narrow
 from jax_mma.ops.reference import contract, contract_on_cpu
 from jax_mma.ops.sharding import mesh_of, multiply_on_auto_mesh, multiply_on_explicit_mesh
 from jax_mma.ops.spec import Spec
@@ -136,7 +137,7 @@ def _implementation(
     a, b, *_, groups = spec.inputs(avals)
     is_structured = any(isinstance(each, StructuredMatrix) for each in (a, b))
     plain = a.dtype == b.dtype and not is_structured and not groups
-    if device.target.vendor == "cpu" and plain and not spec.needs_kernel:
+    if device.target.vendor == "cpu" and plain and not (is_narrow(a.dtype) or spec.needs_kernel):
         # XLA partitions its own product, and the program then needs no callback to be cached.
         return partial(_multiply_plainly, spec, sharding)
 

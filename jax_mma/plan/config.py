@@ -39,6 +39,8 @@ class Config(ABC):
     family: ClassVar[str]
     # Whether NaN in the padding of a sparse operand's last block would reach the result.
     reads_padding: ClassVar[bool] = True
+    # Whether a 4-bit A may have an unused nibble after each run of an odd length.
+    reads_gaps: ClassVar[bool] = False
     problem: Problem
     target: Target
 

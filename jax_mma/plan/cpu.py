@@ -39,6 +39,9 @@ class InstructionSet(NamedTuple):
     name: str
     lanes: int  # of 32 bits; a tile has two vectors of rows
     tile_n: int
+    # The time of a multiplication over that with AVX2, in our kernel and in XLA's.
+    relative_time: float = 1
+    relative_time_in_xla: float = 1
     has_integer_dots: bool = True
     has_vnni: bool = False  # dot products of any four bytes
     has_bf16_dots: bool = False
@@ -47,11 +50,11 @@ class InstructionSet(NamedTuple):
 INSTRUCTION_SETS = {
     each.name: each
     for each in (
-        InstructionSet("avx512_bf16", lanes=16, tile_n=8, has_vnni=True, has_bf16_dots=True),
-        InstructionSet("avx512", lanes=16, tile_n=8),
-        InstructionSet("avx_vnni", lanes=8, tile_n=4, has_vnni=True),
-        InstructionSet("avx2", lanes=8, tile_n=4),
-        InstructionSet("portable", lanes=4, tile_n=4, has_integer_dots=False),
+        InstructionSet("avx512_bf16", 16, 8, 0.5, 0.5, has_vnni=True, has_bf16_dots=True),
+        InstructionSet("avx512", 16, 8, 0.5, 0.5),
+        InstructionSet("avx_vnni", 8, 4, has_vnni=True),
+        InstructionSet("avx2", 8, 4),
+        InstructionSet("portable", 4, 4, 6.5, has_integer_dots=False),
     )
 }
 
@@ -62,17 +65,30 @@ _TOKEN_TYPES = (F32, BF16, S8, U8)
 
 _STEP_K = 16  # kStepK of csrc/cpu/product.h, the least that can have its own scale
 _MAX_TERMS = 6  # kMaxTerms
+# Nothing is prefetched for the start of a part of K, so it must not be short.
+_MIN_PART_K = 1024
 
-# Decoding a vector of weights costs about as much as multiplying it by this many tokens.
+# The times below are picoseconds of one Zen 3 core with AVX2. Only their ratios matter.
+# These are for each token and each element of a dense or a 2:4 weight, by arithmetic.
+_DENSE_PRODUCT = {F32: 23.5, BF16: 12, S16: 15, S8: 9.5}
+_SPARSE_PRODUCT = {F32: 20, BF16: 11, S16: 10.5, S8: 6.5}
+_XLA_PRODUCT = 22.5
+_XLA_BF16_PRODUCT = 38  # without dot products of bf16
+# Decoding an element of the weight costs about as much as multiplying it by so many tokens.
 _DECODING_IN_TOKENS = 3
-# A thread repays its waking with about this many vector multiplications.
-_MIN_WORK_PER_THREAD = 30_000
+# XLA's time to expand one element of the weight: to widen a byte, or to do more than that.
+_XLA_WIDENING, _XLA_EXPANSION = 650, 1200
+# What the kernel spends beyond XLA on each element of the tokens, and of the output.
+_PACKING, _WRITING = 100, 400
+# A thread repays its waking with this much work.
+_MIN_TIME_PER_THREAD = 7e6
 
 
 @dataclass(frozen=True, kw_only=True)
 class CpuConfig(Config):
     family = "cpu"
     reads_padding = False
+    reads_gaps = True
 
     instruction_set: InstructionSet
 
@@ -104,7 +120,7 @@ class CpuConfig(Config):
         config = cls(
             problem=problem, target=target, instruction_set=INSTRUCTION_SETS[target.vectors]
         )
-        yield config._work, config
+        yield config._time, config
 
     @property
     def a(self) -> Operand:
@@ -114,12 +130,7 @@ class CpuConfig(Config):
             a = replace(a, type=BF16)
         if a.scales and a.scales.type not in TABLE_TYPES:
             a = replace(a, scales=a.scales._replace(type=F32))
-        if a.type.bits > 4 or a.sparse:
-            return a
-        # The contiguous axis has to be whole bytes.
-        if a.layout is Layout.K_MAJOR:
-            return replace(a, k=round_up(a.k, 2))
-        return replace(a, mn=round_up(a.mn, 2))
+        return a
 
     @property
     def b(self) -> Operand:
@@ -157,7 +168,8 @@ class CpuConfig(Config):
         )
         problem = replace(problem, output_m_major=True)
         is_float = problem.epilogue[0].type == "float32"
-        if is_float and _only_scales_and_adds(problem) and not has_transposed_term:
+        is_whole = self.partial_outputs == 1
+        if is_float and is_whole and _only_scales_and_adds(problem) and not has_transposed_term:
             return replace(problem, output_type=BF16 if problem.output_type == BF16 else F32)
         if not problem.scale_terms:
             return problem.without_epilogue()
@@ -169,23 +181,52 @@ class CpuConfig(Config):
         )
 
     @property
-    def _work(self) -> int:
-        """In vector multiplications."""
-        problem = self.problem
-        values = problem.batch_size * problem.m * problem.k // (2 if problem.a.sparse else 1)
-        vectors = values // (self.instruction_set.lanes * 32 // self.arithmetic.bits)
-        return vectors * (problem.n + _DECODING_IN_TOKENS)
+    def partial_outputs(self) -> int:
+        """Threads that divide the rows of a [K, N] weight read short runs of memory. At one token
+        that bounds the speed, so they divide K first. Their number has no say, and changes no bit.
+        """
+        a = self.a
+        if a.layout is not Layout.MN_MAJOR or self.problem.n > 1:
+            return 1
+        whole_groups = a.group_size or _STEP_K
+        counts = (count for count in (8, 4, 2) if a.k % (count * whole_groups) == 0)
+        return next((count for count in counts if a.k // count >= _MIN_PART_K), 1)
+
+    @property
+    def _time(self) -> float:
+        """On one core."""
+        problem, vectors = self.problem, self.instruction_set
+        product = (_SPARSE_PRODUCT if problem.a.sparse else _DENSE_PRODUCT)[self.arithmetic]
+        elements = round_up(problem.m, 2 * vectors.lanes) * problem.k
+        products = product * vectors.relative_time * elements * (problem.n + _DECODING_IN_TOKENS)
+        moves = problem.n * (_PACKING * problem.k + _WRITING * problem.m)
+        return problem.batch_size * (products + moves)
+
+    @property
+    def _time_in_xla(self) -> float:
+        problem, vectors = self.problem, self.instruction_set
+        a, b = problem.a, problem.b
+        # Any scale but a power of two makes the expanded weight f32.
+        stays_narrow = not b.scales and (not a.scales or a.scales.type == E8M0)
+        product = _XLA_PRODUCT
+        if problem.sum_type.integer:
+            product = _DENSE_PRODUCT[S8] if vectors.has_vnni else product
+        elif stays_narrow and all(each.type == BF16 or each.type.bits <= 8 for each in (a, b)):
+            product = _DENSE_PRODUCT[BF16] if vectors.has_bf16_dots else _XLA_BF16_PRODUCT
+        products = product * vectors.relative_time_in_xla * problem.batch_size * problem.n
+        expansion = _XLA_WIDENING if a.type.bits == 8 and not a.sparse else _XLA_EXPANSION
+        return problem.m * problem.k * (products + expansion * problem.matrices(a))
 
     @property
     def max_threads(self) -> int:
-        return max(1, self._work // _MIN_WORK_PER_THREAD)
+        return max(1, int(self._time / _MIN_TIME_PER_THREAD))
 
     @property
     def xla_is_faster_because(self) -> str | None:
-        name, n = self.instruction_set.name, self.problem.n
-        if name == "portable" and n > 16:
-            return f"{n} tokens repay expanding the weight, with the {name} kernel"
-        return None
+        # With few tokens the weight's bytes matter most, and XLA's fixed costs are higher.
+        if self.problem.n <= _DECODING_IN_TOKENS or self._time <= self._time_in_xla:
+            return None
+        return f"{self.problem.n} tokens repay expanding the weight once"
 
     @property
     def summary(self) -> dict[str, str]:

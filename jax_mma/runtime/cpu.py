@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jax_mma.plan.cpu import TABLE_TYPES, CpuConfig, factor_count
-from jax_mma.plan.problem import Layout, Operand, Problem, Term, ceil_div
+from jax_mma.plan.problem import Layout, Problem, Term, ceil_div
 
 CPU_CALL = "jax_mma_multiply_on_cpu"
 _INTERFACE_VERSION = 3  # kInterfaceVersion of csrc/cpu/module.cc
@@ -39,6 +39,8 @@ def call_cpu_kernel(
 ) -> jax.Array:
     register_cpu_call()
     problem, a, scales = config.kernel_problem, config.a, config.a.scales
+    parts = config.partial_outputs
+    buffers = buffers | (_with_k_in_parts(buffers, parts) if parts > 1 else {})
     further = [
         [buffers[name] for name in names if name in buffers]
         for names in (["metadata"], ["scales", "zero_points"], ["b_scales"])
@@ -46,11 +48,13 @@ def call_cpu_kernel(
     further.append(
         [_as_stack(buffers[f"term{i}"], term, problem) for i, term in enumerate(problem.terms)]
     )
+    matrices, n, k = buffers["b"].shape
     packed_tokens = jax.ShapeDtypeStruct(
-        (len(buffers["b"]), ceil_div(problem.k, _ITERATION_K), problem.n, _ITERATION_K),
-        config.arithmetic.name,
+        (matrices, ceil_div(k, _ITERATION_K), n, _ITERATION_K), config.arithmetic.name
     )
-    strided: list[Operand | Term] = [problem.a, problem.b, *problem.terms]
+    # The parts are the first axis of the batch.
+    strides = [[1, *(parts * step for step in each.batch_strides)] for each in (a, problem.b)]
+    strides += [[0, *term.batch_strides] for term in problem.terms]
     result, _ = jax.ffi.ffi_call(CPU_CALL, (output, packed_tokens))(
         buffers["a"],
         buffers["b"],
@@ -64,11 +68,21 @@ def call_cpu_kernel(
         group_size=np.int64(a.group_size),
         group_rows=np.int64(scales.group_rows if scales else 1),
         has_k_major_groups=scales is not None and scales.layout is Layout.K_MAJOR,
-        batch=np.array(problem.batch, np.int64),
-        batch_strides=np.array([each.batch_strides for each in strided], np.int64).ravel(),
+        batch=np.array([parts, *problem.batch], np.int64),
+        batch_strides=np.array(strides, np.int64).ravel(),
         max_threads=np.int64(config.max_threads),
     )
     return result
+
+
+def _with_k_in_parts(buffers: dict[str, jax.Array], parts: int) -> dict[str, jax.Array]:
+    """For a [K, N] weight and one token. K is outermost, so a part can be a matrix of its own."""
+
+    def split(name: str, stack: jax.Array) -> jax.Array:
+        shape = (1, -1) if name.startswith("b") else (-1, stack.shape[2])
+        return stack.reshape(parts * len(stack), *shape)
+
+    return {name: split(name, each) for name, each in buffers.items() if "term" not in name}
 
 
 def _as_stack(array: jax.Array, term: Term, problem: Problem) -> jax.Array:

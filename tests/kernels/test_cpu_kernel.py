@@ -73,6 +73,7 @@ FORMATS = {
     "deepseek": (Format(E4M3, (1, 128)), Format(E4M3, (128, 128))),
     "fp8 in f32": (FP32, Format(E4M3, (0, 0))),
     "e5m2": (FP32, mx("float8_e5m2")),
+    "plain int4": (INT8, Format("int4")),
     "e5m2 in bf16": (BF16, Format("float8_e5m2")),
 }
 LAYOUTS = ("2:4", "in, out", "out, in")
@@ -108,10 +109,17 @@ def sum_type(token_type):
     return "int32" if "int" in token_type else "float32"
 
 
+def in_out(weight):
+    """The transpose, with its bytes moved. `.mT` leaves those of 4-bit values as they are."""
+    if not isinstance(weight, jax_mma.Quantized):
+        return weight.mT
+    return weight.mT.replace(values=weight.mT.values, zero_point=weight.mT.zero_point)
+
+
 def stored(weight, layout):
     """An [out, in] weight in that layout, and what turns it into the right operand of `x @ w`."""
     if layout == "in, out":
-        return jax.block_until_ready(weight.mT), lambda each: each
+        return in_out(weight), lambda each: each
     return weight, lambda each: each.mT
 
 
@@ -140,7 +148,7 @@ def call_directly(weight, tokens, *scales, sums=None, packed_type=np.float32, **
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("shape", [(141, 332), (288, 512), (7, 131)])
+@pytest.mark.parametrize("shape", [(141, 332), (288, 512), (7, 131), (277, 259)])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", FORMATS)
 def test_quantized_weights(multiply, random, name, layout, shape):
@@ -158,13 +166,27 @@ def test_quantized_weights(multiply, random, name, layout, shape):
         assert_exact(result, x @ exact.swapaxes(1, 2))
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", ["gptq", "int8 groups", "int8 channels", "deepseek"])
+def test_one_token_divides_a_deep_k(multiply, random, name):
+    tokens, form = FORMATS[name]
+    x, exact_x = matrix_of(random, (2, 1, 4096), tokens)
+    weight, exact = matrix_of(random, (2, 141, 4096), form)
+    weight, bias = in_out(weight), small_integers(random, (141,), "float32")
+    assert "4 partial sums are added up" in jax_mma.explain(x, weight, backend="mma").passes
+    result = multiply(x, weight, bias=bias, preferred_element_type="float32")
+    assert_exact(result, exact_x @ exact.swapaxes(1, 2) + bias)
+
+
+@pytest.mark.sampled
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
 @pytest.mark.parametrize("name", ["gptq", "int8 channels", "nvfp4", "deepseek"])
-def test_a_quantized_weight_is_not_copied(random, name, layout):
+@pytest.mark.parametrize("size", [512, 511])
+def test_a_quantized_weight_is_not_copied(random, name, layout, size):
     tokens, form = FORMATS[name]
-    weight, _ = matrix_of(random, (512, 512), form)
+    weight, _ = matrix_of(random, (size, size), form)
     weight, as_operand = stored(weight, layout)
-    x, _ = matrix_of(random, (1, 512), tokens)
+    x, _ = matrix_of(random, (1, size), tokens)
     product = jax.jit(lambda x, weight: jax_mma.matmul(x, as_operand(weight)))
     assert product.lower(x, weight).compile().memory_analysis().temp_size_in_bytes < 4 * 512 * 4
 
@@ -463,7 +485,7 @@ def test_what_the_kernel_lacks_runs_on_xla(change, reason):
 
 def test_a_slow_instruction_set_leaves_many_tokens_to_xla():
     _, sparse = integer_weight("float32")
-    few, many = (jax.ShapeDtypeStruct((count, 548), jnp.float32) for count in (16, 4096))
+    few, many = (jax.ShapeDtypeStruct((count, 548), jnp.float32) for count in (4, 4096))
     with cpu_vectors("portable"):
         assert jax_mma.explain(few, sparse).backend == "mma"
         assert jax_mma.explain(many, sparse).reason.startswith("XLA is faster")

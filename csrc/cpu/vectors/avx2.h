@@ -9,6 +9,7 @@
 namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET {
 
 inline constexpr int kTileTokens = 4;  // half of the 16 registers
+inline constexpr bool kShufflesFast = true;
 
 inline Words load_widened(const uint16_t* source) {
   return Words(_mm256_cvtepu16_epi32(load<__m128i>(source)));
@@ -18,12 +19,14 @@ inline Words load_widened(const uint8_t* source) {
   return Words(_mm256_cvtepu8_epi32(_mm_loadu_si64(source)));
 }
 
-inline Words load_strided(const std::byte* source, int64_t stride) {
-  return Words(_mm256_set_m128i(load<__m128i>(source + stride), load<__m128i>(source)));
-}
-
 inline Words broadcast_16_bytes(const void* source) {
   return Words(_mm256_broadcastsi128_si256(load<__m128i>(source)));
+}
+
+inline Words load_strided(const std::byte* source, int64_t stride) {
+  // On AMD's processors this has twice the throughput of an insertion.
+  return Words(_mm256_blend_epi32(__m256i(broadcast_16_bytes(source)),
+                                  __m256i(broadcast_16_bytes(source + stride)), 0xf0));
 }
 
 inline Words load_twice(const std::byte* source, int64_t) {

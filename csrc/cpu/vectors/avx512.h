@@ -15,6 +15,7 @@
 namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET {
 
 inline constexpr int kTileTokens = 8;  // half of the 32 registers
+inline constexpr bool kShufflesFast = true;
 
 inline Words load_widened(const uint16_t* source) {
   return Words(_mm512_cvtepu16_epi32(load<__m256i>(source)));

@@ -1,12 +1,23 @@
 // The vector layer for any processor, and the definition of what the other layers provide.
 #pragma once
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
+#include <bit>
+
 #include "lanes.h"
 
 namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET {
 
 // How many tokens' accumulators a tile holds in registers, two vectors for each.
 inline constexpr int kTileTokens = 4;
+
+// Whether `shuffle_bytes` is as cheap as a shift.
+inline constexpr bool kShufflesFast = false;
+
+inline Words broadcast_16_bytes(const void* source) { return load<Words>(source); }
 
 // Loads one 16-bit word into each lane.
 inline Words load_widened(const uint16_t* source) {
@@ -50,10 +61,16 @@ inline Words look_up(Words table, Words keys) {
 // For each byte of `positions`, the byte that it names among the same 16 of `bytes`. The position
 // 0x80 gives zero.
 inline Words shuffle_bytes(Words bytes, Words positions) {
-  const Bytes source = Bytes(bytes), places = Bytes(positions);
-  Bytes result;
-  unrolled<16>([&](int i) { result[i] = source[places[i] % 16]; });
-  return Words(result & Bytes(places < 0x80));
+#ifdef __aarch64__
+  return Words(vqtbl1q_u8(uint8x16_t(bytes), uint8x16_t(positions)));
+#else
+  const auto source = std::bit_cast<std::array<uint8_t, 16> >(bytes);
+  return ~Words(Bytes(positions) >= 0x80) & for_each_lane([&](int lane) {
+    uint32_t word = 0;
+    unrolled<4>([&](int i) { word |= uint32_t{source[positions[lane] >> 8 * i & 15]} << 8 * i; });
+    return word;
+  });
+#endif
 }
 
 // The two f16 values in each lane.
