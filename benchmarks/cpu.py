@@ -49,7 +49,8 @@ class Format(NamedTuple):
         weight = jax_mma.quantize(
             weight, self.weight, group_size=self.group_size, scale_dtype=scale_dtype
         )
-        return weight.mT if self.out_in else weight
+        # By itself, `.mT` would leave the bytes of 4-bit values as they are.
+        return weight.mT.replace(values=weight.values.mT) if self.out_in else weight
 
     def operands(self, x: jax.Array, weight: Any) -> tuple[Any, Any]:
         tokens = jax_mma.quantize(x, jnp.int8, axis=-1) if self.int8_tokens else x

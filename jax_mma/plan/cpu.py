@@ -186,7 +186,8 @@ class CpuConfig(Config):
         that bounds the speed, so they divide K first. Their number has no say, and changes no bit.
         """
         a = self.a
-        if a.layout is not Layout.MN_MAJOR or self.problem.n > 1:
+        layouts = {a.layout, a.scales.layout if a.scales else a.layout}
+        if layouts != {Layout.MN_MAJOR} or self.problem.n > 1:
             return 1
         whole_groups = a.group_size or _STEP_K
         counts = (count for count in (8, 4, 2) if a.k % (count * whole_groups) == 0)

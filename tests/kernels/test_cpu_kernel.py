@@ -176,6 +176,9 @@ def test_one_token_divides_a_deep_k(multiply, random, name):
     assert "4 partial sums are added up" in jax_mma.explain(x, weight, backend="mma").passes
     result = multiply(x, weight, bias=bias, preferred_element_type="float32")
     assert_exact(result, exact_x @ exact.swapaxes(1, 2) + bias)
+    # Here 4-bit values lie the other way round from their scales.
+    result = multiply(x, weight.mT, transpose_b=True, preferred_element_type="float32")
+    assert_exact(result, exact_x @ exact.swapaxes(1, 2))
 
 
 @pytest.mark.sampled
