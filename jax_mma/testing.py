@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import reduce
+from math import prod
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jax_mma.api import matmul
 from jax_mma.arrays.base import bits_of, todense
 from jax_mma.arrays.quantized import Quantized, as_operand
 from jax_mma.ops.dtypes import is_inexact, precision_of
+from jax_mma.plan.arithmetic import MAX_TOKENS_WITH_EXACT_SCALES
 from jax_mma.plan.problem import Precision
 from jax_mma.runtime.device import current_device
 
@@ -109,6 +111,8 @@ def _before_activation(
     if exact_sums and whole_terms and not is_inexact(result):
         return exact, np.zeros_like(magnitudes)
     relative = 0 if exact_sums else _sum_error(a.dtype, b.dtype, left.shape[-1], unit, options)
+    if _may_round_weight(a, b, left.shape[-1], options):
+        relative += 2.0**-8
     error = (relative + 8 * unit) * magnitudes + 4 * unit * (np.abs(addend) + np.abs(bias))
     asks_for_f16 = precision_of(options.get("precision")).allows_f16 or options.get("instruction")
     if asks_for_f16 and jnp.float16 in (a.dtype, b.dtype) and current_device().target.flushes_f16:
@@ -117,6 +121,25 @@ def _before_activation(
     if unit > 2.0**-53:  # Backends may flush subnormal f32 values.
         error += left.shape[-1] * float(np.finfo(np.float32).tiny)
     return exact, np.asarray(error)
+
+
+def _may_round_weight(a: Any, b: Any, k: int, options: dict[str, Any]) -> bool:
+    """Whether a kernel may round the codes times their group scales to the tokens' bf16."""
+
+    def has_groups(weight: Any, axis: int) -> bool:
+        if not isinstance(weight, Quantized):
+            return False
+        return weight.block_shape[max(axis, -weight.ndim)] < k or weight.zero_point is not None
+
+    def is_many_in_bf16(tokens: Any) -> bool:
+        return (
+            tokens.dtype == jnp.bfloat16 and prod(tokens.shape) > MAX_TOKENS_WITH_EXACT_SCALES * k
+        )
+
+    return precision_of(options.get("precision")) is Precision.DEFAULT and (
+        (has_groups(a, -2 if options.get("transpose_a") else -1) and is_many_in_bf16(b))
+        or (has_groups(b, -1 if options.get("transpose_b") else -2) and is_many_in_bf16(a))
+    )
 
 
 def _sum_error(

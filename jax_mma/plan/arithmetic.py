@@ -1,6 +1,7 @@
 """How a pair of types is multiplied with the instructions at hand.
 
-Every conversion chosen here is exact, except that f32 is cut to the precision that was asked for.
+Every conversion chosen here is exact, except that f32 is cut to the precision that was asked for,
+and that the default precision lets `with_scaled_codes` round a weight to bf16.
 """
 
 from collections.abc import Iterator, Sequence
@@ -35,6 +36,9 @@ _SIGNIFICANT_BITS = {
 # products of 8-bit integers exactly. So accumulators are promoted at least this often.
 MAX_INTERVAL_K = 128
 
+# Up to this many tokens a product waits for memory, and exact scales cost little.
+MAX_TOKENS_WITH_EXACT_SCALES = 64
+
 # Codes are converted in pairs, which in a 2:4 operand stand for so many elements of one group.
 _QUAD = 4
 
@@ -53,6 +57,9 @@ class Arithmetic(NamedTuple):
     # sums cannot overflow before the scaled sums would.
     folds_powers: bool = False
     mma_scales: bool = False  # whether the instruction applies both operands' group scales itself
+    scales_codes: bool = (
+        False  # whether A's codes meet their whole group scales as they are converted
+    )
 
     @property
     def products(self) -> int:
@@ -96,6 +103,25 @@ def choose_arithmetic(
         f"no instruction here multiplies {problem.a.type.name} by {problem.b.type.name} with "
         f"{problem.precision.value}; they take {native}, and the narrower types that those hold"
     )
+
+
+def with_scaled_codes(problem: Problem, arithmetic: Arithmetic, tile_n: int) -> Arithmetic:
+    """Moves A's group scales from the sums to the codes where it may, which spares promotion.
+
+    It may where bf16 holds each scaled code exactly. At the default precision a wide tile may also
+    round them, once. f16 lacks the range for either.
+    """
+    a, b = problem.a, problem.b
+    if not a.scales or a.type.bits > 8 or b.scales or {b.type, arithmetic.a_type} != {BF16}:
+        return arithmetic
+    code_bits = a.type.bits if a.has_zero_points else a.type.significant_bits
+    is_exact = (
+        a.scales.type == E8M0 or code_bits + a.scales.type.significant_bits <= BF16.significant_bits
+    )
+    is_wide = min(problem.n, tile_n) > MAX_TOKENS_WITH_EXACT_SCALES
+    if not is_exact and not (is_wide and problem.precision is Precision.DEFAULT):
+        return arithmetic
+    return arithmetic._replace(promotes=False, folds_powers=False, scales_codes=True)
 
 
 def _takes_scales(instruction: Instruction, problem: Problem) -> bool:

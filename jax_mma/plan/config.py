@@ -200,10 +200,11 @@ class GpuConfig(Config):
         """Whether the powers of two of A's scales in the epilogue act in the main loop already.
 
         The codes take them over if they can. Otherwise A's group scales do, before they meet
-        B's, which may be huge.
+        B's values or scales, which may be huge.
         """
         promotes_by_both = self.problem.b.scales and self.arithmetic.promotes
-        return self.arithmetic.folds_powers or bool(promotes_by_both and self.problem.a.scale_terms)
+        through_groups = promotes_by_both or self.arithmetic.scales_codes
+        return self.arithmetic.folds_powers or bool(through_groups and self.problem.a.scale_terms)
 
     def common_members(self) -> Members:
         return {
@@ -212,6 +213,7 @@ class GpuConfig(Config):
             "kTileK": self.tile_k,
             "kRagged": self.problem.ragged,
             "kPromotes": self.arithmetic.promotes,
+            "kScalesCodes": self.arithmetic.scales_codes,
             "kMaxOrder": self.arithmetic.max_order,
             "kFoldsTerms": self.folds_terms,
             "AScales": _scale_members(self.a, folds_powers=self.arithmetic.folds_powers),

@@ -41,7 +41,7 @@ class RowScales {
 
   struct Group {
     Adjustment adjustment;  // of the codes, as they are converted
-    float factor;           // of their products, as they are promoted
+    float factor;           // of their products as they are promoted, or for `scaled`
   };
 
   RowScales() = default;
@@ -85,6 +85,18 @@ class RowScales {
     uint32_t zero_point = loaded.zero_points;
     if constexpr (kZeroPointBits == 4) zero_point >>= index(array, k) % 2 * 4;
     return {Adjustment::of(zero_point, power), factor};
+  }
+
+  // Two converted codes times their group's factor, rounded once.
+  static JAX_MMA_DEVICE uint32_t scaled(Pair<bf16> codes, float factor) {
+    constexpr bool kFactorIsBf16 = is_same_v<Element, bf16> || sizeof(Element) == 1;
+    if constexpr (kFactorIsBf16 && target::kComputesInBf16) {
+      return arch::multiply_add_pairs<bf16>(codes.halves, upper_halves({factor, factor}),
+                                            HalfFormat<bf16>::kSigns);
+    } else {
+      const Pair<float> values = as_floats(codes);
+      return repack<bf16>(Pair<float>{values.first * factor, values.second * factor});
+    }
   }
 
  private:

@@ -17,7 +17,7 @@ JAX_MMA_DEVICE uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t fl
   return result;
 }
 
-// a * b + c on pairs of 16-bit floats, whose result must be exact. Subnormals are kept.
+// a * b + c on pairs of 16-bit floats, rounded once to nearest. Subnormals are kept.
 template <class T>
 JAX_MMA_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c);
 
