@@ -83,7 +83,7 @@ def rank(
 _PENDING = {
     "sm90": set(),
     # ---
-    "warp_mma": {"groups", "gates"},
+    "warp_mma": set(),
     # ---
     "cpu": {"groups", "gates"},
 }

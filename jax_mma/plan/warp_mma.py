@@ -20,12 +20,14 @@ from jax_mma.plan.problem import (
     Operand,
     Precision,
     Problem,
+    Ragged,
     Unsupported,
     ceil_div,
     round_up,
 )
 
-# Each (tile_m, tile_n) has the grids of warps that could share it, the preferred one first.
+# Each (rows of A, tile_n) has the grids of warps that could share it, the preferred one first. A
+# gate's two weights divide those rows, so its tile_m is half of them.
 TILES = {
     (64, 64): ((2, 2), (1, 1), (2, 4)),
     (128, 8): ((4, 1),),
@@ -116,6 +118,9 @@ class WarpMmaConfig(GpuConfig):
             **dict.fromkeys(("tile_m", "tile_n", "tile_k", "warps_m", "warps_n", "stages"), 0),
         )
         check_sizes(problem)
+        is_compressed = any(each.layout.blocked or each.scales for each in (problem.a, problem.b))
+        if problem.ragged is Ragged.K and is_compressed:
+            raise Unsupported("groups of tokens would cut through an operand's blocks or groups")
         if max(_line_bytes(untiled.a), _line_bytes(untiled.b)) >= _MAX_LINE_BYTES:
             raise Unsupported(f"the kernel takes no contiguous axis of {_MAX_LINE_BYTES} bytes")
         by_tile = [untiled._of_tile(*tile, grids) for tile, grids in TILES.items()]
@@ -129,9 +134,9 @@ class WarpMmaConfig(GpuConfig):
                         cost = max(cost, split.cycles)
                         yield cost, split
 
-    def _of_tile(self, tile_m: int, tile_n: int, grids: Sequence[tuple[int, int]]) -> list[Self]:
+    def _of_tile(self, rows_of_a: int, tile_n: int, grids: Sequence[tuple[int, int]]) -> list[Self]:
         """The most desirable first: few warps with large shares, and then deep stages."""
-        b_bits = self.staged_b.element.bits
+        tile_m, b_bits = rows_of_a // self._weights, self.staged_b.element.bits
         (a_rows, a_k), (_, b_k) = (each.smallest_thread_tile for each in self._stagings)
         # Lines under 64 bytes would waste half of each cache line, and spend too much on barriers.
         min_tile_k = max(self.instruction.k, 512 // b_bits, a_k, b_k)
@@ -147,8 +152,10 @@ class WarpMmaConfig(GpuConfig):
         for warps_m, warps_n in grids:
             if tile_m % (warps_m * fragment_m) or tile_n % (warps_n * fragment_n):
                 continue
+            if warps_m * warps_n % self._weights:
+                continue  # Each weight has its own warps to read it.
             # Where thread tiles are large, it takes a deeper stage to give every thread one.
-            busy_k = warps_m * warps_n * self.target.warp_threads * a_rows * a_k // tile_m
+            busy_k = warps_m * warps_n * self.target.warp_threads * a_rows * a_k // rows_of_a
             max_tile_k = max(min_tile_k, longest_line_k, busy_k)
             tile_ks = [k for k in (256, 128, 64, 32, 16, 8) if min_tile_k <= k <= max_tile_k]
             for budget, tile_k, stages in product(budgets, tile_ks, stage_counts):
@@ -163,12 +170,14 @@ class WarpMmaConfig(GpuConfig):
 
     @property
     def _has_a_thread_for_each_scale(self) -> bool:
-        rows = self.tile_m if self.a.scales or self._adjusts_codes else 0
+        rows = self._rows_of_a if self.a.scales or self._adjusts_codes else 0
         return max(rows, self.tile_n if self.b.scales else 0) <= self.threads
 
     def _can_split(self, split_k: int, pinned: bool) -> bool:
-        worthwhile = split_k == 1 or pinned or self.cluster_tiles < 2 * self.target.cores
-        legal = split_k <= self.k_iterations and self.cluster_tiles * split_k < _MAX_CTAS
+        if split_k > 1 and self.problem.a.is_paired:
+            return False  # XLA would need the partial sums of both weights.
+        worthwhile = split_k == 1 or pinned or self.expected_cluster_tiles < 2 * self.target.cores
+        legal = split_k <= self.k_iterations and self._launched_tiles * split_k < _MAX_CTAS
         return worthwhile and legal
 
     @property
@@ -179,12 +188,14 @@ class WarpMmaConfig(GpuConfig):
 
     @cached_property
     def staged_a(self) -> _Staging:
-        return _staging(self.problem.a, self.arithmetic.a_type, self.arithmetic.a_parts)
+        arithmetic = self.arithmetic
+        ragged = None if self.problem.ragged is Ragged.N else self.problem.ragged
+        return _staging(self.problem.a, arithmetic.a_type, arithmetic.a_parts, ragged)
 
     @cached_property
     def staged_b(self) -> _Staging:
-        arithmetic = self.arithmetic
-        return _staging(self.problem.b, arithmetic.b_type, arithmetic.b_parts, by_xla=True)
+        arithmetic, ragged = self.arithmetic, self.problem.ragged
+        return _staging(self.problem.b, arithmetic.b_type, arithmetic.b_parts, ragged, by_xla=True)
 
     @property
     def a(self) -> Operand:
@@ -197,6 +208,15 @@ class WarpMmaConfig(GpuConfig):
     @property
     def _stagings(self) -> tuple[_Staging, _Staging]:
         return self.staged_a, self.staged_b
+
+    @property
+    def _weights(self) -> int:
+        return 2 if self.problem.a.is_paired else 1
+
+    @property
+    def _rows_of_a(self) -> int:
+        """In a stage. The main loop is that of a single weight with so many."""
+        return self._weights * self.tile_m
 
     @property
     def _expands(self) -> bool:
@@ -257,8 +277,9 @@ class WarpMmaConfig(GpuConfig):
         if not self.arithmetic.promotes:
             return self.tile_k
         interval_k = gcd(MAX_INTERVAL_K, self.a.group_size or self._min_iteration_k)
-        # Only two stages can be ragged, so a longer interval must divide K.
-        return gcd(interval_k, 2 * self.tile_k) if self.problem.k % interval_k else interval_k
+        # Only two stages have bounds checks, so a longer interval must divide K.
+        divides_k = self.problem.k % interval_k == 0 and self.problem.ragged is not Ragged.K
+        return interval_k if divides_k else gcd(interval_k, 2 * self.tile_k)
 
     @property
     def iteration_k(self) -> int:
@@ -327,10 +348,10 @@ class WarpMmaConfig(GpuConfig):
 
     @cached_property
     def _stage_bytes(self) -> int:
-        total = self._smem_tile_bytes(self.staged_a, self.tile_m, self._stored_tile_k)
+        total = self._smem_tile_bytes(self.staged_a, self._rows_of_a, self._stored_tile_k)
         total += self._smem_tile_bytes(self.staged_b, self.tile_n, self.tile_k)
         if self.instruction.sparse:
-            total += self.tile_k // METADATA_WORD_K * (2 * self.tile_m + 32)
+            total += self.tile_k // METADATA_WORD_K * (2 * self._rows_of_a + 32)
         scale_arrays = bool(self.a.scales) + bool(self.b.scales) + self._adjusts_codes
         return total + scale_arrays * self._scale_intervals(self.tile_k) * self.threads * 4
 
@@ -347,18 +368,19 @@ class WarpMmaConfig(GpuConfig):
             lines, columns = fragment_n, self.tile_m // self.warps_m
         line_bytes = columns * self.accumulator_type.bits // 8
         line_bytes = round_up(line_bytes, 32) + 32 if self._is_opaque else line_bytes + 16
-        return max(self.stages * self._stage_bytes, self.warps * lines * line_bytes)
+        return max(self.stages * self._stage_bytes, self.warps * self._weights * lines * line_bytes)
 
     # Registers
 
     @property
     def _thread_outputs(self) -> int:
-        return self.tile_m * self.tile_n // self.threads
+        return self._rows_of_a * self.tile_n // self.threads
 
     @property
     def _fragment_bytes(self) -> int:
         """What one warp reads of a stage, for one product of parts."""
-        a_bits = self.tile_m // self.warps_m * self._stored_tile_k * self.instruction.a_type.bits
+        a_rows = self._rows_of_a // self.warps_m
+        a_bits = a_rows * self._stored_tile_k * self.instruction.a_type.bits
         b_bits = self.tile_n // self.warps_n * self.tile_k * self.instruction.b_type.bits
         return (a_bits + b_bits) // 8
 
@@ -377,13 +399,12 @@ class WarpMmaConfig(GpuConfig):
         if arithmetic.promotes:
             others += self._thread_outputs
         if not self._copies_asynchronously:
-            others += self._staging_registers(self.staged_a, self.tile_m)
+            others += self._staging_registers(self.staged_a, self._rows_of_a)
             others += self._staging_registers(self.staged_b, self.tile_n)
         if self._adjusts_codes:
-            rows, k = self._thread_tile(self.staged_a, self.tile_m)
-            others += (
-                self._thread_tiles(self.staged_a, self.tile_m) * rows * self._scale_intervals(k)
-            )
+            rows, k = self._thread_tile(self.staged_a, self._rows_of_a)
+            thread_tiles = self._thread_tiles(self.staged_a, self._rows_of_a)
+            others += thread_tiles * rows * self._scale_intervals(k)
 
         two_files = self.target.name == "gfx908"  # one for accumulators, and one for the rest
         if instruction.family != "mfma" or self.warps > 4:
@@ -409,8 +430,9 @@ class WarpMmaConfig(GpuConfig):
     @property
     def cycles(self) -> float:
         problem, sms = self.problem, self.target.cores
-        ctas = self.cluster_tiles * self.split_k
-        stages = ceil_div(self.k_iterations, self.split_k) * self.iteration_k // self.tile_k
+        ctas = self.expected_cluster_tiles * self.split_k
+        iterations = ceil_div(self.expected_k_iterations, self.split_k)
+        stages = iterations * self.iteration_k // self.tile_k
         resident = sms * min(4, self.target.shared_bytes // self.smem_bytes)
 
         # One CTA alone is held back by latencies, and a full SM by throughput.
@@ -418,15 +440,17 @@ class WarpMmaConfig(GpuConfig):
         lone_stage = max(stage, _MEMORY_LATENCY / (self.stages - 1))
         compute = stages * max(ceil_div(ctas, resident) * lone_stage, ceil_div(ctas, sms) * stage)
 
-        loaded = self.a.nbytes(self.tile_m, self.tile_k) + self.b.nbytes(self.tile_n, self.tile_k)
+        loaded = self.a.nbytes(self._rows_of_a, self.tile_k)
+        loaded += self.b.nbytes(self.tile_n, self.tile_k)
         l2 = ctas * stages * loaded / (_L2_RATE * sms)
-        operand_bytes = self.a.nbytes(problem.matrices(self.a) * problem.m, problem.k)
+        matrices = problem.busy_groups if problem.ragged is Ragged.N else problem.matrices(self.a)
+        operand_bytes = self.a.nbytes(self._weights * matrices * problem.m, problem.k)
         operand_bytes += self.b.nbytes(problem.matrices(self.b) * problem.n, problem.k)
         memory = operand_bytes / (_MEMORY_RATE * sms)
 
         reduction = 0.0
         if self.split_k > 1:
-            partial_bytes = 4 * self.split_k * problem.batch_size * problem.m * problem.n
+            partial_bytes = 4 * self.split_k * problem.output_matrices * problem.m * problem.n
             reduction = _SECOND_KERNEL_CYCLES + 2 * partial_bytes / (_MEMORY_RATE * sms)
         return overlapped(compute, l2, memory, exposed=1 / 8) + reduction
 
@@ -434,15 +458,15 @@ class WarpMmaConfig(GpuConfig):
     def _stage_cycles(self) -> float:
         """How long one stage occupies an SM's matrix units, smem and vector units."""
         instruction, products = self.instruction, self.arithmetic.products
-        work = products * self.tile_m * self.tile_n * self.tile_k
+        work = products * self._rows_of_a * self.tile_n * self.tile_k
         stored_bits = instruction.a_type.bits * instruction.stored_k / instruction.k
         rate = instruction.rate or _PRODUCTS_PER_CYCLE * 16 / stored_bits
         matrix = work / rate / min(self.warps, _MATRIX_UNITS)
         smem = (self._stage_bytes + products * self.warps * self._fragment_bytes) / _SMEM_RATE
 
         # This is roughly how many instructions a thread spends on conversion and promotion.
-        a = self.staged_a
-        values = self._thread_tiles(a, self.tile_m) * prod(self._thread_tile(a, self.tile_m))
+        a, rows = self.staged_a, self._rows_of_a
+        values = self._thread_tiles(a, rows) * prod(self._thread_tile(a, rows))
         values //= 2 if self.a.sparse else 1
         vector = values * ((3.0 * a.parts if a.converts else 0) + (4 if self._expands else 0))
         if self.arithmetic.promotes:
@@ -475,7 +499,7 @@ class WarpMmaConfig(GpuConfig):
             "kCtasPerSm": 1,
             "kProducts": self.arithmetic.products,
             "kChiplets": self.target.chiplets,
-            "A": self._operand_members(self.staged_a, self.tile_m, self._stored_tile_k),
+            "A": self._operand_members(self.staged_a, self._rows_of_a, self._stored_tile_k),
             "B": self._operand_members(self.staged_b, self.tile_n, self.tile_k),
             "Fragments": self._fragment_members(),
             "Pipeline": f"{self._pipeline.title()}Pipeline<Config>",
@@ -493,6 +517,7 @@ class WarpMmaConfig(GpuConfig):
             "Tile": f"SmemTile<Element, {tile_mn}, {tile_k}, {mn_major}, {padding}>",
             "kLayout": staging.stored.layout,
             "kTileMn": tile_mn,
+            "kMatrices": 2 if staging.stored.is_paired else 1,
             "kParts": staging.parts,
             "kExpands": staging.stored.sparse and self._expands,
         }
@@ -519,23 +544,34 @@ class WarpMmaConfig(GpuConfig):
     def summary(self) -> dict[str, str]:
         pipeline = "cp.async" if self._copies_asynchronously else "register"
         expansion = ", the sparse operand expanded tile by tile" if self._expands else ""
+        rows = f"2 x {self.tile_m}" if self.problem.a.is_paired else self.tile_m
         return {
             "instruction": self.instruction.name,
-            "tile": f"{self.tile_m} weight rows x {self.tile_n} tokens x {self.tile_k} deep, "
+            "tile": f"{rows} weight rows x {self.tile_n} tokens x {self.tile_k} deep, "
             f"{self.warps} warps, {self.stages} {pipeline} stages, split-K of {self.split_k}, "
-            f"{self.cluster_tiles * self.split_k} CTAs{expansion}",
+            f"{self._launched_tiles * self.split_k} CTAs{expansion}",
         }
 
+    @property
+    def _launched_tiles(self) -> int:
+        """Along a ragged N, one more column's CTAs clear the results of tokens without a group."""
+        along_m, _ = self.cluster_grid
+        return self.cluster_tiles + (along_m if self.problem.ragged is Ragged.N else 0)
+
     def launch(self) -> Launch:
+        is_paired = self.problem.a.is_paired
         parameters: dict[str, Parameter] = {
             "a": _operand_arrays("a", self.a, self.values_m),
             "b": _operand_arrays("b", self.b, self.b.mn),
             "output": Pointer("output"),
             **self.common_parameters(_RASTER_WIDTH),
-            "batch_size": self.problem.batch_size,
+            "output_matrices": self.problem.output_matrices,
             **self.scale_parameters(),
+            "up_values": Pointer("up_a" if is_paired else None),
+            "up_metadata": Pointer("up_metadata" if is_paired and self.a.sparse else None),
+            "groups": self.group_parameter(),
         }
-        ctas = self.cluster_tiles * self.split_k
+        ctas = self._launched_tiles * self.split_k
         return Launch(ctas, self.threads, 1, self.smem_bytes, parameters)
 
 
@@ -559,8 +595,10 @@ def _best_instruction(
     wants_f16_sums = problem.precision is Precision.F16_SUMS and has_wide_operand
 
     def is_legal(each: Instruction) -> bool:
-        can_expand = not each.sparse and min(each.a_type.bits, each.b_type.bits) >= 8
-        return each.sparse == problem.a.sparse or can_expand
+        has_whole_bytes = min(each.a_type.bits, each.b_type.bits) >= 8
+        if problem.ragged is Ragged.K and not has_whole_bytes:
+            return False  # They need K-major operands, where a group could start inside a byte.
+        return each.sparse == problem.a.sparse or (has_whole_bytes and not each.sparse)
 
     def is_advisable(each: Instruction) -> bool:
         # Operands of under 8 bits would need a pass to be transposed.
@@ -571,7 +609,7 @@ def _best_instruction(
 
     usable = list(filter(is_legal, instructions))
     if not usable:
-        raise Unsupported("dense instructions for 6 and 4 bits take no sparse operand")
+        raise Unsupported("dense instructions for 6 and 4 bits take no sparse operand or ragged K")
     # Where a pin has left nothing advisable, the caller knows best.
     usable = list(filter(is_advisable, usable)) or usable
     dense = [each for each in usable if not each.sparse]
@@ -594,7 +632,12 @@ def _best_instruction(
 
 @lru_cache(maxsize=64)
 def _staging(
-    operand: Operand, element: NumberType, parts: int, *, by_xla: bool = False
+    operand: Operand,
+    element: NumberType,
+    parts: int,
+    ragged: Ragged | None,
+    *,
+    by_xla: bool = False,
 ) -> _Staging:
     """With `by_xla`, a pass converts the operand once, where each tile along M would do so again.
 
@@ -604,6 +647,10 @@ def _staging(
         operand = replace(operand, type=element.stored, layout=Layout.K_MAJOR, parts=parts)
     elif element.bits < 8 and operand.layout is Layout.MN_MAJOR:
         operand = replace(operand, layout=Layout.K_MAJOR)
+    # A group may start at any token, so the tokens must not be the contiguous axis.
+    if ragged and not operand.layout.blocked:
+        layout = Layout.MN_MAJOR if ragged is Ragged.K else Layout.K_MAJOR
+        operand = replace(operand, layout=layout)
     return _Staging(operand.aligned(), element, parts)
 
 

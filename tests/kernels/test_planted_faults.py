@@ -67,7 +67,7 @@ RACES = {
     "a store past the edge": (
         "gfx942",
         True,
-        Fault("warp_mma/output.cuh", "line >= lines || ", ""),
+        Fault("warp_mma/output.cuh", "line >= output.end_line || ", ""),
     ),
 }
 

@@ -15,8 +15,9 @@ class AsyncPipeline {
   static constexpr bool kSparse = Config::Instruction::kSparse;
 
   template <class Operand>
-  using Values = ThreadTiles<decltype(value_vector<typename Operand::Stored, Operand::kLayout>()),
-                             Operand::kTileMn, Config::kTileK, Config::kThreads>;
+  using Values =
+      ThreadTiles<decltype(value_vector<typename Operand::Stored, Operand::kLayout>()),
+                  Operand::kTileMn, Config::kTileK, Config::kThreads, Operand::kMatrices>;
 
  public:
   // A copy cannot undo the XOR with which metadata is stored, so the warps must.
@@ -26,17 +27,16 @@ class AsyncPipeline {
   // bounds checks, and the main loop then has none.
   template <class Warp>
   static JAX_MMA_DEVICE void run(const WarpMmaParameters<Config>& parameters,
-                                 arch::SmemAddress smem, OutputCoord tile, Range iterations,
-                                 Warp& warp) {
-    const AsyncPipeline sources(parameters, tile);
+                                 arch::SmemAddress smem, Work work, Range iterations, Warp& warp) {
+    const AsyncPipeline sources(parameters, parameters.a_of_warp(), work);
     const uint32_t count = iterations.end - iterations.begin;
     // A branch would keep the compiler from interleaving the copies with the MMAs. So requests that
     // run past the start of the range are still made, and bring zeros.
     const auto request = [&](arch::SmemAddress stage, uint32_t ahead) {
       const uint32_t iteration = iterations.end - 1 - min(ahead, count - 1);
-      sources.template request</*kRagged=*/false>(stage, iteration, ahead < count);
+      sources.template request</*kChecksBounds=*/false>(stage, iteration, ahead < count);
     };
-    sources.template request</*kRagged=*/true>(smem, iterations.end - 1, true);
+    sources.template request</*kChecksBounds=*/true>(smem, iterations.end - 1, true);
 #pragma unroll
     for (uint32_t ahead = 1; ahead < Config::kStages - 1; ++ahead) {
       request(smem + ahead * Stage::kBytes, ahead);
@@ -62,12 +62,13 @@ class AsyncPipeline {
   }
 
  private:
-  JAX_MMA_DEVICE AsyncPipeline(const WarpMmaParameters<Config>& parameters, OutputCoord tile)
-      : a_(parameters.a.values, parameters.a_batch.matrix(tile.batch), tile.m),
-        metadata_(parameters.a.metadata, parameters.a_batch.matrix(tile.batch), tile.m),
-        b_(parameters.b.values, parameters.b_batch.matrix(tile.batch), tile.n) {}
+  JAX_MMA_DEVICE AsyncPipeline(const WarpMmaParameters<Config>& parameters, const OperandArrays& a,
+                               Work work)
+      : a_(a.values, parameters.a_slice(work)),
+        metadata_(a.metadata, parameters.a_slice(work)),
+        b_(parameters.b.values, parameters.b_slice(work)) {}
 
-  template <bool kRagged>
+  template <bool kChecksBounds>
   JAX_MMA_DEVICE void request(arch::SmemAddress stage, uint32_t iteration, bool exists) const {
     const auto copy = [&](auto source, auto tile, uint32_t start, uint32_t k_per_value) {
 #pragma unroll
@@ -81,7 +82,7 @@ class AsyncPipeline {
             tile.address(stage + start, offset(source.thread_coord()),
                          offset(source.thread_tile_coord(thread_tile)));
         const bool present =
-            exists && source.template present<kRagged>({iteration, 0}, thread_tile, 0);
+            exists && source.template present<kChecksBounds>({iteration, 0}, thread_tile, 0);
         arch::copy_async(destination, at.base + at.own_offset, present);
       }
     };
@@ -94,8 +95,8 @@ class AsyncPipeline {
 
   Values<A> a_;
   // This is unused for a dense A, whose stage may cover less of K than a metadata word does.
-  ThreadTiles<MetadataVector<8>, Config::kTileM, round_up(Config::kTileK, kMetadataWordK),
-              Config::kThreads>
+  ThreadTiles<MetadataVector<8>, A::kTileMn, round_up(Config::kTileK, kMetadataWordK),
+              Config::kThreads, A::kMatrices>
       metadata_;
   Values<B> b_;
 };

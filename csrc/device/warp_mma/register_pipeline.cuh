@@ -19,7 +19,8 @@ class RegisterPipeline {
   // Where an iteration has several stages, each pair of them has one StageNumber::base.
   static constexpr uint32_t kStagesPerBase = min(Stage::kPerIteration, 2);
   static_assert(Config::kStages == 2 && Stage::kPerIteration % kStagesPerBase == 0);
-  static_assert(Config::kTileM <= Config::kThreads || !(Config::AScales::kGroupSize || kAdjusts));
+  static_assert(Config::A::kTileMn <= Config::kThreads ||
+                !(Config::AScales::kGroupSize || kAdjusts));
   static_assert(Config::kTileN <= Config::kThreads || !Config::BScales::kGroupSize);
   static_assert(!Stage::BScales::Adjustment::kIsNeeded);
 
@@ -30,8 +31,7 @@ class RegisterPipeline {
   // bounds checks, and the main loop then has none.
   template <class Warp>
   static JAX_MMA_DEVICE void run(const WarpMmaParameters<Config>& parameters,
-                                 arch::SmemAddress smem, OutputCoord tile, Range iterations,
-                                 Warp& warp) {
+                                 arch::SmemAddress smem, Work work, Range iterations, Warp& warp) {
     const uint32_t first = iterations.begin * Stage::kPerIteration;
     uint32_t end = iterations.end * Stage::kPerIteration;
     // The number of the stage that lies `count` before `end`. A branch would keep the compiler from
@@ -43,21 +43,19 @@ class RegisterPipeline {
     };
     // Both stages are requested before either is awaited. There are registers for that, since the
     // accumulators are not yet live.
-    RegisterPipeline held(parameters, tile), last = held;
-    last.template fetch</*kRagged=*/true>(from_end(1));
-    held.template fetch</*kRagged=*/true>(from_end(2));
-    const uint32_t row = tile.m + arch::thread_index() % Config::kTileM;
-    const uint32_t column = tile.n + arch::thread_index() % Config::kTileN;
-    AScales a_scales(parameters.a_scales, parameters.a_batch.matrix(tile.batch), row,
-                     outer_power(parameters, tile.batch, row));
-    BScales b_scales(parameters.b_scales, parameters.b_batch.matrix(tile.batch), column);
+    RegisterPipeline held(parameters, work), last = held;
+    last.template fetch</*kChecksBounds=*/true>(from_end(1));
+    held.template fetch</*kChecksBounds=*/true>(from_end(2));
+    AScales a_scales = own_row_of_a(parameters, work.tile);
+    const uint32_t column = work.tile.n + arch::thread_index() % Config::kTileN;
+    BScales b_scales(parameters.b_scales, parameters.b_batch.matrix(work.tile.batch), column);
     a_scales.start(from_end(1), from_end(2), from_end(3));
     b_scales.start(from_end(1), from_end(2), from_end(3));
     a_scales.store_start(smem, smem + Stage::kBytes);
     b_scales.store_start(smem, smem + Stage::kBytes);
     if constexpr (kAdjusts) arch::sync_cta();
     last.template store_and_prefetch<AllOps, /*kFetches=*/false>(smem, {});
-    // If the range has no other stages, the loop would prefetch these ragged ones again without
+    // If the range has no other stages, the loop would prefetch these partial ones again without
     // bounds checks. Clamping keeps those unused loads inside the arrays.
     const bool all_fetched = end == first + kStagesPerBase;
     held.a_.clamp_addresses_if(all_fetched);
@@ -87,24 +85,28 @@ class RegisterPipeline {
   }
 
  private:
-  JAX_MMA_DEVICE RegisterPipeline(const WarpMmaParameters<Config>& parameters, OutputCoord tile)
-      : a_(parameters.a, parameters.a_batch.matrix(tile.batch), tile.m),
-        b_(parameters.b, parameters.b_batch.matrix(tile.batch), tile.n) {}
+  JAX_MMA_DEVICE RegisterPipeline(const WarpMmaParameters<Config>& parameters, Work work)
+      : a_(parameters.a_of_warp(), parameters.a_slice(work)),
+        b_(parameters.b, parameters.b_slice(work)) {}
 
-  // The power that the epilogue takes out of a row's scales.
-  static JAX_MMA_DEVICE float outer_power(const WarpMmaParameters<Config>& parameters,
-                                          uint32_t batch, uint32_t row) {
+  static JAX_MMA_DEVICE AScales own_row_of_a(const WarpMmaParameters<Config>& parameters,
+                                             OutputCoord tile) {
+    const uint32_t row = tile.m + arch::thread_index() % Config::kTileM;
+    const bool is_up = arch::thread_index() % Config::A::kTileMn >= Config::kTileM;
+    ScaleArray array = parameters.a_scales;
+    array.data = is_up ? parameters.up_scales.data : array.data;
+    array.zero_points = is_up ? parameters.up_scales.zero_points : array.zero_points;
+    OuterPowers powers{1, 1};
     if constexpr (Config::kFoldsTerms) {
-      return Epilogue<Config>().start_row(parameters.terms, parameters.schedule, batch, row).a;
-    } else {
-      return 1;
+      powers = Epilogue<Config>().start_row(parameters.terms, parameters.schedule, tile.batch, row);
     }
+    return {array, parameters.a_batch.matrix(tile.batch), row, is_up ? powers.up : powers.a};
   }
 
-  template <bool kRagged>
+  template <bool kChecksBounds>
   JAX_MMA_DEVICE void fetch(StageNumber stage) {
-    a_.template fetch<kRagged>(stage);
-    b_.template fetch<kRagged>(stage);
+    a_.template fetch<kChecksBounds>(stage);
+    b_.template fetch<kChecksBounds>(stage);
   }
 
   // Does one range of a stage's staging ops: it stores what is held, and if kFetches prefetches

@@ -7,6 +7,7 @@
 #include "common/epilogue.cuh"
 #include "common/group_scales.cuh"
 #include "common/swizzle.cuh"
+#include "common/tile_scheduler.cuh"
 #include "warp_mma/thread_tiles.cuh"
 #include "warp_mma/words.cuh"
 
@@ -150,8 +151,35 @@ struct WarpMmaParameters {
   typename Epilogue<Config>::Arrays terms;
   BatchMap<Config::kBatchAxes> a_batch, b_batch;
   Schedule schedule;
-  uint32_t batch_size;
+  uint32_t output_matrices;
   ScaleArray a_scales, b_scales, up_scales;
+  const uint8_t *up_values, *up_metadata;  // of a gate's up weight, which has A's sizes
+  GroupArray groups;
+
+  // The weight that this warp reads.
+  JAX_MMA_DEVICE OperandArrays a_of_warp() const {
+    OperandArrays arrays = a;
+    if constexpr (Config::kGated) {
+      const bool is_up = arch::warp_index() >= Config::kWarpsM * Config::kWarpsN / 2;
+      arrays.values.data = is_up ? up_values : a.values.data;
+      arrays.metadata.data = is_up ? up_metadata : a.metadata.data;
+    }
+    return arrays;
+  }
+
+  JAX_MMA_DEVICE OperandSlice a_slice(Work work) const {
+    return {a_batch.matrix(work.tile.batch), work.tile.m, k_of(a, work)};
+  }
+
+  JAX_MMA_DEVICE OperandSlice b_slice(Work work) const {
+    return {b_batch.matrix(work.tile.batch), work.tile.n, k_of(b, work)};
+  }
+
+  // To the pipelines, K ends where the group does. So they read no other group's tokens, and fill
+  // both operands' last stages with zeros.
+  static JAX_MMA_DEVICE Range k_of(const OperandArrays& operand, Work work) {
+    return Config::kRagged == Ragged::kK ? work.tokens : Range{0, operand.values.k};
+  }
 };
 
 // A stage holds A's parts, its metadata, B's parts, and the scales of both.
@@ -159,7 +187,7 @@ template <class Config>
 struct WarpMmaStage {
   using ATile = typename Config::A::Tile;
   using BTile = typename Config::B::Tile;
-  using MetadataTile = SmemMetadataTile<Config::kTileM, Config::kTileK>;
+  using MetadataTile = SmemMetadataTile<Config::A::kTileMn, Config::kTileK>;
 
   // An interval is the stretch of K between two promotions, or that of one scale where the
   // instruction applies those. Either a stage has several, or one has kPerInterval stages.

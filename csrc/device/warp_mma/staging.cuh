@@ -10,29 +10,30 @@ namespace jax_mma {
 
 // The thread tiles of a stage that one thread holds in registers. Those of each part follow those
 // of the part before.
-template <class Shape, uint32_t kTileMn, uint32_t kTileK, uint32_t kThreads, uint32_t kParts = 1>
-struct HeldThreadTiles : ThreadTiles<Shape, kTileMn, kTileK, kThreads> {
-  using Source = ThreadTiles<Shape, kTileMn, kTileK, kThreads>;
+template <class Shape, class Operand, uint32_t kTileK, uint32_t kThreads, uint32_t kParts = 1>
+struct HeldThreadTiles
+    : ThreadTiles<Shape, Operand::kTileMn, kTileK, kThreads, Operand::kMatrices> {
+  using Source = ThreadTiles<Shape, Operand::kTileMn, kTileK, kThreads, Operand::kMatrices>;
   using Source::Source;
   static constexpr uint32_t kWords = ceil_div(Shape::kBytes, 4),
                             kHeld = kParts * Source::kThreadTiles;
   using ThreadTile = Array<Words<kWords>, Shape::kPerThreadTile>;
 
-  template <bool kRagged>
+  template <bool kChecksBounds>
   JAX_MMA_DEVICE void fetch(StageNumber stage) {
 #pragma unroll
     for (uint32_t i = 0; i < kHeld; ++i) {
-      fetch<kRagged>(stage, i);
+      fetch<kChecksBounds>(stage, i);
     }
   }
 
-  template <bool kRagged>
+  template <bool kChecksBounds>
   JAX_MMA_DEVICE void fetch(StageNumber stage, uint32_t i) {
     const uint32_t thread_tile = i % Source::kThreadTiles, part = i / Source::kThreadTiles;
 #pragma unroll
     for (uint32_t vector = 0; vector < Shape::kPerThreadTile; ++vector) {
       held[i][vector] = {};
-      if (!this->template present<kRagged>(stage, thread_tile, vector)) continue;
+      if (!this->template present<kChecksBounds>(stage, thread_tile, vector)) continue;
       const VectorAddress at = this->address(stage, thread_tile, vector, part);
       const auto load = [&](uint32_t offset, auto access) {
         return arch::load_global<decltype(access)>(at.base, at.own_offset + offset, at.lines,
@@ -52,6 +53,7 @@ struct HeldThreadTiles : ThreadTiles<Shape, kTileMn, kTileK, kThreads> {
 // Operand has these members:
 //   Stored, Element              are the types in global memory and in smem.
 //   kLayout, kTileMn, kParts     describe the operand and its tile.
+//   kMatrices                    is 2 if a gate's two weights share the tile, and otherwise 1.
 //   kExpands                     says whether a 2:4 operand is made dense.
 //   kThreadTileMn, kThreadTileK  give the size of an MN-major thread tile.
 //   Tile                         is the SmemTile of one part.
@@ -69,7 +71,7 @@ class StagedOperand {
   static constexpr bool kConverts = !is_same_v<Stored, Element>;
   static constexpr uint32_t kStoredParts = kConverts ? 1 : Operand::kParts;
   static constexpr uint32_t kMadeParts = Operand::kParts / kStoredParts;
-  using Values = HeldThreadTiles<Shape, Operand::kTileMn, kTileK, kThreads, kStoredParts>;
+  using Values = HeldThreadTiles<Shape, Operand, kTileK, kThreads, kStoredParts>;
 
   static constexpr bool kTransposes = Operand::kLayout == Layout::kMnMajor;
   static constexpr bool kSparse = Operand::kLayout == Layout::kSparse;
@@ -96,16 +98,17 @@ class StagedOperand {
                     MetadataVector<max(1, min(8, kMetadataWords / kThreads))>>;
   // This is unused for a dense operand, whose stage may cover less of K than a metadata word does.
   using Metadata =
-      HeldThreadTiles<MetadataShape, Operand::kTileMn, kSparse ? kTileK : kMetadataWordK, kThreads>;
+      HeldThreadTiles<MetadataShape, Operand, kSparse ? kTileK : kMetadataWordK, kThreads>;
 
  public:
-  JAX_MMA_DEVICE StagedOperand(const OperandArrays& arrays, uint32_t matrix, uint32_t mn)
-      : values_(arrays.values, matrix * kStoredParts, mn), metadata_(arrays.metadata, matrix, mn) {}
+  JAX_MMA_DEVICE StagedOperand(const OperandArrays& arrays, OperandSlice slice)
+      : values_(arrays.values, {slice.matrix * kStoredParts, slice.mn, slice.k}),
+        metadata_(arrays.metadata, slice) {}
 
-  template <bool kRagged>
+  template <bool kChecksBounds>
   JAX_MMA_DEVICE void fetch(StageNumber stage) {
-    values_.template fetch<kRagged>(stage);
-    if constexpr (kSparse) metadata_.template fetch<kRagged>(stage);
+    values_.template fetch<kChecksBounds>(stage);
+    if constexpr (kSparse) metadata_.template fetch<kChecksBounds>(stage);
   }
 
   JAX_MMA_DEVICE void clamp_addresses_if(bool condition) {
@@ -152,14 +155,16 @@ class StagedOperand {
       if constexpr (kByPairs) convert(kHeld, kLine, kInLine);
       if constexpr (kInLine == kLineOps - 1) store_line(tile, kHeld, kLine);
       if constexpr (kFetches && kInThreadTile == kFetchingOp) {
-        values_.template fetch</*kRagged=*/false>(next, kHeld);
-        if constexpr (Operand::kExpands) metadata_.template fetch</*kRagged=*/false>(next, kHeld);
+        values_.template fetch</*kChecksBounds=*/false>(next, kHeld);
+        if constexpr (Operand::kExpands)
+          metadata_.template fetch</*kChecksBounds=*/false>(next, kHeld);
       }
     });
     if constexpr (kKeepsMetadata) {
       OpRange::template of<Metadata::kThreadTiles>([&](auto thread_tile) {
         store_metadata(tile + Operand::kParts * Tile::kBytes, thread_tile);
-        if constexpr (kFetches) metadata_.template fetch</*kRagged=*/false>(next, thread_tile);
+        if constexpr (kFetches)
+          metadata_.template fetch</*kChecksBounds=*/false>(next, thread_tile);
       });
     }
   }

@@ -7,6 +7,7 @@
 
 #include "arch/scheduling.cuh"
 #include "common/layouts.cuh"
+#include "common/schedule.cuh"
 
 namespace jax_mma {
 
@@ -26,6 +27,13 @@ struct VectorShape {
 
 struct OperandArrays {
   GmemArray values, metadata;
+};
+
+// What a CTA reads of an operand: the rows from `mn` on, over a stretch of K. That stretch starts
+// at a vector's first element.
+struct OperandSlice {
+  uint32_t matrix, mn;
+  Range k;
 };
 
 // The vector in which a layout's values are read. In an MN-major operand kMn elements make a
@@ -59,25 +67,30 @@ struct VectorAddress {
 };
 
 // One thread's thread tiles in a tile of kTileMn by kTileK elements, for any stage along K.
-template <class Shape, uint32_t kTileMn, uint32_t kTileK, uint32_t kThreads>
+//
+// A gate's tile has two kMatrices, one after the other. Half of the warps read each, so that a
+// thread does just what it would do for a single weight.
+template <class Shape, uint32_t kTileMn, uint32_t kTileK, uint32_t kCtaThreads, uint32_t kMatrices>
 class ThreadTiles {
-  static constexpr uint32_t kCountMn = kTileMn / Shape::kMn;
+  static constexpr uint32_t kMatrixMn = kTileMn / kMatrices, kThreads = kCtaThreads / kMatrices;
+  static constexpr uint32_t kCountMn = kMatrixMn / Shape::kMn;
   static constexpr uint32_t kCountK = kTileK / (Shape::kK * Shape::kPerThreadTile);
   static constexpr uint32_t kStageVectors = kCountK * Shape::kPerThreadTile;
-  static_assert(kCountMn * Shape::kMn == kTileMn);
+  static_assert(kCountMn * Shape::kMn == kMatrixMn && kThreads % arch::kWarpThreads == 0);
   static_assert(kCountK * Shape::kK * Shape::kPerThreadTile == kTileK);
 
  public:
   static constexpr uint32_t kThreadTiles = ceil_div(kCountMn * kCountK, kThreads);
 
-  JAX_MMA_DEVICE ThreadTiles(const GmemArray& array, uint32_t matrix, uint32_t first_mn)
-      : vectors_k_(ceil_div(array.k, Shape::kK)) {
-    const uint32_t vectors_mn = array.mn / Shape::kMn;
-    const uint32_t first = first_mn / Shape::kMn;
-    const uint32_t mn_stride = Shape::kBytes * (Shape::kKMajor ? vectors_k_ : 1);
+  JAX_MMA_DEVICE ThreadTiles(const GmemArray& array, OperandSlice slice)
+      : vectors_k_(ceil_div(slice.k.end - slice.k.begin, Shape::kK)) {
+    const uint32_t vectors_mn = array.mn / Shape::kMn, all_vectors_k = ceil_div(array.k, Shape::kK);
+    const uint32_t first = slice.mn / Shape::kMn;
+    const uint32_t mn_stride = Shape::kBytes * (Shape::kKMajor ? all_vectors_k : 1);
     k_stride_ = Shape::kBytes * (Shape::kKMajor ? 1 : vectors_mn);
-    matrix_bytes_ = uint64_t{vectors_mn} * vectors_k_ * Shape::kBytes;
-    start_ = array.data + matrix * matrix_bytes_ + uint64_t{first} * mn_stride;
+    matrix_bytes_ = uint64_t{vectors_mn} * all_vectors_k * Shape::kBytes;
+    start_ = array.data + slice.matrix * matrix_bytes_ + uint64_t{first} * mn_stride +
+             uint64_t{slice.k.begin / Shape::kK} * k_stride_;
 #pragma unroll
     for (uint32_t thread_tile = 0; thread_tile < kThreadTiles; ++thread_tile) {
       // Results past the edge are never stored, so reading the last vector in place of those beyond
@@ -96,16 +109,19 @@ class ThreadTiles {
 
   // A thread tile's first element lies at the sum of these two, since all counts are powers of two.
   // The second is a constant.
-  static JAX_MMA_DEVICE Coord thread_coord() { return coord_of(arch::thread_index() % kThreads); }
+  static JAX_MMA_DEVICE Coord thread_coord() {
+    const Coord in_matrix = coord_of(arch::thread_index() % kThreads);
+    return {arch::thread_index() / kThreads % kMatrices * kMatrixMn + in_matrix.mn, in_matrix.k};
+  }
   static JAX_MMA_DEVICE Coord thread_tile_coord(uint32_t thread_tile) {
     return coord_of(thread_tile * kThreads);
   }
 
-  // Whether a vector lies inside K. Only the last iteration can be ragged and reach past the end.
-  template <bool kRagged>
+  // Whether a vector lies inside the slice. Only the last iteration can reach past its end.
+  template <bool kChecksBounds>
   JAX_MMA_DEVICE bool present(StageNumber stage, uint32_t thread_tile, uint32_t vector) const {
     const uint32_t k = (stage.base + stage.further) * kTileK + coord(thread_tile).k;
-    return !kRagged || k / Shape::kK + vector < vectors_k_;
+    return !kChecksBounds || k / Shape::kK + vector < vectors_k_;
   }
 
   // An operand's parts are successive matrices.

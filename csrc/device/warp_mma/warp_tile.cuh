@@ -3,6 +3,9 @@
 // Config::Fragments says how the instruction, or a few in a row, cover kM x kN x kK elements, with
 // the lane layouts A, B, C and Index from the catalog. As in the sm_90 kernel, each interval's
 // result may be promoted, and operands may be sums of bf16 parts.
+//
+// In a gate, the warp has the same kM rows of both weights: the first half of its fragments along M
+// are the gate weight's, and the second half the up weight's.
 #pragma once
 
 #include "arch/scheduling.cuh"
@@ -22,8 +25,10 @@ class WarpTile {
  public:
   static constexpr uint32_t kM = Config::kTileM / Config::kWarpsM;
   static constexpr uint32_t kN = Config::kTileN / Config::kWarpsN;
-  static constexpr uint32_t kFragmentsM = kM / Fragments::kM, kFragmentsN = kN / Fragments::kN;
-  static_assert(kFragmentsM * Fragments::kM == kM && kFragmentsN * Fragments::kN == kN);
+  static constexpr uint32_t kWeightFragments = kM / Fragments::kM;  // along M, for each weight
+  static constexpr uint32_t kFragmentsM = Config::A::kMatrices * kWeightFragments;
+  static constexpr uint32_t kFragmentsN = kN / Fragments::kN;
+  static_assert(kWeightFragments * Fragments::kM == kM && kFragmentsN * Fragments::kN == kN);
   static_assert(Config::kIntervalK % Fragments::kK == 0 || Config::kMmaScales);
   static_assert(Config::AScales::kGroupSize % Config::kIntervalK == 0 &&
                 Config::BScales::kGroupSize % Config::kIntervalK == 0);
@@ -109,6 +114,12 @@ class WarpTile {
   using MmaAccumulatorRow = typename Instruction::Accumulator[kFragmentsN][Fragments::kPasses];
   using MmaAccumulators = MmaAccumulatorRow[kFragmentsM];
 
+  // How far a fragment of A begins after the warp's first row, in a stage.
+  static JAX_MMA_DEVICE constexpr uint32_t first_row(uint32_t fragment_m) {
+    return fragment_m / kWeightFragments * Config::kTileM +
+           fragment_m % kWeightFragments * Fragments::kM;
+  }
+
   template <uint32_t kNumber>
   JAX_MMA_DEVICE void load(arch::SmemAddress stage) {
     constexpr FragmentLoads kLoads = Order::loads(kNumber);
@@ -123,7 +134,7 @@ class WarpTile {
       if constexpr (Instruction::kSparse) load_metadata(stage, fragment_m, kK);
       if constexpr (Config::kMmaScales) {
         a_scales_[fragment_m] =
-            load_mma_scale<typename Stage::AScales>(stage, m_, fragment_m, kInterval);
+            load_mma_scale<typename Stage::AScales>(stage, m_, first_row(fragment_m), kInterval);
       } else if constexpr (kAHasScales && kEndsInterval) {
         load_a_factors(stage, kInterval, fragment_m);
       }
@@ -134,8 +145,8 @@ class WarpTile {
         load_b(stage, part, fragment_n, kK);
       }
       if constexpr (Config::kMmaScales) {
-        b_scales_[fragment_n] =
-            load_mma_scale<typename Stage::BScales>(stage, n_, fragment_n, kInterval);
+        b_scales_[fragment_n] = load_mma_scale<typename Stage::BScales>(
+            stage, n_, fragment_n * Fragments::kN, kInterval);
       } else if constexpr (kBHasScales && kEndsInterval) {
         load_b_factors(stage, kInterval, fragment_n);
       }
@@ -145,7 +156,7 @@ class WarpTile {
   JAX_MMA_DEVICE void load_a(arch::SmemAddress stage, uint32_t part, uint32_t fragment_m,
                              uint32_t k) {
     const arch::SmemAddress start = stage + part * ATile::kBytes + ATile::offset({m_, 0});
-    const Coord first{fragment_m * Fragments::kM, Instruction::kSparse ? k / 2 : k};
+    const Coord first{first_row(fragment_m), Instruction::kSparse ? k / 2 : k};
     if constexpr (Instruction::kOpaque) {
       Instruction::load_a(a_[part][fragment_m][0], start + ATile::offset(first), ATile::kStride);
     } else {
@@ -168,7 +179,7 @@ class WarpTile {
   JAX_MMA_DEVICE void load_metadata(arch::SmemAddress stage, uint32_t fragment_m, uint32_t k) {
     using MetadataTile = typename Stage::MetadataTile;
     const arch::SmemAddress start = stage + Stage::kMetadataOffset + MetadataTile::offset({m_, 0});
-    const Coord first{fragment_m * Fragments::kM, k};
+    const Coord first{first_row(fragment_m), k};
     const uint32_t loaded = MetadataTile::template load<typename Fragments::Index>(start, first);
     metadata_[fragment_m] = loaded ^ Config::Pipeline::kRemainingMetadataFlip;
   }
@@ -180,7 +191,7 @@ class WarpTile {
     const arch::SmemAddress own = arch::as_base(stage + 4 * (m_ + C::row(arch::lane_index(), 0)));
 #pragma unroll
     for (uint32_t value = 0; value < kValues; ++value) {
-      const uint32_t row = fragment_m * Fragments::kM + C::row(0, value);
+      const uint32_t row = first_row(fragment_m) + C::row(0, value);
       a_factors_[fragment_m][value] =
           arch::load_smem<float>(own + Stage::AScales::factor_offset(interval, row));
     }
@@ -203,13 +214,13 @@ class WarpTile {
   // that of row r in the instruction's interval j, whichever values the lane itself holds.
   template <class ScaleTile>
   static JAX_MMA_DEVICE uint32_t load_mma_scale(arch::SmemAddress stage, uint32_t warp_row,
-                                                uint32_t fragment, uint32_t first_interval) {
+                                                uint32_t fragment_row, uint32_t first_interval) {
     static_assert(Fragments::kM == Fragments::kN && Fragments::kRepeats == 1);
     static_assert(Fragments::kK / Config::kIntervalK * Fragments::kM == arch::kWarpThreads);
     const uint32_t lane = arch::lane_index();
     return arch::load_smem<uint32_t>(LinearAddressing::address(
         stage, ScaleTile::offset(lane / Fragments::kM, warp_row + lane % Fragments::kM),
-        ScaleTile::factor_offset(first_interval, fragment * Fragments::kM)));
+        ScaleTile::factor_offset(first_interval, fragment_row)));
   }
 
   // The product of parts i and j has order i + j. Each order is 256 times smaller than the last, so
