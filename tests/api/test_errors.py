@@ -102,7 +102,7 @@ CASES = {
     r"cannot check that a traced array.*prune": lambda: jax.jit(compress)(ones(4, 4)),
     r"must be a multiple of 4. Pad": lambda: prune(ones(6, 4)),
     r"needs two axes": lambda: prune(ones(4)),
-    r"axis=0 is not one of the last two": lambda: prune(ones(4, 4, 4), 0),
+    r"axis=3 does not name axes": lambda: prune(ones(4, 4, 4), 3),
     r"scores must be real and have the matrix's shape": lambda: prune(ones(4, 4), scores=ones(4)),
     r"sparse already": lambda: prune(prune(ones(4, 4))),
     r"never expanded silently": lambda: np.asarray(prune(ones(4, 4))),
