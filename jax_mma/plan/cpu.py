@@ -63,7 +63,8 @@ WEIGHT_TYPES = (BF16, F16, F32, *NARROW_WEIGHT_TYPES)  # The wide ones have to b
 TABLE_TYPES = (F32, BF16, F16, E4M3, E8M0)  # of scales and terms
 _TOKEN_TYPES = (F32, BF16, S8, U8)
 
-_STEP_K = 16  # kStepK of csrc/cpu/product.h, the least that can have its own scale
+ITERATION_K = 128  # kIterationK of csrc/cpu/product.h
+_STEP_K = 16  # kStepK, the least that can have its own scale
 _MAX_TERMS = 6  # kMaxTerms
 # Nothing is prefetched for the start of a part of K, so it must not be short.
 _MIN_PART_K = 1024
@@ -198,9 +199,9 @@ class CpuConfig(Config):
         """On one core."""
         problem, vectors = self.problem, self.instruction_set
         product = (_SPARSE_PRODUCT if problem.a.sparse else _DENSE_PRODUCT)[self.arithmetic]
-        elements = round_up(problem.m, 2 * vectors.lanes) * problem.k
+        elements = round_up(problem.m, 2 * vectors.lanes) * round_up(problem.k, _STEP_K)
         products = product * vectors.relative_time * elements * (problem.n + _DECODING_IN_TOKENS)
-        moves = problem.n * (_PACKING * problem.k + _WRITING * problem.m)
+        moves = problem.n * (_PACKING * round_up(problem.k, ITERATION_K) + _WRITING * problem.m)
         return problem.batch_size * (products + moves)
 
     @property
@@ -214,6 +215,7 @@ class CpuConfig(Config):
             product = _DENSE_PRODUCT[S8] if vectors.has_vnni else product
         elif stays_narrow and all(each.type == BF16 or each.type.bits <= 8 for each in (a, b)):
             product = _DENSE_PRODUCT[BF16] if vectors.has_bf16_dots else _XLA_BF16_PRODUCT
+            product += _WRITING / problem.k  # It then spends as much on each output as we do.
         products = product * vectors.relative_time_in_xla * problem.batch_size * problem.n
         expansion = _XLA_WIDENING if a.type.bits == 8 and not a.sparse else _XLA_EXPANSION
         return problem.m * problem.k * (products + expansion * problem.matrices(a))

@@ -7,12 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_mma.plan.cpu import TABLE_TYPES, CpuConfig, factor_count
+from jax_mma.plan.cpu import ITERATION_K, TABLE_TYPES, CpuConfig, factor_count
 from jax_mma.plan.problem import Layout, Problem, Term, ceil_div
 
 CPU_CALL = "jax_mma_multiply_on_cpu"
 _INTERFACE_VERSION = 3  # kInterfaceVersion of csrc/cpu/module.cc
-_ITERATION_K = 128  # kIterationK of csrc/cpu/product.h
 
 
 def supported_instruction_sets() -> list[str]:
@@ -50,7 +49,7 @@ def call_cpu_kernel(
     )
     matrices, n, k = buffers["b"].shape
     packed_tokens = jax.ShapeDtypeStruct(
-        (matrices, ceil_div(k, _ITERATION_K), n, _ITERATION_K), config.arithmetic.name
+        (matrices, ceil_div(k, ITERATION_K), n, ITERATION_K), config.arithmetic.name
     )
     # The parts are the first axis of the batch.
     strides = [[1, *(parts * step for step in each.batch_strides)] for each in (a, problem.b)]
