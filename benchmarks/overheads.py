@@ -8,6 +8,7 @@ import time
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,8 +18,6 @@ import jax.numpy as jnp
 from jax.sharding import AbstractDevice, AbstractMesh
 
 import jax_mma
-from benchmarks.rows import Row
-from benchmarks.workloads import shapes_of
 from jax_mma.bench import FORMATS
 
 _PROCESSES = 3
@@ -51,7 +50,10 @@ def lower_kernels() -> list[float]:
     times = []
     for case, m in _KERNELS:
         chosen = FORMATS[case]
-        operands = shapes_of(Row(case, m, _WIDTH, _WIDTH), chosen)
+        operands = (
+            jax.eval_shape(partial(chosen.random_tokens, m, _WIDTH)),
+            jax.eval_shape(partial(chosen.random_weight, _WIDTH, _WIDTH)),
+        )
         options = chosen.options | {"backend": "mma"}
         times.append(trace_and_lower(lambda *ab, o=options: jax_mma.matmul(*ab, **o), *operands)[1])
     return times
@@ -75,7 +77,8 @@ def lower_model(case: str | None) -> list[float]:
         return x
 
     def parameters(n: int, k: int) -> tuple[Any, Any]:
-        return shapes_of(Row("", 1, n, k), chosen)[1], jax.ShapeDtypeStruct((n,), jnp.bfloat16)
+        weight = jax.eval_shape(partial(chosen.random_weight, n, k))
+        return weight, jax.ShapeDtypeStruct((n,), jnp.bfloat16)
 
     layer = parameters(4 * _WIDTH, _WIDTH), parameters(_WIDTH, 4 * _WIDTH)
     tokens = jax.ShapeDtypeStruct((256, _WIDTH), jnp.bfloat16)

@@ -3,6 +3,7 @@
 Each figure is the least CPU time among several new processes, which other load changes little.
 """
 
+import gc
 import os
 from collections.abc import Callable
 from tempfile import TemporaryDirectory
@@ -50,6 +51,7 @@ def lower(model: Callable[[], Any], platform: str, is_compressed: bool) -> list[
     # Making the parameters has traced parts of the model.
     jax.clear_caches()
     start_jax()
+    gc.collect()  # Otherwise a full collection, of 80 ms, falls into some runs and not others.
     return [sum(trace_and_lower(f, params, batch, platform=platform))]
 
 

@@ -1,52 +1,36 @@
-"""A Flax layer for sparse and quantized weights.
+"""A stock Flax transformer layer goes to 2:4 and to int4, with no change to its code."""
 
-`flax.linen.Dense(dot_general=jax_mma.dot_general)` serves dense weights, but it refuses a pytree.
-"""
-
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 import jax_mma
+from jax_mma import pruning
 
 
-class CompressedDense(nn.Module):
-    """The compressed weight lives in a collection of its own, where no optimizer sees it."""
-
-    features: int
-    compress: Callable[[jax.Array], Any] = jax_mma.prune
-    activation: Callable[[jax.Array], jax.Array] | None = None
-
+class Layer(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        def initial_weight() -> Any:
-            shape = (x.shape[-1], self.features)
-            return self.compress(
-                nn.initializers.lecun_normal()(self.make_rng("params"), shape, x.dtype)
-            )
-
-        weight = self.variable("compressed", "kernel", initial_weight).value
-        bias = self.param("bias", nn.initializers.ones, (self.features,))
-        return jax_mma.matmul(x, weight, bias=bias, activation=self.activation)
-
-
-def sparse_int4(dense: jax.Array) -> jax_mma.Quantized:
-    return jax_mma.quantize(jax_mma.prune(dense), "int4", group_size=128)
+        x += nn.MultiHeadDotProductAttention(num_heads=4)(nn.LayerNorm()(x))
+        return x + nn.Dense(x.shape[-1])(nn.gelu(nn.Dense(x.shape[-1])(nn.LayerNorm()(x))))
 
 
 def main() -> None:
-    x = jax.random.normal(jax.random.key(1), (4, 256), jnp.bfloat16)
-    for compress in (jax_mma.prune, sparse_int4):
-        layer = CompressedDense(64, compress, jax.nn.silu)
-        variables = layer.init(jax.random.key(0), x)
-        y = jax.jit(layer.apply)(variables, x)
+    model = Layer()
+    *batches, x = jax.random.normal(jax.random.key(0), (5, 2, 128, 128))
+    params = jax.jit(model.init)(jax.random.key(1), x)
+    exact = jax.jit(model.apply)(params, x)
 
-        weight, bias = variables["compressed"]["kernel"], variables["params"]["bias"]
-        jax_mma.testing.assert_matmul_close(y, x, weight, bias=bias, activation=jax.nn.silu)
-        print(f"{compress.__name__}: {8 * weight.nbytes / (256 * 64)} bits for each weight")
+    methods = {"2:4": pruning.wanda, "int4": partial(pruning.gptq, dtype=jnp.int4, group_size=128)}
+    for name, method in methods.items():
+        compressed, report = pruning.compress_model(model.apply, params, batches, method)
+        y = jax.jit(jax_mma.rewrite(model.apply))(compressed, x)
+
+        change = jnp.linalg.norm(y - exact) / jnp.linalg.norm(exact)
+        print(report)
+        print(f"{name} changes the result by: {change:.3f}")
 
 
 if __name__ == "__main__":

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding
 from tqdm.auto import tqdm
 
-from jax_mma.arrays.base import StructuredMatrix, as_array
+from jax_mma.arrays.base import StructuredMatrix, as_array, is_concrete
 from jax_mma.arrays.indexing import concatenate
 from jax_mma.arrays.placement import shardings
 from jax_mma.arrays.view import Axes, Shape
@@ -123,6 +123,11 @@ def _detached(leaf: Any) -> Any:
 def _may_be_weight(leaf: Any) -> bool:
     if isinstance(leaf, jax.core.Tracer):
         raise TypeError("compress_model runs the model itself. Call it outside jit, grad and vmap.")
+    if not is_concrete(leaf):
+        raise ValueError(
+            "compress_model runs the model in one process, but a parameter lies on other "
+            "processes' devices. Compress it on one host, and `save` the result."
+        )
     return not isinstance(leaf, StructuredMatrix) and leaf.ndim >= 2 and is_wide_float(leaf.dtype)
 
 
@@ -209,10 +214,11 @@ def _joined(pieces: Sequence[StructuredMatrix], stack_shape: Shape) -> Structure
 
 def _placed_like(weight: Any, compressed: StructuredMatrix) -> StructuredMatrix:
     """Where the compressed form cannot be split as the weight was, each device gets all of it."""
-    sharding = getattr(weight, "sharding", None)
+    if not isinstance(weight, jax.Array) or not weight.committed:
+        return compressed
+    sharding = weight.sharding
     if not isinstance(sharding, NamedSharding):
-        is_pinned = isinstance(sharding, SingleDeviceSharding) and weight.committed
-        return jax.device_put(compressed, sharding) if is_pinned else compressed
+        return jax.device_put(compressed, sharding) if sharding.is_fully_replicated else compressed
     try:
         return jax.device_put(compressed, shardings(compressed, sharding))
     except ValueError:

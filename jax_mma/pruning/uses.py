@@ -60,13 +60,15 @@ class Use:
 
     @property
     def why_dense(self) -> str | None:
+        if not self.contractions:
+            if self.refusal:
+                return f"No product uses it as it is. {self.refusal}"
+            if self.is_looked_up:
+                return "It is only looked up, so it has no inputs to calibrate on."
+            return "No product uses it."
         if len(self.contractions) > 1 and not self.refusal:
             return f"Products contract it along different axes, {sorted(self.contractions)}."
-        if self.refusal or self.contractions:
-            return self.refusal
-        if self.is_looked_up:
-            return "It is only looked up, so it has no inputs to calibrate on."
-        return "No product uses it."
+        return self.refusal
 
     @property
     def contracted(self) -> tuple[int, ...]:

@@ -73,11 +73,15 @@ def test_fine_tuning_lowers_the_loss_and_keeps_the_pattern(run):
     assert same_pattern == "True"
 
 
+@pytest.mark.share
 def test_flax_layer(run):
-    assert figures(run("flax_layer.py")) == [
-        "9.0 bits for each weight",
-        "3.25 bits for each weight",
-    ]
+    lines = run("flax_layer.py").splitlines()
+    totals = [line.split()[1:] for line in lines if line.startswith("total")]
+    # Six float32 matrices take 17 bits for each element as 2:4, and 4.25 in int4.
+    dense, *compressed = (f"{6 * 128**2 * bits / 8:,.0f}" for bits in (32, 17, 4.25))
+    assert totals == [[dense, each] for each in compressed]
+    pruned, rounded = map(float, figures("\n".join(each for each in lines if "changes" in each)))
+    assert 0 < rounded < pruned < 0.4
 
 
 def page_case(page):

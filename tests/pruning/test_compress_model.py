@@ -3,13 +3,11 @@
 import weakref
 from functools import partial
 
-import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import P, lax
 from jax.sharding import AxisType, NamedSharding
 
@@ -26,6 +24,10 @@ compress_model = partial(pruning.compress_model, progress=False)
 def integers(random, *shape):
     """Sums of these are exact, so that every Gram matrix is."""
     return random.integers(-1, 2, shape).astype(np.float32)
+
+
+def in_share(*cases):
+    return [pytest.param(case, marks=pytest.mark.share) for case in cases]
 
 
 def by_magnitude(weight, statistics, axis):
@@ -70,16 +72,16 @@ def with_custom_derivative(w, x):
 # How three [K, K] layers are stored, and how they are run.
 STACKS = {
     "scan": (lambda w: w, scanned),
+    "layers second": (lambda w: w.swapaxes(0, 1), lambda w, x: scanned(w.swapaxes(0, 1), x)),
     "unrolled": (lambda w: w, lambda w, x: layer(layer(layer(x, w[0]), w[1]), w[2])),
     "while and cond": (lambda w: w, in_branches),
     "remat": (lambda w: w, jax.checkpoint(jax.jit(scanned))),
     "custom_vjp": (lambda w: w, with_custom_derivative),
-    "layers second": (lambda w: w.swapaxes(0, 1), lambda w, x: scanned(w.swapaxes(0, 1), x)),
     "heads": (lambda w: w.reshape(3, 2, 8, K), lambda w, x: scanned(w.reshape(3, K, K), x)),
 }
 
 
-@pytest.mark.parametrize("name", STACKS)
+@pytest.mark.parametrize("name", ["scan", "layers second", *in_share(*list(STACKS)[2:])])
 def test_each_layer_of_a_stack_gets_its_own_inputs(random, name):
     stored, f = STACKS[name]
     w, batches, spy = integers(random, 3, K, K), integers(random, 2, TOKENS, K), Spy()
@@ -124,6 +126,19 @@ def test_ragged_experts_get_their_own_tokens(random):
         x = np.sign(np.concatenate(list(map(np.matmul, runs, experts))))
     assert report[""].tokens == 0
     assert_exact(jax.jit(rewrite(f))(result, batch), f(result.todense(), batch))
+
+
+def test_a_model_may_call_our_own_products(random):
+    def f(w, x):
+        hidden = jax_mma.matmul(x, (w["gate"], w["up"]), activation=jnp.multiply)
+        return jax_mma.matmul(hidden, w["down"], transpose_b=True, c=x)
+
+    w, spy = {name: integers(random, K, K) for name in ("gate", "up", "down")}, Spy()
+    x = integers(random, TOKENS, K)
+    result, _ = compress_model(f, w, [x], spy)
+    spy.assert_saw(w["up"], [x])
+    spy.assert_saw(w["down"], [(x @ w["gate"]) * (x @ w["up"])])
+    assert_exact(jax.jit(f)(result, x), f(expanded(result), x))
 
 
 def test_weights_with_one_input_share_their_statistics(random):
@@ -198,7 +213,7 @@ def tensor_parallel(w, x):
     return lax.psum(layer(x, w["up"]) @ w["down"], "model")
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
+@pytest.mark.parametrize("kind", ["shard_map", *in_share("auto", "explicit")])
 def test_results_keep_their_sharding(random, kind):
     types = (AxisType.Auto if kind == "auto" else AxisType.Explicit,) * 2
     mesh = jax.make_mesh((2, 2), ("data", "model"), types, devices=jax.devices("cpu")[:4])
@@ -237,17 +252,20 @@ def linen_with_boxes():
 
 
 def nnx_state():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     graph, state = nnx.split(nnx.Linear(K, 8, rngs=nnx.Rngs(0)))
     return lambda state, x: nnx.merge(graph, state)(x), state
 
 
 def nnx_module():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     rngs = nnx.Rngs(0)
     dropout = nnx.Dropout(0.5, deterministic=True, rngs=rngs)
     return lambda model, x: model(x), nnx.Sequential(nnx.Linear(K, 8, rngs=rngs), dropout)
 
 
 def equinox_module():
+    eqx = pytest.importorskip("equinox")
     model = eqx.nn.Sequential([eqx.nn.Linear(K, 8, key=jax.random.key(0)), eqx.nn.Lambda(jnp.sin)])
     return lambda model, x: jax.vmap(model)(x), model
 

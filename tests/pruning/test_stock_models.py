@@ -3,24 +3,25 @@
 import re
 from functools import partial
 from math import prod
+from pydoc_data.topics import topics
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError
-from jax.sharding import SingleDeviceSharding
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 import jax_mma
-from benchmarks.stock_models import BertClassifier, Gpt2
 from jax_mma import pruning, rewrite
 from tests.support.described_gpu import compile_for_gpu, described_h100s, operations
 from tests.support.jaxprs import products
 from tests.support.trees import expanded, is_matrix
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+from benchmarks.stock_models import BertClassifier, Gpt2  # noqa: E402
 
 SMALL = {"words": 200, "positions": 16, "width": 64, "heads": 2, "layers": 2}
 INT4 = {"dtype": jnp.uint4, "group_size": 64, "symmetric": False}
@@ -75,13 +76,13 @@ def test_a_small_model_matches_itself_on_the_expanded_weights(random, name, meth
 @pytest.mark.share
 @pytest.mark.parametrize(("name", "method"), [("gpt2", rounding), ("bert", pruning.wanda)])
 def test_on_an_h100_no_weight_is_expanded(random, name, method):
-    sharding = SingleDeviceSharding(described_h100s()[0])
     f, params, batch, count = small(name, random)
     compressed, _ = compress_model(f, params, [batch], method)
-    assert_nothing_is_expanded(f, compressed, batch, count, sharding)
+    assert_nothing_is_expanded(f, compressed, batch, count)
 
 
-def assert_nothing_is_expanded(f, compressed, batch, count, sharding):
+def assert_nothing_is_expanded(f, compressed, batch, count):
+    sharding = jax.sharding.SingleDeviceSharding(described_h100s()[0])
     shapes = jax.eval_shape(lambda *each: each, compressed, batch)
     program = compile_for_gpu(jax.jit(rewrite(f), in_shardings=sharding).lower(*shapes))
     assert program.as_text().count('custom_call_target="jax_mma_launch"') == count
@@ -145,8 +146,6 @@ def minilm_tensor(tensors, path):
 
 
 def prose():
-    from pydoc_data.topics import topics
-
     return " ".join(" ".join(topics[name] for name in ("types", "objects", "execmodel")).split())
 
 
@@ -155,7 +154,7 @@ def test_distilgpt2():
     tensors, tokenizer = published("distilbert/distilgpt2")
     f, shapes = gpt2()
     params = filled(shapes, partial(distilgpt2_tensor, tensors))
-    *batches, ids = np.reshape(tokenizer.encode(prose()).ids[: 17 * 256], (17, 1, 256))
+    *batches, ids = np.reshape(tokenizer.encode(prose()).ids[: 9 * 256], (9, 1, 256))
     compressed, report = compress_model(f, params, batches, GPTQ)
     assert len(report) == 7
 
@@ -166,8 +165,7 @@ def test_distilgpt2():
     int4 = perplexity(assert_matches_expanded(f, compressed, ids))
     print(dense, int4)
     assert dense < 150 and int4 < 1.3 * dense
-    sharding = SingleDeviceSharding(described_h100s()[0])
-    assert_nothing_is_expanded(f, compressed, ids[:, :16], 7, sharding)
+    assert_nothing_is_expanded(f, compressed, ids[:, :16], 7)
 
 
 @pytest.mark.sweep
@@ -192,5 +190,4 @@ def test_a_bert_that_ranks_passages():
     other = pair(question, "A tuple is a sequence that never changes.")
     assert assert_matches_expanded(f, compressed, answer) > 5
     assert assert_matches_expanded(f, compressed, other) < -5
-    sharding = SingleDeviceSharding(described_h100s()[0])
-    assert_nothing_is_expanded(f, compressed, batches[0], len(report), sharding)
+    assert_nothing_is_expanded(f, compressed, batches[0], len(report))
