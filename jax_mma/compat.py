@@ -84,6 +84,18 @@ def is_transposed(equation: Any) -> bool:
     return any((type(each).__name__, each.name) == ("Transform", "transpose") for each in scopes)
 
 
+def returns_filler(jaxpr: Any, place: int) -> bool:
+    """Whether that result of a branch only stands in for what another branch keeps for grad."""
+    equations, _, results, _ = open_jaxpr(jaxpr)
+    wanted = results[place]
+    for equation in reversed(equations):
+        if any(output is wanted for output in equation.outvars):
+            if equation.primitive.name not in ("broadcast_in_dim", "pvary"):
+                return equation.primitive.name == "empty2"
+            [wanted] = equation.invars
+    return False
+
+
 def scan_counts(equation: Any) -> tuple[int, int]:
     """How many of a scan's arguments are constants, and how many are carried."""
     if "ft_in" not in equation.params:

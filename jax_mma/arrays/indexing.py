@@ -177,6 +177,8 @@ def concatenate(matrices: Sequence[Matrix], axis: int) -> Matrix:
     try:
         for each in stored:
             each.check_cut(stored_axis)
+            if isinstance(each, Quantized) and _has_channels_across(each, stored_axis):
+                raise NeedsExpanding("it is the contracted one, along which each scale reaches")
     except NeedsExpanding as reason:
         raise ValueError(
             f"Cannot join along axis {axis}, because {reason}. Join the dense weights, and then "
@@ -184,6 +186,14 @@ def concatenate(matrices: Sequence[Matrix], axis: int) -> Matrix:
         ) from None
     joined: Any = _joined_quantized if isinstance(first, Quantized) else _joined
     return joined(stored, stored_axis, join).folded(fold)
+
+
+def _has_channels_across(matrix: Quantized, axis: int) -> bool:
+    """Whether a scale covers the whole of this matrix axis, and one position of the other."""
+    other = 2 * matrix.ndim - 3 - axis
+    if axis < matrix.ndim - 2 or 1 in matrix.shape[-2:]:
+        return False
+    return (matrix.block_shape[axis], matrix.block_shape[other]) == (matrix.shape[axis], 1)
 
 
 def _format(matrix: Any) -> tuple[Any, ...]:

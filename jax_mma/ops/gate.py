@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from inspect import signature
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jax_mma.ops.spec import Inputs, Labels, Spec
 
 
 def check_pair(pair: tuple[Any, ...], terms: Mapping[str, Any], options: Options) -> None:
-    if options.activation is None:
+    if not _takes_two(options.activation):
         raise TypeError(
             "A pair of weights needs an activation that takes both sums, such as "
             "`lambda gate, up: jax.nn.silu(gate) * up`."
@@ -33,6 +34,16 @@ def check_pair(pair: tuple[Any, ...], terms: Mapping[str, Any], options: Options
             f"The weights of a pair need one shape and format, but these are {first} and {second}. "
             "Compress both alike, or multiply by each on its own."
         )
+
+
+def _takes_two(activation: Any) -> bool:
+    """A second parameter with a default, as in `jax.nn.leaky_relu`, is no place for sums."""
+    try:
+        parameters = signature(activation).parameters.values()
+    except (TypeError, ValueError):
+        return callable(activation)
+    is_open = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+    return is_open or sum(each.default is each.empty for each in parameters) >= 2
 
 
 def matmul_gated(

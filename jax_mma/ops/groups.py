@@ -27,7 +27,7 @@ class Groups(NamedTuple):
     def of_tokens(self, tokens: Any) -> tuple[jax.Array, jax.Array]:
         """For each token, its group among those at hand, and whether it has one."""
         bounds, rows = self.bounds(tokens), jnp.arange(tokens, dtype=jnp.int32)
-        groups = jnp.sum(rows[:, None] >= bounds[None, 1:-1], 1, jnp.int32)
+        groups = jnp.searchsorted(bounds[1:-1], rows, side="right", method="scan_unrolled")
         return groups, (bounds[0] <= rows) & (rows < bounds[-1])
 
     def for_each_token(self, per_group: jax.Array, axis: int, tokens: Any) -> jax.Array:

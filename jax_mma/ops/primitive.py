@@ -185,7 +185,7 @@ def finish_as_written(spec: Spec, inputs: Inputs, sums: Sequence[jax.Array]) -> 
     """E by the caller's own functions, so that its derivative follows their custom rules."""
     if not spec.epilogue:
         return spec.finish(inputs, *sums)
-    values = spec.epilogue.with_terms(sums, spec.terms_beside(sums[0], inputs))
+    values = spec.with_terms(inputs, sums)
     return spec.rounded(inputs, activate(spec.epilogue.activation, *values))
 
 

@@ -73,8 +73,7 @@ def before_activation(spec: Spec, inputs: Inputs) -> jax.Array:
         sums = contract(spec, operands, sharding if sharding.mesh.explicit_axes else None)
     else:
         sums = bind(spec.sums_only, operands)
-    assert spec.epilogue
-    return spec.epilogue.with_terms([sums], spec.terms_beside(sums, inputs))[0]
+    return spec.with_terms(inputs, [sums])[0]
 
 
 def _fused(spec: Spec, inputs: Inputs) -> Spec:

@@ -151,11 +151,19 @@ class Spec:
         self, inputs: Inputs, values: jax.Array, dtype_for: ResultDType | None = None
     ) -> jax.Array:
         """Turns what the epilogue gave into the result, which is zero for tokens of no group."""
-        if inputs.groups and self.labels.selected:
-            values = inputs.groups.zero_outside(
-                values, self.labels.result.index(self.labels.ragged[1])
-            )
+        values = self.zero_outside(inputs, values)
         return convert(values, dtype_for(values.dtype) if dtype_for else self.result_dtype)
+
+    def with_terms(self, inputs: Inputs, sums: Sequence[jax.Array]) -> list[jax.Array]:
+        """What the activation takes. No gradient comes back through tokens of no group."""
+        assert self.epilogue
+        values = self.epilogue.with_terms(sums, self.terms_beside(sums[0], inputs))
+        return [self.zero_outside(inputs, each) for each in values]
+
+    def zero_outside(self, inputs: Inputs, values: jax.Array) -> jax.Array:
+        if not (inputs.groups and self.labels.selected):
+            return values
+        return inputs.groups.zero_outside(values, self.labels.result.index(self.labels.ragged[1]))
 
     def terms_beside(self, sums: jax.Array, inputs: Inputs) -> list[jax.Array]:
         labelled = zip(inputs.terms, self.labels.terms, strict=True)

@@ -5,6 +5,6 @@ jaxpr with the weights themselves: `moves` notes what happens to one on its way,
 into inner jaxprs, and `products` multiplies by it. Everything else runs as it was traced.
 """
 
-from jax_mma.rewriting.interpreter import rewrite
+from jax_mma.rewriting.function import rewrite
 
 __all__ = ["rewrite"]

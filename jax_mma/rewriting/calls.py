@@ -11,6 +11,7 @@ from math import prod
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
@@ -19,7 +20,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax_mma.arrays.placement import mesh_axes
 from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.view import NeedsExpanding, View
-from jax_mma.compat import bind_equation, scan_counts
+from jax_mma.compat import bind_equation, open_jaxpr, returns_filler, scan_counts
 from jax_mma.ops.primitive import vary_alike
 from jax_mma.rewriting.moves import placed
 from jax_mma.rewriting.weight import Weight, as_arrays, is_weight
@@ -120,10 +121,19 @@ def _while(interpreter: Interpreter, equation: Any, *arguments: Any) -> Values:
 
 
 def _cond(interpreter: Interpreter, equation: Any, index: Any, *arguments: Any) -> Values:
-    def branch(jaxpr: Any) -> Values:
-        return as_arrays(interpreter.evaluate(jaxpr, *arguments), "Returning from a branch")
+    jaxprs = equation.params["branches"]
+    returned = _weights_of_branches(interpreter, jaxprs, arguments)
 
-    branches = [partial(branch, jaxpr) for jaxpr in equation.params["branches"]]
+    def branch(jaxpr: Any) -> Values:
+        results = interpreter.evaluate(jaxpr, *arguments)
+        for place, result in enumerate(results):
+            if place not in returned:
+                [results[place]] = as_arrays([result], "Returning from a branch")
+            elif not is_weight(result):
+                results[place] = jax.tree.map(jnp.zeros_like, returned[place])
+        return results
+
+    branches = [partial(branch, jaxpr) for jaxpr in jaxprs]
     platforms = equation.params.get("branches_platforms")
     if platforms is None:
         return lax.switch(index, branches)
@@ -133,6 +143,34 @@ def _cond(interpreter: Interpreter, equation: Any, index: Any, *arguments: Any) 
         for name in names or ["default"]
     }
     return lax.platform_dependent(**by_platform)
+
+
+def _weights_of_branches(
+    interpreter: Interpreter, jaxprs: Values, arguments: Values
+) -> dict[int, Weight]:
+    """The results that can be weights, by their place.
+
+    Under grad, a branch returns its weights for the backward pass, and the others return fillers
+    there that nothing reads.
+    """
+    # Only a result with as many elements as a weight's matrix is worth a second trace.
+    least = min(prod(each.view.stored_shape[-2:]) for each in arguments if is_weight(each))
+    if not any(
+        isinstance(size := getattr(result.aval, "size", 0), int) and size >= least
+        for result in open_jaxpr(jaxprs[0])[2]
+    ):
+        return {}
+    each_branch = [
+        jax.eval_shape(partial(interpreter.evaluate, each, *arguments)) for each in jaxprs
+    ]
+    returned = {}
+    for place, results in enumerate(zip(*each_branch, strict=True)):
+        weights = [each for each in results if is_weight(each)]
+        others = [jaxpr for jaxpr, each in zip(jaxprs, results, strict=True) if not is_weight(each)]
+        forms = {(jax.tree.structure(each), *jax.tree.leaves(each)) for each in weights}
+        if len(forms) == 1 and all(returns_filler(jaxpr, place) for jaxpr in others):
+            returned[place] = weights[0]
+    return returned
 
 
 def _shard_map(interpreter: Interpreter, equation: Any, *arguments: Any) -> Values:

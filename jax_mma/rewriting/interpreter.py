@@ -2,73 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import wraps
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.sharding import NamedSharding
-from jax.tree_util import keystr
-from jax.typing import DTypeLike
 
 from jax_mma import compat
-from jax_mma.arrays.base import StructuredMatrix, bits_of
-from jax_mma.arrays.quantized import Quantized
 from jax_mma.arrays.view import NeedsExpanding
 from jax_mma.rewriting import calls, moves, other_products
 from jax_mma.rewriting.products import multiply_now, schedule_product
 from jax_mma.rewriting.program import Node, Program
-from jax_mma.rewriting.weight import Path, Weight, as_arrays, is_weight, is_wide_float, operation_of
+from jax_mma.rewriting.weight import as_arrays, is_weight, operation_of
 
 # A jitted function up to this size, such as `jnp.take` or one layer's product, is spliced into its
 # caller, so that what follows can be fused. A larger one keeps a trace that its callers share.
 _MAX_SPLICED_EQUATIONS = 12
-
-
-def rewrite(f: Callable[..., Any], *, dtype: DTypeLike | None = None) -> Callable[..., Any]:
-    """Lets `f`, which was written for dense arrays, take compressed matrices among its arguments.
-
-    Each product and row lookup that uses one runs on it as it is stored, and a bias and an
-    elementwise activation that follow a product are fused into it. An operation that would have to
-    expand a weight raises. As under `jax.jit`, `f` is traced, and so must be pure.
-
-    Args:
-      f: Any JAX function, such as a Flax model's `apply`.
-      dtype: The float type in which `f` sees quantized weights. By default that is a weakly typed
-        float32, so that a product takes the type of its other operand.
-    """
-    if dtype is not None and not is_wide_float(dtype):
-        raise ValueError(
-            f"dtype={dtype} is no float of 16 bits or more. Name the model's own type."
-        )
-
-    def as_weight(path: Any, leaf: Any) -> Any:
-        if not isinstance(leaf, StructuredMatrix):
-            return leaf
-        is_scaled = isinstance(leaf, Quantized) or bits_of(leaf.dtype) == 6
-        own = np.dtype(dtype or jnp.float32) if is_scaled else leaf.dtype
-        _, argument, *keys = path
-        name = f"in argument {keystr((argument,), simple=True)}"
-        name = f"{keystr(tuple(keys), simple=True, separator='.')!r} {name}" if keys else name
-        is_weak = is_scaled and dtype is None
-        return Weight.of(leaf.checked(), dtype=own, path=Path(name), weak_type=is_weak)
-
-    @wraps(f, updated=())
-    def rewritten(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = jax.tree.map_with_path(as_weight, (args, kwargs), is_leaf=_is_matrix)
-        results = Interpreter().call(lambda args, kwargs: f(*args, **kwargs), args, kwargs)
-        return jax.tree.map(_as_result, results, is_leaf=is_weight)
-
-    return rewritten
-
-
-def _is_matrix(node: object) -> bool:
-    return isinstance(node, StructuredMatrix)
-
-
-def _as_result(value: Any) -> Any:
-    return value.as_matrix() if is_weight(value) else value
 
 
 @dataclass(frozen=True)

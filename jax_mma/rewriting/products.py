@@ -22,6 +22,12 @@ from jax_mma.rewriting.program import Atom, Node, Program
 from jax_mma.rewriting.weight import Weight, as_arrays, is_weight, is_wide_float, operation_of
 
 _ELEMENTWISE = {*FLOAT_OPERATIONS, *IDENTITIES, "broadcast_in_dim", "reshape"}
+# Fused steps get unrounded sums. These would miss an equality that rounding makes, or for float16
+# an overflow, and so they run after the kernel.
+_SEEING_ROUNDING = {
+    "bfloat16": {"eq", "ne", "is_finite"},
+    "float16": {"eq", "ne", "is_finite", "lt", "le", "gt", "ge"},
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class _Fusion:
     # The activation's nodes, with those that calculate its constants, and the atom that they read.
     activation: tuple[Node, ...] = ()
     sums: Atom | None = None
+    is_narrowed: bool = False  # whether a conversion has asked for a rounding
 
 
 def schedule_product(program: Program, node: Node, lhs: Any, rhs: Any) -> None:
@@ -119,6 +126,10 @@ def _extended(
     if len(node.outputs) != 1:
         return None
     sums, result = fusion.result.aval, node.outputs[0].aval
+    if node.name == "convert_element_type":
+        if fusion.is_narrowed and result.dtype != node.inputs[0].aval.dtype:
+            return None  # A round trip through a narrow type is there for its rounding.
+        fusion = replace(fusion, is_narrowed=fusion.is_narrowed or _narrows(node.equation))
     is_fresh = fusion.bias is None and not fusion.activation
     if is_fresh and any(atom is fusion.result for atom in node.inputs):
         if node.name == "transpose":
@@ -160,8 +171,11 @@ def _is_elementwise(node: Node) -> bool:
 def _has_only_elementwise(equation: Any) -> bool:
     if called := called_jaxpr(equation):
         equations, _, _, constants = open_jaxpr(called)
-        return not constants and all(map(_has_only_elementwise, equations))
+        is_plain = not constants and not any(map(_narrows, equations))
+        return is_plain and all(map(_has_only_elementwise, equations))
     name = equation.primitive.name
+    if any(name in _SEEING_ROUNDING.get(atom.aval.dtype.name, ()) for atom in equation.invars):
+        return False
     if name not in _ELEMENTWISE or (name == "reshape" and equation.params["dimensions"]):
         return False
     result = equation.outvars[0].aval
@@ -169,6 +183,14 @@ def _has_only_elementwise(equation: Any) -> bool:
         is_wide_float(result.dtype) and result.dtype != jnp.float64
     )
     return is_in_floats and all(atom.aval.size in (1, result.size) for atom in equation.invars)
+
+
+def _narrows(equation: Any) -> bool:
+    if equation.primitive is not lax.convert_element_type_p:
+        return False
+    source, result = equation.invars[0].aval, equation.outvars[0].aval
+    is_rounded = is_wide_float(source.dtype) and result.dtype in (jnp.bfloat16, jnp.float16)
+    return is_rounded and result.dtype != source.dtype and result.shape != ()
 
 
 def _activation(fusion: _Fusion) -> Callable[[jax.Array], jax.Array]:

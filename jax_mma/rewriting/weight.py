@@ -94,6 +94,9 @@ class Weight(Viewed):
     def as_matrix(self) -> StructuredMatrix | jax.Array:
         """What a function returns for it. That needs a view which a fold can express."""
         view, stored = self.view, self.stored
+        while stored.ndim > 2 and stored.shape[0] == 1 and self.shape[:1] != (1,):
+            stored = stored[0]  # Indexing has left this axis.
+            view = View(stored.shape, view.axes)
         stack_axes = len(view.stored_shape) - 2
         plain = View.of(view.stored_shape)
         if view == plain:

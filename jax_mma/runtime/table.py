@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from enum import Enum
 from functools import cache, cached_property
 from inspect import Parameter, signature
+from math import inf
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Self, Union, get_args, get_origin, get_type_hints
@@ -37,7 +38,8 @@ class Entry(NamedTuple):
     timings: tuple[Timing, ...]  # of every candidate, so that a table can fit the cost model
 
     def microseconds(self, choices: Pin) -> float | None:
-        return dict(self.timings).get(choices)
+        own = (each.microseconds for each in self.timings if dict(each.choices) == dict(choices))
+        return next(own, None)
 
 
 class Tuning:
@@ -114,7 +116,8 @@ class Tuning:
 
     @cached_property
     def _digest(self) -> str:
-        return hashlib.sha256("".join(sorted(map(_as_json, self))).encode()).hexdigest()
+        lines = (json.dumps(_encoded(entry, Entry), sort_keys=True) for entry in self)
+        return hashlib.sha256("".join(sorted(lines)).encode()).hexdigest()
 
     def __hash__(self) -> int:
         return hash(self._digest)
@@ -142,7 +145,11 @@ class Tuning:
 @cache
 def table_at(path: str) -> Tuning:
     """The table that JAX_MMA_TUNING names. It is read once, for the first product."""
-    return Tuning.load(path)
+    try:
+        return Tuning.load(path)
+    except (OSError, ValueError) as error:
+        error.add_note("JAX_MMA_TUNING names this file. Correct it, or unset it.")
+        raise
 
 
 def describe_choices(choices: Pin) -> str:
@@ -219,8 +226,11 @@ def _decoded(value: Any, hint: Any, where: str) -> Any:
         named = BY_NAME if hint is NumberType else hint.__members__
         if isinstance(value, str) and value in named:
             return named[value]
-    elif hint in (str, int, float, bool):
-        if type(value) is hint or (hint is float and type(value) is int):
+    elif hint is float:
+        if type(value) in (int, float) and 0 <= value < inf:  # Every float is a time.
+            return float(value)
+    elif hint in (str, int, bool):
+        if type(value) is hint:
             return value
     elif isinstance(value, dict):
         fields = _fields(hint)

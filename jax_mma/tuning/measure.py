@@ -185,7 +185,7 @@ def _example(shapes: Any, seed: int = 0) -> Any:
         return jnp.clip(jnp.abs(values) if is_unsigned else values, -2, 2).astype(dtype)
 
     def power_of_two(like: Any) -> jax.Array:
-        return jnp.exp2(integers(like, jnp.int32) % 2 - 2.0).astype(like.dtype)
+        return jnp.exp2(integers(like, jnp.float32) % 2 - 2).astype(like.dtype)
 
     if isinstance(shapes, tuple):
         # Terms have no zeros, which as a factor would hide the sums.

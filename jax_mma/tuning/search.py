@@ -65,7 +65,8 @@ def tune_recorded(
 ) -> Tuning:
     def measure_all() -> Tuning:
         products = tqdm(recorder.products.items(), "Tuning", unit="product", disable=not progress)
-        with jax.set_mesh(None):
+        # The operands that are timed are our own, so the caller's guards do not concern them.
+        with jax.set_mesh(None), jax.transfer_guard("allow"):
             entries = [
                 measure(problem, spec, device, shapes, clock)
                 for (problem, device), (spec, shapes) in products

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jax_mma
+from jax_mma.settings import pinned
 from tests.emulator import emulate, launch_count
 from tests.support.oracle import assert_exact, f64, masked, small_integers
 from tests.support.sampling import examples
@@ -142,6 +143,7 @@ def einsum(dot_general, x):
 def test_as_a_drop_in(random, use):
     x = jnp.asarray(small_integers(random, (2, 5, 16)))
     expected, launches = use(lax.dot_general, x), launch_count()
-    with emulate("sm_90"):
+    # The empty pin keeps these tiny matrices from going to XLA as faster.
+    with emulate("sm_90"), pinned():
         assert_exact(use(jax_mma.dot_general, x), f64(expected), "bfloat16")
     assert launch_count() == launches + 1

@@ -292,6 +292,7 @@ def test_what_cannot_be_joined_is_refused(random):
     permuted = jax_mma.Quantized(quantized.values, 1.0, permutation=random.permutation(96)[:, None])
     for parts, axis, message in [
         ([sparse, sparse], 0, "compressed along that axis"),
+        ([jax_mma.quantize(dense, jnp.int8)] * 2, 0, "the contracted one"),
         ([sparse, quantized], 1, "one format"),
         ([sparse, sparse.astype(jnp.bfloat16)], 1, "one format"),
         ([sparse, jax_mma.prune(dense[:64])], 1, "same sizes"),

@@ -110,8 +110,9 @@ def test_a_mismatched_pair_names_its_remedy():
     for pair in [(w, w[:, :4]), (w, jax_mma.prune(w)), (int8(), int8(group_size=32))]:
         with pytest.raises(ValueError, match="Compress both alike"):
             matmul(x, pair, activation=lopsided)
-    with pytest.raises(TypeError, match="takes both sums"):
-        matmul(x, (w, w))
+    for activation in (None, jax.nn.silu, jax.nn.leaky_relu):
+        with pytest.raises(TypeError, match="takes both sums"):
+            matmul(x, (w, w), activation=activation)
     with pytest.raises(TypeError, match="pair of biases"):
         matmul(x, (w, w), activation=lopsided, bias=w[0])
     with pytest.raises(TypeError, match="Add it to the result"):

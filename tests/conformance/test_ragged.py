@@ -110,6 +110,15 @@ def test_gradients_of_tokens_and_bias_pass_a_compressed_weight(kind, random):
     jax.tree.map(assert_exact, *(jax.jit(jax.grad(f, (0, 1)))(x, bias) for f in (ours, by_lax)))
 
 
+@pytest.mark.parametrize("backend_name", ["auto", "xla"])
+def test_tokens_of_no_group_add_nothing_to_the_gradient_of_a_shared_bias(backend_name):
+    def total(bias):
+        options = {"bias": bias, "activation": jnp.sqrt, "backend": backend_name}
+        return ragged_dot(jnp.ones((4, 16)), jnp.ones((2, 16, 4)), [2, 1], **options).sum()
+
+    assert_exact(jax.grad(total)(jnp.zeros(4)), np.full(4, 3 / 8))
+
+
 def test_transformations_compose(random):
     x, w = (jnp.asarray(small_integers(random, shape, "float32")) for shape in ((9, 4), (3, 4, 4)))
     sizes = np.int32([[2, 0, 5], [4, 4, 1]])

@@ -144,16 +144,29 @@ def test_nnx_transformations_go_inside_or_outside(random):
         model(x)
 
 
-@pytest.mark.share
-def test_an_nnx_model_that_is_returned_has_its_new_state_and_its_compressed_weights(random):
+STATEFUL_CALLS = {
+    "argument": lambda model, x: rewrite(lambda model: model(x))(model),
+    "module": lambda model, x: rewrite(model)(x),
+    "method": lambda model, x: rewrite(partial(model.__call__, x))(),
+    "inner jit": rewrite(nnx.jit(lambda model, x: model(x))),
+    "outer jit": nnx.jit(lambda model, x: rewrite(model)(x)),
+}
+
+
+@pytest.mark.parametrize("call", STATEFUL_CALLS)
+def test_an_nnx_model_gets_its_new_state_and_keeps_its_compressed_weights(call, random):
     rngs, x = nnx.Rngs(0), normal(random, (3, WIDTH), "float32")
-    dense = nnx.Sequential(nnx.Linear(WIDTH, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs))
-    model = compressed(dense, int4, {"kernel": 0})
-    _, updated = rewrite(lambda model: (model(x), model))(model)
-    dense = expanded(model)
-    dense(x)
-    assert jax.tree.structure(updated) == jax.tree.structure(model)
-    assert_close(expanded(updated), dense)
+    layers = (
+        nnx.Linear(WIDTH, 8, rngs=rngs),
+        nnx.BatchNorm(8, rngs=rngs),
+        nnx.Dropout(0.5, rngs=rngs),
+    )
+    model = compressed(nnx.Sequential(*layers), int4, {"kernel": 0})
+    dense, structure = expanded(model), jax.tree.structure(model)
+    for _ in range(2):
+        assert_close(STATEFUL_CALLS[call](model, x), dense(x))
+    assert jax.tree.structure(model) == structure
+    assert_close(model.layers[1], dense.layers[1])
 
 
 @pytest.mark.share

@@ -114,6 +114,16 @@ FUNCTIONS = {
             x, (w[0], w[1]), np.array([1, 2, 0, 1]), group_offset=1, activation=jnp.subtract
         ),
     ),
+    "one branch": (
+        (2, 64, 64),
+        1,
+        lambda x, w: lax.cond(x.max() > 0, lambda: jnp.sin(x @ w[1]), lambda: x),
+    ),
+    "chosen in a branch": (
+        (2, 64, 8),
+        1,
+        lambda x, w: x @ lax.cond(x.max() > 0, lambda: w[1], lambda: w[0]),
+    ),
     "broadcast": ((64, 8), 0, lambda x, w: x[:, None] @ jnp.broadcast_to(w, (5, 64, 8))),
     "layer": ((3, 64, 8), 1, lambda x, w: x @ w[1] + x @ w[jnp.argmax(x[0, :3])]),
     "layers": ((3, 64, 8), 1, lambda x, w: sum(x @ each for each in w)),
@@ -176,6 +186,7 @@ DIFFERENTIABLE = [
     "heads out",
     "ragged",
     "our experts",
+    "one branch",
     "lookup",
     "scan",
     "remat",
@@ -238,6 +249,17 @@ def test_a_bfloat16_model_stays_in_bfloat16(kind, random):
     assert_close(result, scanned(x, w.todense().astype(jnp.bfloat16))[0], 0.03)
 
 
+def test_a_bfloat16_model_may_use_lax_and_a_quantized_table(random):
+    table, scale = FORMATS["int8"](normal(random, (7, 64)), 1), normal(random, 64)
+    model = rewrite(lambda params: lax.dot(params[0][IDS[0]] * params[1], params[0].T))
+    assert model((table, scale)).dtype == jnp.bfloat16
+
+
+def test_a_layer_of_a_stack_can_be_returned(random):
+    _, _, w = operands(random, "scan", "int4")
+    assert_close(rewrite(lambda w: w[1])(w).todense(), w.todense()[1], 0)
+
+
 def test_the_type_of_quantized_weights_can_be_named(random):
     x, w = normal(random, (5, 64)), FORMATS["int8"](normal(random, (64, 8)), 0)
     assert rewrite(lambda w: x.astype(w.dtype) @ w)(w).dtype == jnp.float32
@@ -292,6 +314,22 @@ def test_bias_and_activation_are_fused(layer, activation, dtype, random, backend
         wide = function(*(each.astype(jnp.float32) for each in (x, w.todense(), b)))
         tolerance = 1e-5 if dtype == "float32" else 2**-7
         assert_close(jax.jit(rewrite(function))(x, w, b), wide.astype(dtype), tolerance)
+
+
+ROUNDINGS = {
+    "overflow is replaced": lambda y: jnp.nan_to_num(y.astype(jnp.float16)),
+    "overflow is compared": lambda y: jnp.where(y.astype(jnp.float16) < jnp.inf, 1.0, 2.0),
+    "round trip": lambda y: y.astype(jnp.bfloat16).astype(jnp.float32),
+    "rounding error": lambda y: y - y.astype(jnp.bfloat16).astype(jnp.float32),
+    "in a call": jax.jit(lambda y: 2 * y.astype(jnp.bfloat16).astype(jnp.float32)),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDINGS)
+def test_a_rounding_that_the_function_looks_at_stays(name):
+    x, w = jnp.full((1, 16), 100.0), jax_mma.prune(jnp.full((16, 4), 100.0))
+    result = rewrite(lambda w: ROUNDINGS[name](x @ w))(w)
+    assert_close(result, ROUNDINGS[name](jnp.full((1, 4), 80_000.0)), 0)
 
 
 def test_a_fused_activation_keeps_its_own_derivative():

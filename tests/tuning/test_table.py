@@ -109,6 +109,7 @@ DAMAGE = {
     r"entries\[0].chosen is missing": edited(lambda table: table["entries"][0].pop("chosen")),
     r"entries\[0].colour is unknown": edited(lambda table: table["entries"][0].update(colour=1)),
     r'problem.a.type cannot be "bf17"': lambda text: text.replace("bfloat16", "bf17"),
+    "microseconds cannot be NaN": lambda text: text.replace("12.5", "NaN"),
     r'microseconds cannot be "fast"': lambda text: text.replace("12.5", '"fast"'),
 }
 

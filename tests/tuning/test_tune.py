@@ -127,6 +127,26 @@ def test_on_the_cpu_it_measures_for_real(capsys, token_type, store, options):
     assert "Tuning: 100%" in capsys.readouterr().err
 
 
+def test_it_works_under_strict_settings():
+    x, w = jnp.ones((4, 64)), jax_mma.quantize(jnp.ones((64, 32)), jnp.int8)
+    with jax.numpy_dtype_promotion("strict"), jax.transfer_guard("disallow"):
+        assert len(jax_mma.tune(jax_mma.matmul, x, w, progress=False)) == 1
+
+
+@pytest.mark.share
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_gates_and_experts_are_tuned(is_ragged):
+    pair = (jax_mma.prune(jnp.ones((3, 256, 64), jnp.bfloat16)),) * 2
+    x, sizes = jnp.ones((16, 256), jnp.bfloat16), {"group_sizes": jnp.array([9, 0, 7])}
+    product = partial(jax_mma.ragged_dot, **sizes) if is_ragged else jax_mma.matmul
+    with emulate("sm_90"):
+        [entry] = table = tune(partial(product, activation=jnp.subtract), x, pair)
+        assert len(entry.timings) > 2
+        with table:
+            options = {"activation": jnp.subtract, **(sizes if is_ragged else {})}
+            assert jax_mma.explain(x, pair, **options).source == "table"
+
+
 def test_a_program_without_a_choice_gives_an_empty_table():
     table = tune(jax_mma.matmul, jnp.ones((4, 8), jnp.complex64), jnp.ones((8, 4)))
     assert len(table) == 0 and "No product" in str(table)
