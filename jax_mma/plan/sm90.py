@@ -11,7 +11,7 @@ from jax_mma.isa.dtypes import F32, NumberType
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.nvidia import WGMMA
 from jax_mma.isa.target import Target
-from jax_mma.plan.arithmetic import MAX_INTERVAL_K, Arithmetic, choose_arithmetic
+from jax_mma.plan.arithmetic import MAX_INTERVAL_K, Arithmetic, choose_arithmetic, with_scaled_codes
 from jax_mma.plan.config import MAX_SIZE, GpuConfig, Members, check_sizes, overlapped
 from jax_mma.plan.launch import Launch, Parameter, Pointer, TensorMap
 from jax_mma.plan.problem import (
@@ -57,6 +57,7 @@ _METADATA_PADDING_ROWS = 16  # They put successive lines of metadata into differ
 _STAGE_BARRIER_BYTES = 16
 _MAX_STAGES = 12
 _MAX_OUTPUT_BUFFERS = 4
+_MAX_BATCH_MMAS = 4
 _SPARE_REGISTERS = 24  # for addresses, counters and a conversion's temporaries
 
 _SMEM_TILES = {
@@ -86,7 +87,10 @@ class Sm90Config(GpuConfig):
     family = "sm90"
     kernel = "Sm90Kernel"
 
-    interval_k: int  # of the wgmmas between two waits
+    interval_k: int  # that has one scale, and is promoted at once
+    batch_k: int = (
+        0  # that is converted while the batch before it runs; 0 if the two do not overlap
+    )
     ctas_per_sm: int
 
     # Candidates
@@ -132,6 +136,7 @@ class Sm90Config(GpuConfig):
         """
         if _b_layout(problem, arithmetic) is Layout.MN_MAJOR and tile_n % 64:
             return  # Such a B needs whole lines of 128 bytes.
+        arithmetic = with_scaled_codes(problem, arithmetic, tile_n)
         instruction = WGMMA[arithmetic.a_type, arithmetic.b_type, tile_n, problem.a.sparse]
         min_tile_k = 8 * _SWIZZLE_BYTES // arithmetic.b_type.bits
         occupancies = [(2, 4), (2, 3)] if tile_n <= 64 else []
@@ -154,18 +159,25 @@ class Sm90Config(GpuConfig):
                 yield from (each for each in fitting if each.stages >= min_stages)
 
     def _with_intervals_that_fit(self) -> Iterator[Self]:
-        interval_k = self.tile_k
-        if self.arithmetic.promotes:
-            interval_k = gcd(interval_k, MAX_INTERVAL_K, self.problem.a.group_size)
-        # One wgmma between waits would leave the tensor cores idle, unless a group forces that.
-        min_interval_k = min(interval_k, 2 * self.instruction.k)
-        if self.arithmetic.products > 1:
-            min_interval_k = self.instruction.k
-        while interval_k >= min_interval_k:
-            config = replace(self, interval_k=interval_k)
+        arithmetic, mma_k = self.arithmetic, self.instruction.k
+        interval_k = gcd(self.tile_k, self.problem.a.group_size)
+        if arithmetic.promotes:
+            interval_k = gcd(interval_k, MAX_INTERVAL_K)
+        if self.a_in_registers and arithmetic.products == 1:
+            # A batch overlaps with another of the same sum.
+            summed_k = interval_k if arithmetic.promotes else self.tile_k
+            longest = max(mma_k, min(summed_k // 2, _MAX_BATCH_MMAS * mma_k))
+            options = [
+                replace(self, interval_k=interval_k, batch_k=each)
+                for each in _halvings(longest, mma_k)
+            ]
+        else:
+            # One wgmma between waits would leave the tensor cores idle, unless a group forces that.
+            shortest = mma_k if arithmetic.products > 1 else min(interval_k, 2 * mma_k)
+            options = [replace(self, interval_k=each) for each in _halvings(interval_k, shortest)]
+        for config in options:
             if config._live_registers + _SPARE_REGISTERS <= config.consumer_registers:
                 yield config
-            interval_k //= 2
 
     def _in_clusters(self, pinned: bool) -> Iterator[Self]:
         problem = self.problem
@@ -238,9 +250,12 @@ class Sm90Config(GpuConfig):
 
     @property
     def producer_registers(self) -> int:
-        if self.ctas_per_sm == 1:
-            return 40
-        return 48 if self.problem.ragged else 32  # The search for a tile's group needs more.
+        """The search for a tile's group needs more, and so do the scales that are on their way."""
+        a = self.problem.a
+        if not a.scales:
+            return 40 if self.ctas_per_sm == 1 else 48 if self.problem.ragged else 32
+        has_many_loads = a.is_paired or a.has_zero_points or self.problem.ragged
+        return (56 if self.ctas_per_sm == 1 else 48) + (16 if has_many_loads else 0)
 
     @property
     def consumer_registers(self) -> int:
@@ -255,30 +270,21 @@ class Sm90Config(GpuConfig):
         subtiles = self._weights * self.tile_m // _WGMMA_M // self.consumers
         accumulators = (subtiles + promotes) * self.tile_n // 2
 
-        fragments = ceil_div(self.interval_k, 64) if a.sparse else 0  # the metadata
+        fetched_k = self.batch_k or self.interval_k
+        fragments = ceil_div(fetched_k, 64) if a.sparse else 0  # the metadata
         if self.a_in_registers:
-            fragments += 4 * parts * self.interval_k // self.instruction.k
+            fragments += 4 * parts * fetched_k // self.instruction.k
+        if self.batch_k:
+            fragments *= 2
+        elif not promotes:
+            fragments *= subtiles  # Otherwise the subtiles take turns.
         if parts > 1:
             fragments += 8  # for what remains of a value that is being split
-        if self.a_in_registers and a.layout is Layout.MN_MAJOR and not promotes:
-            fragments += 8  # for the words that are being transposed
-        if not promotes:
-            fragments *= subtiles  # Only subtiles that promote take turns.
 
+        # A row has its terms, and the constants of its conversion.
         terms = sum(not term.varies_along_n for term in self.problem.terms)
-        for_each_row = 0
-        if a.scales:
-            # A row has a pointer, and what it loads for this stage and for the next.
-            loads = 2 if a.has_zero_points else 1
-            for_each_row += 2 + 2 * loads * self.tile_k // self.interval_k
-        if self.arithmetic.folds_powers or a.has_zero_points:
-            for_each_row += 2 if a.scales else 1  # for the constants of its conversion
-        return (
-            accumulators
-            + fragments
-            + 2 * subtiles * for_each_row
-            + 2 * subtiles // self._weights * terms
-        )
+        constants = 4 if a.scales else 2 * subtiles * self.arithmetic.folds_powers
+        return accumulators + fragments + constants + 2 * subtiles // self._weights * terms
 
     # Shared memory holds the stages, their barriers, and each consumer's output buffers.
 
@@ -294,8 +300,13 @@ class Sm90Config(GpuConfig):
     @cached_property
     def _stage_bytes(self) -> int:
         a_bytes, metadata_bytes, b_bytes = self._tile_bytes
-        b_scales = self.tile_k // self.interval_k * round_up(self.tile_n, _WARP_THREADS)
-        last_bytes = metadata_bytes + (4 * b_scales if self.problem.b.scales else 0)
+        has_adjustment = self.arithmetic.folds_powers or self.problem.a.has_zero_points
+        scale_words = (
+            self._weights * self.tile_m * (1 + has_adjustment) if self.problem.a.scales else 0
+        )
+        scale_words += round_up(self.tile_n, _WARP_THREADS) if self.problem.b.scales else 0
+        last_bytes = metadata_bytes + 4 * scale_words * self.tile_k // self.interval_k
+        last_bytes += 4 if self.instruction.sparse and self.batch_k else 0  # for keep_register
         return sum(round_up(each, _TILE_ALIGNMENT) for each in (a_bytes, b_bytes, last_bytes))
 
     @property
@@ -374,7 +385,8 @@ class Sm90Config(GpuConfig):
 
         # One CTA alone is held back by latencies, and a full SM by throughput.
         stage = self._stage_cycles
-        waits = self.tile_k // self.interval_k * _INTERVAL_LATENCY
+        drains = 1 if self.arithmetic.scales_codes else self.tile_k // self.interval_k
+        waits = drains * _INTERVAL_LATENCY
         lone_stage = max(stage, _MEMORY_LATENCY / (self.stages - 1), waits)
         compute = iterations * max(waves * lone_stage, ceil_div(ctas, sms) * stage)
 
@@ -431,6 +443,7 @@ class Sm90Config(GpuConfig):
         members: Members = {
             "kWeights": self._weights,
             "kIntervalK": self.interval_k,
+            "kBatchK": self.batch_k,
             "kStages": self.stages,
             "kOutputBuffers": self._output_buffers,
             "kCanSplit": self._can_split,
@@ -441,6 +454,7 @@ class Sm90Config(GpuConfig):
             "kAInRegisters": self.a_in_registers,
             "kAParts": self.arithmetic.a_parts,
             "kBParts": self.arithmetic.b_parts,
+            "AElement": a.type.cpp,
             "ATile": f"{_SMEM_TILES[a.layout]}<{a.type.cpp}, kTileM, {self._stored_tile_k}>",
             "BTile": f"{_SMEM_TILES[b.layout]}<{b.type.cpp}, kTileN, kTileK>",
         }
@@ -550,6 +564,10 @@ class Sm90Config(GpuConfig):
             box_columns=(self.tile_m + _METADATA_PADDING_ROWS) // 2,
             box_lines=self.tile_k // METADATA_WORD_K,
         )
+
+
+def _halvings(longest: int, shortest: int) -> list[int]:
+    return [longest >> times for times in range((longest // shortest).bit_length())]
 
 
 def _b_layout(problem: Problem, arithmetic: Arithmetic) -> Layout:

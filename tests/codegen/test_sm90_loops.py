@@ -25,8 +25,8 @@ def opcodes(listing):
     return re.findall(r"\*/\s+(?:@\S+ )?\s*([A-Z][\w.]*)", listing)
 
 
-def plan(name, tokens, *, grouped=False, gated=False, **pin):
-    chosen = FORMATS[name]
+def plan(name, tokens, *, grouped=False, gated=False, sparse=False, **pin):
+    chosen = replace(FORMATS[name], sparse=True) if sparse else FORMATS[name]
     (x, w), options = chosen.shapes(tokens, SIZE, SIZE), chosen.options
     if grouped:
         is_transposed = options.pop("transpose_b")
@@ -86,3 +86,38 @@ def test_groups_along_k_have_the_plain_main_loop():
 @pytest.mark.parametrize(("grouped", "gated"), [(True, False), (False, True), (True, True)])
 def test_groups_and_gates_have_no_spill(name, tokens, grouped, gated):
     sound_code(plan(name, tokens * (EXPERTS if grouped else 1), grouped=grouped, gated=gated))
+
+
+def issue_share(config, loop):
+    """The issue slots of a scheduler's two warps, over a stage's time at 13 bytes a cycle."""
+    a = config.a
+    scale_bytes = config.tile_m * config.tile_k // a.group_size * a.scales.type.bits // 8
+    return 2 * len(opcodes(loop)) / ((a.nbytes(config.tile_m, config.tile_k) + scale_bytes) / 13)
+
+
+@pytest.mark.parametrize(
+    ("name", "sparse", "tokens", "limit"),
+    [
+        ("dense_int4", True, 16, 0.5),
+        ("dense_int4", False, 16, 0.5),
+        pytest.param("dense_int4", True, 64, 0.5, marks=pytest.mark.share),
+        pytest.param("dense_int4", False, 64, 0.7, marks=pytest.mark.share),
+        pytest.param("dense_mxfp4_weight", True, 16, 0.5, marks=pytest.mark.share),
+        pytest.param("dense_mxfp4_weight", False, 16, 0.7, marks=pytest.mark.share),
+    ],
+)
+def test_decoding_leaves_the_schedulers_idle(name, sparse, tokens, limit):
+    config = plan(name, tokens, sparse=sparse, tile_m=128, tile_n=tokens)
+    loop = sound_code(config).main_loop()
+    assert issue_share(config, loop) <= limit
+    assert not re.search(r"LDG|LDS\.U8", loop)
+    # Codes are converted while products are in flight.
+    assert re.search(r"HGMMA((?!DEPBAR.LE gsb0, 0x0).)*(HFMA2|HMUL2)", loop, re.DOTALL)
+
+
+@pytest.mark.share
+@pytest.mark.parametrize("name", ["dense_int4", "sparse_uint4", "dense_mxfp4_weight"])
+def test_many_tokens_get_a_large_tile_without_promotion(name):
+    assert plan(name, SIZE).tile_m * plan(name, SIZE).tile_n >= 128 * 256
+    loop = sound_code(plan(name, SIZE, tile_m=128, tile_n=256)).main_loop()
+    assert not re.search(r"LDG|FFMA", loop)

@@ -15,7 +15,6 @@
 #pragma once
 
 #include "common/epilogue.cuh"
-#include "common/group_scales.cuh"
 #include "sm90/output.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/stage.cuh"
@@ -48,7 +47,7 @@ class Sm90Kernel {
     if (warp == kProducerWarp && arch::elect_one()) prefetch_tensor_maps(parameters);
     if (warp == 0) {
       pipeline.initialize(kConsumerWarps * schedule.multicast_ctas(),
-                          Stage::kBHasScales ? arch::kWarpThreads : 0);
+                          Scales::kOfA ? arch::kWarpThreads : 0);
     }
     arch::sync_warp();
     const Tiles tiles(schedule, parameters.groups, cta);
@@ -61,8 +60,9 @@ class Sm90Kernel {
     if (warp >= kProducerWarp) {
       arch::dealloc_registers<Config::kProducerRegisters>();
       if (warp == kProducerWarp) produce(parameters, tiles, pipeline, cta);
-      if constexpr (Stage::kBHasScales) {
-        if (warp == kScaleWarp) produce_b_scales(parameters, tiles, pipeline);
+      if constexpr (Scales::kOfA) {
+        const uint32_t turn = warp - kFirstScaleWarp;
+        if (turn < kScaleWarps) produce_scales(parameters, tiles, pipeline, turn);
       }
       if constexpr (Config::kRagged == Ragged::kN) {
         if (warp == kClearingWarp) tiles.clear_other_tokens(parameters.output.data);
@@ -83,8 +83,7 @@ class Sm90Kernel {
   using Stage = Sm90Stage<Config>;
   using Pipeline = TmaPipeline<Config::kStages, Stage::kBytes>;
   using Tiles = ClusterTiles<Config>;
-  using AScales = RowScales<typename Config::AScales>;
-  using BScales = RowScales<typename Config::BScales>;
+  using Scales = typename Stage::Scales;
   using Accumulators = typename Stage::Accumulators;
   static constexpr uint32_t kRowRun = Config::ATile::kRowRun;
   using Writer = OutputWriter<typename Config::OutputElement, Config::kTileN, Config::kOutputMMajor,
@@ -92,8 +91,10 @@ class Sm90Kernel {
 
   static constexpr uint32_t kConsumerThreads = Config::kConsumers * arch::kWarpgroupThreads;
   static constexpr uint32_t kConsumerWarps = kConsumerThreads / arch::kWarpThreads;
-  static constexpr uint32_t kProducerWarp = kConsumerWarps, kScaleWarp = kProducerWarp + 1,
-                            kClearingWarp = kProducerWarp + 2;
+  static constexpr uint32_t kProducerWarp = kConsumerWarps, kFirstScaleWarp = kProducerWarp + 1;
+  static constexpr uint32_t kClearingWarp = kProducerWarp + 3;
+  // A warp must see every phase of a barrier on which it waits, or at least the one before.
+  static constexpr uint32_t kScaleWarps = min(3, Config::kStages);
   using Reduction = SplitKReduction<kConsumerThreads>;
   enum : uint32_t { kCtaBarrier, kConsumerBarrier, kFirstWriterBarrier };
 
@@ -114,13 +115,8 @@ class Sm90Kernel {
   struct Row {
     uint32_t index;
     Epilogue<Config> epilogue;
-    AScales scales[Config::kWeights];
   };
   using Rows = Row[Stage::kOutputSubtiles][2];
-
-  static JAX_MMA_DEVICE const ScaleArray& scales_of(const Parameters& parameters, uint32_t weight) {
-    return weight == 0 ? parameters.a_scales : parameters.up_scales;
-  }
 
   static JAX_MMA_DEVICE void prefetch_tensor_maps(const Parameters& parameters) {
 #pragma unroll
@@ -163,46 +159,29 @@ class Sm90Kernel {
     });
   }
 
-  // A consumer's thread needs the scales of a quarter of the tile's columns, so they go through
-  // smem. TMA cannot bring them, because their lines need not be aligned. A spare warp does.
-  static JAX_MMA_DEVICE void produce_b_scales(const Parameters& parameters, const Tiles& tiles,
-                                              Pipeline pipeline) {
-    constexpr uint32_t kPerLane = ceil_div(Config::kTileN, arch::kWarpThreads);
-    const ScaleArray& array = parameters.b_scales;
-    const auto column = [](uint32_t i) { return i * arch::kWarpThreads + arch::lane_index(); };
-
+  // The scale warps take the stages in turn, so that each has several stages' time for its loads.
+  static JAX_MMA_DEVICE void produce_scales(const Parameters& parameters, const Tiles& tiles,
+                                            Pipeline pipeline, uint32_t turn) {
     tiles.for_each([&](Work work, Range iterations) {
       const OutputCoord tile = work.tile;
-      BScales columns[kPerLane];
-#pragma unroll
-      for (uint32_t i = 0; i < kPerLane; ++i) {
-        columns[i] = {array, parameters.b_batch.matrix(tile.batch), tile.n + column(i)};
-      }
+      const typename Scales::Filler filler(
+          parameters.a_scales, parameters.up_scales, parameters.b_scales,
+          parameters.a_batch.matrix(tile.batch), parameters.b_batch.matrix(tile.batch), tile.m,
+          tile.n, [&](uint32_t row) {
+            return Epilogue<Config>().start_row(parameters.terms, parameters.schedule, tile.batch,
+                                                row);
+          });
 #pragma unroll 1
       for (uint32_t iteration = iterations.begin; iteration < iterations.end;
            ++iteration, pipeline.advance()) {
-        pipeline.wait_until_empty();
-#pragma unroll 1
-        for (uint32_t interval = 0; interval < Stage::kIntervals; ++interval) {
-          const uint32_t k = k_of(iteration, interval);
-          typename BScales::Loaded loaded[kPerLane];
-#pragma unroll
-          for (uint32_t i = 0; i < kPerLane; ++i) loaded[i] = columns[i].load(array, k);
-#pragma unroll
-          for (uint32_t i = 0; i < kPerLane; ++i) {
-            const auto group =
-                columns[i].decode(BScales::unless_past_end(loaded[i], array, k), array, k);
-            arch::store_smem(pipeline.stage() + Stage::b_scale_offset(interval, column(i)),
-                             group.factor);
-          }
+        if (turn == 0) {
+          filler.fill(pipeline.stage() + Stage::kScaleOffset, Tiles::k_of(work, iteration),
+                      [&] { pipeline.wait_until_empty(); });
+          pipeline.publish_stores();
         }
-        pipeline.publish_stores();
+        turn = (turn == 0 ? kScaleWarps : turn) - 1;
       }
     });
-  }
-
-  static JAX_MMA_DEVICE uint32_t k_of(uint32_t iteration, uint32_t interval) {
-    return iteration * Config::kTileK + interval * Config::kIntervalK;
   }
 
   static JAX_MMA_DEVICE void consume(const Parameters& parameters, const Tiles& tiles,
@@ -216,27 +195,31 @@ class Sm90Kernel {
     // and can hold the accumulators.
     static_assert(sizeof(Accumulators) * kConsumerThreads <= kOutputOffset || !Config::kCanSplit);
     const Reduction reduction(smem, arch::thread_index());
+    const Stage stages(first_row);
+    const Producers producers(schedule.rank({0, 0, cta.split}), schedule.multicast_ctas());
 
     tiles.for_each([&](Work work, Range iterations) {
       OutputCoord& tile = work.tile;
       tile.m += first_row;
       Rows rows;
-      for_each_row<Stage::kOutputSubtiles>([&](uint32_t subtile, uint32_t half) {
+      typename Stage::Groups groups[Stage::kSubtiles];
+#pragma unroll
+      for (uint32_t i = 0; i < 2 * Stage::kOutputSubtiles; ++i) {
+        const uint32_t subtile = i / 2, half = i % 2;
         Row& row = rows[subtile][half];
         row.index = tile.m + subtile * kSubtileM + subtile_row<kRowRun>(half);
         const OuterPowers powers =
             row.epilogue.start_row(parameters.terms, schedule, tile.batch, row.index);
 #pragma unroll
         for (uint32_t weight = 0; weight < Config::kWeights; ++weight) {
-          row.scales[weight] = {scales_of(parameters, weight),
-                                parameters.a_batch.matrix(tile.batch), row.index,
-                                weight == 0 ? powers.a : powers.up};
+          groups[subtile * Config::kWeights + weight][half] = {
+              Scales::AScales::Adjustment::of(0, weight == 0 ? powers.a : powers.up), 1};
         }
-      });
+      }
       if constexpr (Config::kRagged == Ragged::kK) clear_stray_tokens(pipeline, work, iterations);
 
       Accumulators accumulators = {};
-      accumulate(accumulators, parameters, pipeline, cta, iterations, rows, first_row);
+      accumulate(accumulators, stages, pipeline, producers, iterations, groups);
       if (schedule.split_k > 1) publish_for_split_k(accumulators, reduction);
       write_results(accumulators, reduction, parameters, writer, cta, rows, work, consumer);
     });
@@ -256,52 +239,16 @@ class Sm90Kernel {
   }
 
   // The main loop.
-  static JAX_MMA_DEVICE void accumulate(Accumulators& accumulators, const Parameters& parameters,
-                                        Pipeline& pipeline, CtaCoord cta, Range iterations,
-                                        const Rows& rows, uint32_t first_row) {
-    const Schedule& schedule = parameters.schedule;
-    const Producers producers{schedule.rank({0, 0, cta.split}), schedule.multicast_ctas()};
+  static JAX_MMA_DEVICE void accumulate(
+      Accumulators& accumulators, const Stage& stages, Pipeline& pipeline, Producers producers,
+      Range iterations, const typename Stage::Groups (&row_groups)[Stage::kSubtiles]) {
     arch::SmemAddress previous_stage_empty = 0;
-
-    // Scales are requested one iteration before their use, to hide the latency of global memory.
-    typename AScales::Loaded scales[Stage::kIntervals][Stage::kSubtiles][2] = {};
-    typename AScales::Loaded next_scales[Stage::kIntervals][Stage::kSubtiles][2] = {};
-    const auto row_scales = [&](uint32_t subtile, uint32_t half) -> const AScales& {
-      return rows[subtile / Config::kWeights][half].scales[subtile % Config::kWeights];
-    };
-    const auto advance_scales = [&](uint32_t next_iteration) {
-      if constexpr (Config::AScales::kGroupSize != 0) {
-#pragma unroll
-        for (uint32_t interval = 0; interval < Stage::kIntervals; ++interval) {
-          const uint32_t next_k = k_of(next_iteration, interval);
-          for_each_row<Stage::kSubtiles>([&](uint32_t subtile, uint32_t half) {
-            auto& loaded = scales[interval][subtile][half];
-            loaded = next_scales[interval][subtile][half];
-            // An iteration's first interval always begins inside K.
-            if (interval > 0) {
-              loaded =
-                  AScales::unless_past_end(loaded, parameters.a_scales, next_k - Config::kTileK);
-            }
-            next_scales[interval][subtile][half] =
-                row_scales(subtile, half)
-                    .load(scales_of(parameters, subtile % Config::kWeights), next_k);
-          });
-        }
-      }
-    };
-    advance_scales(iterations.begin);
 
 #pragma unroll 1
     for (uint32_t iteration = iterations.begin; iteration < iterations.end;
          ++iteration, pipeline.advance()) {
-      advance_scales(iteration + 1);
       pipeline.wait_until_full();
-      const auto group_of = [&](uint32_t interval, uint32_t subtile, uint32_t half) {
-        return row_scales(subtile, half)
-            .decode(scales[interval][subtile][half], parameters.a_scales,
-                    k_of(iteration, interval));
-      };
-      Stage(pipeline.stage(), first_row).multiply(accumulators, group_of);
+      stages.at(pipeline.stage()).multiply(accumulators, row_groups);
       if constexpr (Stage::kCommitsInFlight == 0) {
         producers.release(pipeline.empty_barrier());
       } else {
@@ -313,7 +260,7 @@ class Sm90Kernel {
       arch::wgmma_wait<0>();
       if (iterations.end > iterations.begin) producers.release(previous_stage_empty);
     }
-    Stage::fence_operands(accumulators);
+    Stage::finish(accumulators);
   }
 
   static JAX_MMA_DEVICE void publish_for_split_k(const Accumulators& accumulators,
@@ -372,12 +319,6 @@ class Sm90Kernel {
         writer.template write<kRaggedN>(results, origin, end_n);
       }
     }
-  }
-
-  template <uint32_t kSubtiles, class Body>
-  static JAX_MMA_DEVICE void for_each_row(Body body) {
-#pragma unroll
-    for (uint32_t i = 0; i < 2 * kSubtiles; ++i) body(/*subtile=*/i / 2, /*half=*/i % 2);
   }
 };
 

@@ -113,6 +113,16 @@ struct SwizzledPanels {
     return swizzle<kLineBytes>(unswizzled(line, column));
   }
 
+  // The address of the element that lies `lines` and `columns` beyond the one at `own`, a thread's
+  // swizzled address. Those two are constants, and share no bits with the thread's line and column,
+  // so at most one instruction remains of the swizzle.
+  static JAX_MMA_DEVICE arch::SmemAddress beyond(arch::SmemAddress own, uint32_t lines,
+                                                 uint32_t columns) {
+    const uint32_t offset = unswizzled(lines, columns);
+    const uint32_t flipped = swizzle<kLineBytes>(offset) & (kLineBytes - 16);
+    return (own ^ flipped) + (offset & ~(kLineBytes - 16));
+  }
+
   // The distance between panels matters only where one instruction reads across them.
   static JAX_MMA_DEVICE MatrixDescriptor descriptor(arch::SmemAddress start,
                                                     uint32_t panel_distance) {
@@ -135,11 +145,11 @@ JAX_MMA_DEVICE uint32_t accumulator_column(uint32_t value) {
 // takes 16 rows, and a thread's two are eight apart. An A that passes through registers may assign
 // its rows differently, so that the kRun neighbours in one 16-bit word stay in the same lane.
 template <uint32_t kRun>
-JAX_MMA_DEVICE uint32_t subtile_row(uint32_t half) {
-  const uint32_t warp = arch::thread_index() % arch::kWarpgroupThreads / arch::kWarpThreads;
+JAX_MMA_DEVICE uint32_t subtile_row(uint32_t half, uint32_t thread = arch::thread_index()) {
+  const uint32_t warp = thread % arch::kWarpgroupThreads / arch::kWarpThreads;
   // The warpgroup holds eight sets of eight rows, and kRun successive sets are interleaved.
   const uint32_t set = 2 * warp + half;
-  return set / kRun * 8 * kRun + arch::lane_index() / 4 * kRun + set % kRun;
+  return set / kRun * 8 * kRun + thread % arch::kWarpThreads / 4 * kRun + set % kRun;
 }
 
 }  // namespace jax_mma

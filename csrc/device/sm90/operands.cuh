@@ -7,12 +7,16 @@
 //   descriptor, offset  let wgmma read it directly.
 //   read<kStride>       gives a thread the pairs of its two rows at k + kStride * (lane % 4), for
 //                       an A that must be converted on the way.
+//   QuadReader          gives it all its 4-bit codes for a 16-bit wgmma, by whole words. Each of
+//   the
+//                       two quads is one row's if kQuadsAreRows, and otherwise one half of K's.
 //   kRowRun             says which rows `read` gives to a thread; see subtile_row.
 #pragma once
 
 #include "common/conversion.cuh"
 #include "common/layouts.cuh"
 #include "sm90/layouts.cuh"
+#include "sm90/nibbles.cuh"
 
 namespace jax_mma {
 
@@ -69,10 +73,32 @@ struct KMajorTile {
   template <uint32_t kStride>
   static JAX_MMA_DEVICE RowPairs<Element> read(arch::SmemAddress tile, uint32_t first_row,
                                                uint32_t k) {
-    k += kStride * (arch::lane_index() % 4);
-    return {load_pair<Element>(tile + Panels::swizzled(first_row + subtile_row<kRowRun>(0), k)),
-            load_pair<Element>(tile + Panels::swizzled(first_row + subtile_row<kRowRun>(1), k))};
+    const uint32_t own_k = kStride * (arch::lane_index() % 4);
+    const arch::SmemAddress own =
+        tile + Panels::swizzled(first_row + subtile_row<kRowRun>(0), own_k);
+    return {load_pair<Element>(Panels::beyond(own, 0, k)),
+            load_pair<Element>(Panels::beyond(own, 8, k))};
   }
+
+  // Four lanes load the same 16 bytes, for two wgmmas, and each takes one byte of every word.
+  struct QuadReader {
+    using Codes = Quad<Element, true>;
+    static constexpr bool kQuadsAreRows = true;
+
+    JAX_MMA_DEVICE explicit QuadReader(uint32_t first_row)
+        : own(arch::computed_once(Panels::swizzled(first_row + subtile_row<kRowRun>(0), 0))),
+          selector(arch::computed_once(
+              Codes::selector(arch::lane_index() % 4, arch::lane_index() % 4 + 4))) {}
+
+    JAX_MMA_DEVICE Codes read(arch::SmemAddress tile, uint32_t rows_on, uint32_t k,
+                              uint32_t quad) const {
+      const auto words =
+          arch::load_smem<Words<4>>(Panels::beyond(tile + own, rows_on + 8 * quad, k / 32 * 32));
+      return Codes::of(words[k % 32 / 8], words[k % 32 / 8 + 1], selector);
+    }
+
+    uint32_t own, selector;
+  };
 };
 
 // A dense operand that is contiguous along M or N.
@@ -115,16 +141,43 @@ struct MnMajorTile {
       };
       return {Pair<float>{at(0, 0), at(0, 1)}, Pair<float>{at(1, 0), at(1, 1)}};
     } else {
-      // The transposing load gives a thread one 16-bit word of rows from each of two lines.
-      const uint32_t line = k + kStride * (lane % 8 / 2) + lane % 2;
       const auto words = [&](uint32_t half) {
         return arch::load_matrix_transposed(
-            tile + Panels::swizzled(line, row(half) / (8 * kRowRun) * (8 * kRowRun)));
+            Panels::beyond(tile + line_for<kStride>(row(half)), k, 0));
       };
       const uint32_t upper = words(0) >> row(0) % kRowRun * kBitsOf<Element>;
       return {Pair<Element>{upper},
               Pair<Element>{kRowRun == 1 ? words(1) : upper >> kBitsOf<Element>}};
     }
+  }
+
+  struct QuadReader {
+    using Codes = Quad<Element, false>;
+    static constexpr bool kQuadsAreRows = false;
+
+    JAX_MMA_DEVICE explicit QuadReader(uint32_t first_row) {
+      const uint32_t row = first_row + subtile_row<kRowRun>(0), byte = row % kRowRun / 2;
+      own = arch::computed_once(line_for<2>(row));
+      selector = arch::computed_once(Codes::selector(byte, byte + 2));
+    }
+
+    JAX_MMA_DEVICE Codes read(arch::SmemAddress tile, uint32_t rows_on, uint32_t k,
+                              uint32_t quad) const {
+      const arch::SmemAddress line = Panels::beyond(tile + own, k + 8 * quad, rows_on);
+      return Codes::of(arch::load_matrix_transposed(line), 0, selector);
+    }
+
+    uint32_t own, selector;
+  };
+
+ private:
+  // The transposing load gives a thread one 16-bit word of rows from each of two lines. This is
+  // the line that the thread names for it.
+  template <uint32_t kStride>
+  static JAX_MMA_DEVICE uint32_t line_for(uint32_t row) {
+    const uint32_t lane = arch::lane_index();
+    return Panels::swizzled(kStride * (lane % 8 / 2) + lane % 2,
+                            row / (8 * kRowRun) * (8 * kRowRun));
   }
 };
 
@@ -175,6 +228,25 @@ struct BlockedTile {
     return {pair_in_block(blocks + subtile_row<kRowRun>(0) * kBlockBytes, value),
             pair_in_block(blocks + subtile_row<kRowRun>(1) * kBlockBytes, value)};
   }
+
+  // A lane's word holds its codes of one row for two wgmmas.
+  struct QuadReader {
+    using Codes = Quad<Element, false>;
+    static constexpr bool kQuadsAreRows = true;
+
+    JAX_MMA_DEVICE explicit QuadReader(uint32_t first_row)
+        : own(arch::computed_once(offset(first_row + subtile_row<kRowRun>(0), 0) +
+                                  arch::lane_index() % 4 * 4)) {}
+
+    JAX_MMA_DEVICE Codes read(arch::SmemAddress tile, uint32_t rows_on, uint32_t k,
+                              uint32_t quad) const {
+      const uint32_t word = arch::load_smem<uint32_t>(tile + own + offset(rows_on + 8 * quad, k));
+      const uint32_t byte = k % kBlockValues / 16;
+      return Codes::of(word, 0, Codes::selector(byte, byte + 2));
+    }
+
+    uint32_t own;
+  };
 
  private:
   static JAX_MMA_DEVICE Pair<Element> pair_in_block(arch::SmemAddress block, uint32_t value) {

@@ -3,6 +3,7 @@
 
 #include "arch/cluster.cuh"
 #include "arch/mbarrier.cuh"
+#include "arch/warpgroup.cuh"
 
 namespace jax_mma {
 
@@ -65,14 +66,20 @@ class TmaPipeline {
 };
 
 // The CTAs whose producers write into this CTA's stages: ranks `first` to `first + count - 1`.
-struct Producers {
-  uint32_t first, count;
+class Producers {
+ public:
+  JAX_MMA_DEVICE Producers(uint32_t first, uint32_t count)
+      : rank_(
+            arch::computed_once(arch::lane_index() < count ? first + arch::lane_index() : kNone)) {}
 
   // A warp calls this when its MMAs have finished reading a stage. One lane tells each CTA.
   JAX_MMA_DEVICE void release(arch::SmemAddress empty_barrier) const {
-    const uint32_t lane = arch::lane_index();
-    if (lane < count) arch::mbarrier_arrive(arch::map_to_cta(empty_barrier, first + lane));
+    if (rank_ != kNone) arch::mbarrier_arrive(arch::map_to_cta(empty_barrier, rank_));
   }
+
+ private:
+  static constexpr uint32_t kNone = ~0u;
+  uint32_t rank_;
 };
 
 }  // namespace jax_mma

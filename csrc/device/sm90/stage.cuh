@@ -5,12 +5,14 @@
 //   - The MMAs of each interval start from zero, and their result is then promoted: added to the
 //     accumulators by ordinary arithmetic. That restores the bits which fp8 MMAs drop, and applies
 //     a group's scales exactly.
+//     Codes that have been scaled in registers need no promotion.
 //   - Operands are sums of several bf16 parts, which is how f32 reaches the tensor cores.
 #pragma once
 
 #include "arch/warpgroup.cuh"
-#include "common/group_scales.cuh"
+#include "sm90/conversion.cuh"
 #include "sm90/operands.cuh"
+#include "sm90/scales.cuh"
 
 namespace jax_mma {
 
@@ -18,7 +20,7 @@ struct WeightMaps {
   arch::TensorMap values, metadata;
 };
 
-// A stage holds each weight's values, B's parts, each weight's metadata, and B's scales.
+// A stage holds each weight's values, B's parts, each weight's metadata, and the scales.
 template <class Config>
 class Sm90Stage {
   using Instruction = typename Config::Instruction;
@@ -38,36 +40,32 @@ class Sm90Stage {
   static constexpr uint32_t kMetadataOffset = kBOffset + Config::kBParts * BTile::kBytes;
   static constexpr uint32_t kMetadataBytes = kSparse ? Metadata::kBytes : 0;
   static constexpr uint32_t kMetadataStride = round_up(kMetadataBytes, kTmaAlignment);
-  static constexpr uint32_t kBScaleOffset = kMetadataOffset + kWeights * kMetadataStride;
-  // Every lane of the warp that stores B's scales has a place for them.
-  static constexpr uint32_t kBScaleColumns = round_up(Config::kTileN, arch::kWarpThreads);
 
  public:
-  static constexpr bool kBHasScales = Config::BScales::kGroupSize != 0;
+  using Scales = StageScales<Config>;
+  static constexpr uint32_t kScaleOffset = kMetadataOffset + kWeights * kMetadataStride;
+  static constexpr uint32_t kSinkOffset = kScaleOffset + Scales::kBytes;
+  static constexpr uint32_t kSinkBytes = kSparse && Config::kBatchK ? 4 : 0;
+  static constexpr uint32_t kBytes = round_up(kSinkOffset + kSinkBytes, kTileAlignment);
   static constexpr uint32_t kLoadedBytes =
       kWeights * (ATile::kBytes + kMetadataBytes) + Config::kBParts * BTile::kBytes;
   static constexpr BoxShape kMetadataBox = kSparse ? Metadata::kBox : BoxShape{0, 0};
 
   // A consumer warpgroup has kSubtiles subtiles of 64 rows. In a gate they alternate between the
-  // two weights, and each two of them give one subtile of the output. An interval is the stretch of
-  // K whose MMAs it issues between two waits.
+  // two weights, and each two of them give one subtile of the output. An interval is a stretch of
+  // K that has one scale, and at whose end any promotion happens.
   static constexpr uint32_t kOutputSubtiles = Config::kTileM / Config::kConsumers / kSubtileM;
   static constexpr uint32_t kSubtiles = kWeights * kOutputSubtiles;
   static constexpr uint32_t kSubtileValues = Config::kTileN / 2;
   static constexpr uint32_t kIntervals = Config::kTileK / Config::kIntervalK;
   using Accumulators = typename Config::Accumulator[kSubtiles][kSubtileValues];
 
-  static constexpr uint32_t kBScaleBytes = kBHasScales ? kIntervals * kBScaleColumns * 4 : 0;
-  static constexpr uint32_t kBytes = round_up(kBScaleOffset + kBScaleBytes, kTileAlignment);
-
-  static JAX_MMA_DEVICE uint32_t b_scale_offset(uint32_t interval, uint32_t column) {
-    return kBScaleOffset + (interval * kBScaleColumns + column) * 4;
-  }
+  // One for each of the thread's two rows in a subtile.
+  using Groups = Array<typename Scales::Group, 2>;
 
   // How many committed batches of wgmmas may still run when the next stage begins. Nothing promises
-  // that a wgmma has read its register operands before it completes, and the assembler reuses the
-  // metadata register freely. So wgmmas with such operands are drained before registers are loaded
-  // again, while the other consumer keeps the tensor cores busy.
+  // that a wgmma has read its register operands before it completes. So wgmmas with such operands
+  // are drained at the end of a stage, while the other consumer keeps the tensor cores busy.
   static constexpr uint32_t kCommitsInFlight =
       kSparse || Config::kAInRegisters || Config::kPromotes ? 0 : 1;
 
@@ -107,40 +105,54 @@ class Sm90Stage {
     }
   }
 
-  // The stage as seen by the consumer whose rows start at `first_row`.
-  JAX_MMA_DEVICE Sm90Stage(arch::SmemAddress stage, uint32_t first_row)
-      : stage_(stage), first_row_(first_row) {}
+  // The stages as seen by the consumer whose rows start at `first_row`.
+  JAX_MMA_DEVICE explicit Sm90Stage(uint32_t first_row)
+      : first_row_(first_row), own_scales_(Scales::own_offset(first_row)), conversion_(first_row) {}
 
-  // Adds the stage's product to `accumulators`, and leaves kCommitsInFlight batches running.
-  // `group_of(interval, subtile, half)` gives the RowScales::Group of one of the thread's rows.
-  template <class GroupOf>
-  JAX_MMA_DEVICE void multiply(Accumulators& accumulators, GroupOf group_of) const {
-    unrolled<kIntervals>([&](auto interval) {
-      constexpr uint32_t kInterval = interval;
-      Groups groups[kSubtiles];
-#pragma unroll
-      for (uint32_t subtile = 0; subtile < kSubtiles; ++subtile) {
-        groups[subtile] = {group_of(kInterval, subtile, 0), group_of(kInterval, subtile, 1)};
-      }
-      if constexpr (Config::kPromotes) {
-        multiply_and_promote<kInterval * Config::kIntervalK>(accumulators, groups);
-      } else {
-        multiply_in_place<kInterval * Config::kIntervalK>(accumulators, groups);
-      }
-    });
-    // One lane releases the stage, so the others must have read their scales by then.
-    if constexpr (kBHasScales) arch::sync_warp();
+  JAX_MMA_DEVICE Sm90Stage at(arch::SmemAddress stage) const {
+    Sm90Stage located = *this;
+    located.stage_ = stage;
+    return located;
   }
 
+  // Adds the stage's product to `accumulators`, and leaves kCommitsInFlight batches running.
+  // `row_groups` serve an A without group scales.
+  JAX_MMA_DEVICE void multiply(Accumulators& accumulators,
+                               const Groups (&row_groups)[kSubtiles]) const {
+    if constexpr (Config::kBatchK != 0) {
+      multiply_while_converting(accumulators, row_groups);
+    } else {
+      unrolled<kIntervals>([&](auto interval) {
+        if constexpr (Config::kPromotes) {
+          multiply_and_promote<interval * Config::kIntervalK>(accumulators, row_groups);
+        } else {
+          multiply_in_place<interval * Config::kIntervalK>(accumulators);
+        }
+      });
+    }
+    // One lane releases the stage, so the others must have read their scales by then.
+    if constexpr (Scales::kOfA) arch::sync_warp();
+  }
+
+  // Call this when the last stage's wgmmas are complete.
+  static JAX_MMA_DEVICE void finish(Accumulators& accumulators) {
+    fence_operands(accumulators);
+    if constexpr (Conversion::shortfall() != 1) {
+#pragma unroll
+      for (uint32_t i = 0; i < kSubtiles * kSubtileValues; ++i) {
+        accumulators[i / kSubtileValues][i % kSubtileValues] *= Conversion::shortfall();
+      }
+    }
+  }
+
+ private:
   template <class Value, uint32_t kCount>
   static JAX_MMA_DEVICE void fence_operands(Value (&values)[kCount]) {
 #pragma unroll
     for (uint32_t i = 0; i < kCount; ++i) fence_operands(values[i]);
   }
 
- private:
-  // One for each of the thread's two rows in a subtile.
-  using Groups = Array<typename RowScales<typename Config::AScales>::Group, 2>;
+  using Conversion = AConversion<Config>;
   static constexpr uint32_t kGroupSize = Config::AScales::kGroupSize;
   using MmaAccumulator = typename Instruction::Accumulator[kSubtileValues];
   static constexpr uint32_t kIntervalMmas = Config::kIntervalK / Instruction::kK;
@@ -152,13 +164,14 @@ class Sm90Stage {
   static_assert(Config::kTileK == kIntervals * kIntervalMmas * Instruction::kK);
   static_assert(kGroupSize % Config::kIntervalK == 0);
   static_assert(Config::BScales::kGroupSize % Config::kIntervalK == 0);
-  static_assert(Config::kPromotes || (kGroupSize == 0 && kMaxOrder == 0));
+  static_assert(Config::kPromotes || ((kGroupSize == 0 || Config::kScalesCodes) && kMaxOrder == 0));
   static_assert(BTile::kBytes % kTileAlignment == 0);
 
-  // What one subtile of A needs in registers for an interval. The compiler drops what is unused.
+  // What one subtile of A needs in registers for kMmas wgmmas. The compiler drops what is unused.
+  template <uint32_t kMmas>
   struct ARegisters {
-    uint32_t metadata[ceil_div(Config::kIntervalK, Metadata::kRegisterK)];
-    uint32_t fragments[Config::kAParts][kIntervalMmas][4];
+    uint32_t metadata[ceil_div(kMmas * Instruction::kK, Metadata::kRegisterK)];
+    typename Conversion::Fragment fragments[kMmas];
   };
 
   template <class Value>
@@ -166,14 +179,13 @@ class Sm90Stage {
     arch::fence_operand(value);
   }
 
+  // For an A that wgmma reads from smem.
   template <uint32_t kK>
-  JAX_MMA_DEVICE void multiply_in_place(Accumulators& accumulators,
-                                        const Groups (&groups)[kSubtiles]) const {
-    ARegisters a[kSubtiles];
+  JAX_MMA_DEVICE void multiply_in_place(Accumulators& accumulators) const {
+    ARegisters<kIntervalMmas> a[kSubtiles];
 #pragma unroll
-    for (uint32_t subtile = 0; subtile < kSubtiles; ++subtile) {
-      fetch(a[subtile], subtile, kK, groups[subtile]);
-    }
+    for (uint32_t subtile = 0; subtile < kSubtiles; ++subtile)
+      fetch_metadata(a[subtile], subtile, kK);
     fence_operands(accumulators);
     arch::wgmma_fence();
     unrolled<kIntervalMmas>([&](auto mma) {
@@ -186,44 +198,104 @@ class Sm90Stage {
     arch::wgmma_wait<kCommitsInFlight>();
   }
 
-  // Subtiles take turns, so that the spare registers of one serve them all.
-  template <uint32_t kK>
-  JAX_MMA_DEVICE void multiply_and_promote(Accumulators& accumulators,
-                                           const Groups (&groups)[kSubtiles]) const {
-#pragma unroll
-    for (uint32_t subtile = 0; subtile < kSubtiles; ++subtile) {
-      ARegisters a;
-      fetch(a, subtile, kK, groups[subtile]);
-      MmaAccumulator partial;
-      const auto add_partial = [&](bool only_if_finite) {
-#pragma unroll
-        for (uint32_t i = 0; i < kSubtileValues; ++i) {
-          float scale = groups[subtile][accumulator_half(i)].factor;
-          if constexpr (kBHasScales) scale *= b_scale(kK / Config::kIntervalK, i);
-          // Like an infinite operand, an infinite scale must act on order 0 alone.
-          if (kGroupSize && only_if_finite && !is_finite(scale)) scale = 0;
-          promote(accumulators[subtile][i], partial[i], scale, only_if_finite);
-        }
-      };
-      if constexpr (kMaxOrder > 0) {
-        multiply_orders<kK, 1, kMaxOrder>(partial, a, subtile);
-        add_partial(/*only_if_finite=*/true);
+  // The wgmmas go out in batches, and each batch's A is converted while the one before it runs.
+  // Subtiles take turns, a whole interval at a time if that is promoted.
+  JAX_MMA_DEVICE void multiply_while_converting(Accumulators& accumulators,
+                                                const Groups (&row_groups)[kSubtiles]) const {
+    constexpr uint32_t kMmas = Config::kBatchK / Instruction::kK;
+    constexpr uint32_t kTurnK = Config::kPromotes ? Config::kIntervalK : Config::kTileK;
+    constexpr uint32_t kTurnBatches = kTurnK / Config::kBatchK;
+    constexpr uint32_t kTurns = Config::kTileK / kTurnK * kSubtiles;
+    constexpr uint32_t kBatches = kTurns * kTurnBatches;
+    ARegisters<kMmas> sets[2];
+    MmaAccumulator partial;
+    Groups groups, promoted_groups;
+    const auto promote_turn = [&](uint32_t turn) {
+      fence_operands(partial);
+      add_partial(accumulators[turn % kSubtiles], partial, promoted_groups, turn / kSubtiles,
+                  false);
+    };
+
+    if constexpr (!Config::kPromotes) fence_operands(accumulators);
+    unrolled<kBatches>([&](auto batch) {
+      constexpr uint32_t kBatch = batch, kTurn = kBatch / kTurnBatches,
+                         kSubtile = kTurn % kSubtiles;
+      constexpr uint32_t kK = kTurn / kSubtiles * kTurnK + kBatch % kTurnBatches * Config::kBatchK;
+      constexpr bool kStartsSum = Config::kPromotes && kBatch % kTurnBatches == 0;
+      ARegisters<kMmas>& a = sets[kBatch % 2];
+      fetch(a, groups, kSubtile, kK, row_groups);
+      if constexpr (kStartsSum && kBatch > 0) {
+        arch::wgmma_wait<0>();
+        retire(sets[(kBatch + 1) % 2]);
+        promote_turn(kTurn - 1);
       }
-      multiply_orders<kK, 0, 0>(partial, a, subtile);
-      add_partial(/*only_if_finite=*/false);
+      promoted_groups = groups;
+      arch::wgmma_fence();
+      unrolled<kMmas>([&](auto mma) {
+        constexpr uint32_t kMma = mma;
+        if constexpr (Config::kPromotes) {
+          issue<kK, kMma, !kStartsSum || kMma != 0>(partial, a, kSubtile, 0, 0);
+        } else {
+          issue<kK, kMma, true>(accumulators[kSubtile], a, kSubtile, 0, 0);
+        }
+      });
+      arch::wgmma_commit();
+      // This frees the other set of registers for the next batch, or ends the stage.
+      constexpr bool kIsLast = kBatch + 1 == kBatches, kFollows = !kStartsSum && kBatch > 0;
+      if constexpr (kIsLast || kFollows) arch::wgmma_wait<kIsLast ? 0 : 1>();
+      if constexpr (kFollows) retire(sets[(kBatch + 1) % 2]);
+    });
+    if constexpr (Config::kPromotes) promote_turn(kTurns - 1);
+  }
+
+  // Call this when the wgmmas that read `a` are complete. The assembler keeps their fragments until
+  // then by itself, but not their metadata.
+  template <uint32_t kMmas>
+  JAX_MMA_DEVICE void retire(const ARegisters<kMmas>& a) const {
+    if constexpr (kSparse) {
+#pragma unroll
+      for (const uint32_t metadata : a.metadata)
+        arch::keep_register(metadata, stage_ + kSinkOffset);
     }
   }
 
-  // The scale of an accumulator's column. Neighbouring columns share one load.
-  JAX_MMA_DEVICE float b_scale(uint32_t interval, uint32_t value) const {
-    const uint32_t offset = b_scale_offset(interval, accumulator_column(value / 2 * 2));
-    return arch::bit_cast<Array<float, 2>>(arch::load_smem<uint64_t>(stage_ + offset))[value % 2];
+  // Subtiles take turns, so that the spare registers of one serve them all.
+  template <uint32_t kK>
+  JAX_MMA_DEVICE void multiply_and_promote(Accumulators& accumulators,
+                                           const Groups (&row_groups)[kSubtiles]) const {
+    constexpr uint32_t kInterval = kK / Config::kIntervalK;
+#pragma unroll
+    for (uint32_t subtile = 0; subtile < kSubtiles; ++subtile) {
+      ARegisters<kIntervalMmas> a;
+      Groups groups;
+      fetch(a, groups, subtile, kK, row_groups);
+      MmaAccumulator partial;
+      if constexpr (kMaxOrder > 0) {
+        multiply_orders<kK, 1, kMaxOrder>(partial, a, subtile);
+        add_partial(accumulators[subtile], partial, groups, kInterval, /*only_if_finite=*/true);
+      }
+      multiply_orders<kK, 0, 0>(partial, a, subtile);
+      add_partial(accumulators[subtile], partial, groups, kInterval, /*only_if_finite=*/false);
+    }
+  }
+
+  JAX_MMA_DEVICE void add_partial(typename Config::Accumulator (&accumulator)[kSubtileValues],
+                                  const MmaAccumulator& partial, const Groups& groups,
+                                  uint32_t interval, bool only_if_finite) const {
+#pragma unroll
+    for (uint32_t i = 0; i < kSubtileValues; ++i) {
+      float scale = groups[accumulator_half(i)].factor;
+      if constexpr (Scales::kOfB) scale *= Scales::of_column(stage_ + kScaleOffset, interval, i);
+      // Like an infinite operand, an infinite scale must act on order 0 alone.
+      if (kGroupSize && only_if_finite && !is_finite(scale)) scale = 0;
+      promote(accumulator[i], partial[i], scale, only_if_finite);
+    }
   }
 
   // Sets `partial` to the sum of an interval's products of orders kLowest to kHighest. The highest
   // order comes first, so that its small terms add up before larger ones could swamp them.
   template <uint32_t kK, uint32_t kLowest, uint32_t kHighest>
-  JAX_MMA_DEVICE void multiply_orders(MmaAccumulator& partial, const ARegisters& a,
+  JAX_MMA_DEVICE void multiply_orders(MmaAccumulator& partial, const ARegisters<kIntervalMmas>& a,
                                       uint32_t subtile) const {
     arch::wgmma_fence();
     unrolled<kHighest - kLowest + 1>([&](auto below_highest) {
@@ -243,11 +315,11 @@ class Sm90Stage {
     fence_operands(partial);
   }
 
-  // Issues wgmma number kMma of the interval that starts at kIntervalStart.
-  template <uint32_t kIntervalStart, uint32_t kMma, bool kAccumulate>
-  JAX_MMA_DEVICE void issue(MmaAccumulator& accumulator, const ARegisters& a, uint32_t subtile,
-                            uint32_t a_part, uint32_t b_part) const {
-    constexpr uint32_t kK = kIntervalStart + kMma * Instruction::kK;
+  // Issues wgmma number kMma of those that `a` serves, which start at kFirstK.
+  template <uint32_t kFirstK, uint32_t kMma, bool kAccumulate, uint32_t kMmas>
+  JAX_MMA_DEVICE void issue(MmaAccumulator& accumulator, const ARegisters<kMmas>& a,
+                            uint32_t subtile, uint32_t a_part, uint32_t b_part) const {
+    constexpr uint32_t kK = kFirstK + kMma * Instruction::kK;
     const uint64_t b = BTile::descriptor(stage_ + kBOffset)
                            .advanced(b_part * BTile::kBytes + BTile::offset(0, kK));
     const auto multiply = [&](const auto& a_operand) {
@@ -261,7 +333,7 @@ class Sm90Stage {
       }
     };
     if constexpr (Config::kAInRegisters) {
-      multiply(a.fragments[a_part][kMma]);
+      multiply(a.fragments[kMma][a_part]);
     } else {
       multiply(ATile::descriptor(stage_ + ATile::offset(first_row_, 0))
                    .advanced(subtile % kWeights * kAStride +
@@ -269,64 +341,47 @@ class Sm90Stage {
     }
   }
 
-  JAX_MMA_DEVICE void fetch(ARegisters& a, uint32_t subtile, uint32_t k,
-                            const Groups& groups) const {
-    const uint32_t weight = subtile % kWeights, row = first_row_ + subtile / kWeights * kSubtileM;
-    if constexpr (Config::kAInRegisters) {
-      // A wgmma takes four registers of A: two rows, in each of two halves of its K.
-      constexpr uint32_t kHalfK = Instruction::kK / kKPerValue / 2;
+  // Fills `a` for the wgmmas from `first_k` on, and sets `groups` wherever an interval begins.
+  template <uint32_t kMmas>
+  JAX_MMA_DEVICE void fetch(ARegisters<kMmas>& a, Groups& groups, uint32_t subtile,
+                            uint32_t first_k, const Groups (&row_groups)[kSubtiles]) const {
+    const uint32_t weight = subtile % kWeights, rows_on = subtile / kWeights * kSubtileM;
 #pragma unroll
-      for (uint32_t i = 0; i < 2 * kIntervalMmas; ++i) {
-        const uint32_t mma = i / 2, k_half = i % 2;
-        uint32_t converted[Config::kAParts][2];
-        convert(converted, stage_ + weight * kAStride, row, k / kKPerValue + i * kHalfK, groups);
-#pragma unroll
-        for (uint32_t j = 0; j < 2 * Config::kAParts; ++j) {
-          const uint32_t part = j / 2, row_half = j % 2;
-          a.fragments[part][mma][2 * k_half + row_half] = converted[part][row_half];
-        }
+    for (uint32_t mma = 0; mma < kMmas; ++mma) {
+      const uint32_t k = first_k + mma * Instruction::kK;
+      if constexpr (!Scales::kOfA) {
+        groups = row_groups[subtile];
+      } else if (k % Config::kIntervalK == 0) {
+        groups = Scales::of_rows(stage_ + kScaleOffset + own_scales_, k / Config::kIntervalK,
+                                 weight, rows_on);
       }
-      fence_operands(a.fragments);
+      if constexpr (Config::kAInRegisters) {
+        conversion_.convert(a.fragments[mma], stage_ + weight * kAStride, rows_on, k / kKPerValue,
+                            groups);
+      }
     }
+    if constexpr (Config::kAInRegisters) fence_operands(a.fragments);
+    fetch_metadata(a, subtile, first_k);
+  }
+
+  template <uint32_t kMmas>
+  JAX_MMA_DEVICE void fetch_metadata(ARegisters<kMmas>& a, uint32_t subtile,
+                                     uint32_t first_k) const {
     if constexpr (kSparse) {
+      const arch::SmemAddress tile =
+          stage_ + kMetadataOffset + subtile % kWeights * kMetadataStride;
 #pragma unroll
-      for (uint32_t i = 0; i < Config::kIntervalK; i += Metadata::kRegisterK) {
-        a.metadata[i / Metadata::kRegisterK] = Metadata::template read<Instruction::kK>(
-            stage_ + kMetadataOffset + weight * kMetadataStride, row, k + i);
+      for (uint32_t k = 0; k < kMmas * Instruction::kK; k += Metadata::kRegisterK) {
+        a.metadata[k / Metadata::kRegisterK] = Metadata::template read<Instruction::kK>(
+            tile, first_row_ + subtile / kWeights * kSubtileM, first_k + k);
       }
       fence_operands(a.metadata);
     }
   }
 
-  // Reads and converts one register for each of the thread's two rows, in each part of A.
-  static JAX_MMA_DEVICE void convert(uint32_t (&registers)[Config::kAParts][2],
-                                     arch::SmemAddress tile, uint32_t row, uint32_t k,
-                                     const Groups& groups) {
-    using Element = typename Instruction::A;
-    if constexpr (kBitsOf<Element> == 8) {
-      const auto first = ATile::template read<4>(tile, row, k);
-      const auto second = ATile::template read<4>(tile, row, k + 2);
-#pragma unroll
-      for (uint32_t half = 0; half < 2; ++half) {
-        registers[0][half] =
-            widen_quad<Element>(first.half[half], second.half[half], groups[half].adjustment);
-      }
-    } else {
-      const auto pairs = ATile::template read<2>(tile, row, k);
-#pragma unroll
-      for (uint32_t half = 0; half < 2; ++half) {
-        const auto parts =
-            convert_pair<Element, Config::kAParts>(pairs.half[half], groups[half].adjustment);
-#pragma unroll
-        for (uint32_t part = 0; part < Config::kAParts; ++part) {
-          registers[part][half] = parts[part].halves;
-        }
-      }
-    }
-  }
-
-  arch::SmemAddress stage_;
-  uint32_t first_row_;
+  arch::SmemAddress stage_ = 0;
+  uint32_t first_row_, own_scales_;
+  Conversion conversion_;
 };
 
 }  // namespace jax_mma

@@ -12,6 +12,15 @@ JAX_MMA_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t sele
   return result;
 }
 
+JAX_MMA_DEVICE uint32_t permute_bytes_or_signs(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result = permute_bytes(low, high, selector);
+  for (uint32_t i = 0; i < 4; ++i) {
+    const uint32_t byte = 0xFFu << 8 * i, sign = 0x80u << 8 * i;
+    if (selector >> 4 * i & 8) result = result & sign ? result | byte : result & ~byte;
+  }
+  return result;
+}
+
 JAX_MMA_DEVICE uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t flip) {
   return (value & mask) ^ flip;
 }

@@ -1,7 +1,7 @@
 // The host's version of csrc/device/arch/nvidia/warpgroup.cuh.
 #pragma once
 
-#include "arch/base.cuh"
+#include "arch/memory.cuh"
 
 namespace jax_mma::arch {
 
@@ -21,6 +21,10 @@ template <class T>
 JAX_MMA_DEVICE void fence_operand(T& value) {
   asm volatile("" ::"r"(&value) : "memory");
 }
+
+JAX_MMA_DEVICE void keep_register(uint32_t, SmemAddress) {}
+JAX_MMA_DEVICE uint32_t constant_in_register(uint32_t constant) { return shuffle(constant, 0); }
+JAX_MMA_DEVICE uint32_t computed_once(uint32_t value) { return shuffle(value, lane_index()); }
 
 template <uint32_t kRegisters>
 JAX_MMA_DEVICE void dealloc_registers() {

@@ -10,6 +10,13 @@ JAX_MMA_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t sele
   return __byte_perm(low, high, selector);
 }
 
+// The same, but a selector of 8 or more fills the result's byte with the selected one's sign bit.
+JAX_MMA_DEVICE uint32_t permute_bytes_or_signs(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
 // (value & mask) ^ flip. The compiler would spend two instructions on two constants.
 JAX_MMA_DEVICE uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t flip) {
   uint32_t result;

@@ -2,7 +2,7 @@
 // "instruction.cuh". All four warps of a warpgroup call each function here.
 #pragma once
 
-#include "arch/base.cuh"
+#include "arch/memory.cuh"
 
 namespace jax_mma::arch {
 
@@ -25,6 +25,21 @@ JAX_MMA_DEVICE void wgmma_wait() {
 JAX_MMA_DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 JAX_MMA_DEVICE void fence_operand(int32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 JAX_MMA_DEVICE void fence_operand(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// The assembler never sees those fences. This is a real use of `value`, before which it cannot give
+// the register to anything else. Nothing reads the word at `sink`.
+JAX_MMA_DEVICE void keep_register(uint32_t value, SmemAddress sink) {
+  asm volatile("st.volatile.shared.u32 [%0], %1;" ::"r"(sink), "r"(value) : "memory");
+}
+
+// The assembler works out simple addresses anew wherever they are used, even in a
+// loop. It cannot do that with the result of a shuffle, which therefore stays in a register.
+JAX_MMA_DEVICE uint32_t computed_once(uint32_t value) { return shuffle(value, lane_index()); }
+
+// The same for a constant, which the assembler must not recognise as being the same in all lanes.
+JAX_MMA_DEVICE uint32_t constant_in_register(uint32_t constant) {
+  return shuffle(lane_index() < 2 ? constant : 0, lane_index() % 2);
+}
 
 template <uint32_t kRegisters>
 JAX_MMA_DEVICE void dealloc_registers() {
