@@ -39,9 +39,10 @@ def headers_for(target: Target) -> tuple[tuple[str, str], ...]:
 def _target_header(target: Target) -> str:
     features = {
         "kLoadsMatrices": target.is_nvidia_from(75),
-        "kRoundsToBf16": target.is_nvidia_from(80) or target.name == "gfx950",
+        "kRoundsToBf16": target.rounds_to_bf16,
         "kComputesInBf16": target.is_nvidia_from(80),
         "kConvertsFp8": target.is_nvidia_from(89),
+        "kWidensFp4": target.name == "gfx950",
         "kWidensFnuz": target.name == "gfx942",
         "kWidensOcp": target.name in ("gfx950", "gfx1200", "gfx1201"),
     }

@@ -57,9 +57,7 @@ class Arithmetic(NamedTuple):
     # sums cannot overflow before the scaled sums would.
     folds_powers: bool = False
     mma_scales: bool = False  # whether the instruction applies both operands' group scales itself
-    scales_codes: bool = (
-        False  # whether A's codes meet their whole group scales as they are converted
-    )
+    scales_codes: bool = False  # whether A's codes meet their group scales as they are converted
 
     @property
     def products(self) -> int:

@@ -11,7 +11,7 @@ from jax_mma.isa.dtypes import F16, NumberType
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
 from jax_mma.isa.tile import can_repeat, warp_tile
-from jax_mma.plan.arithmetic import MAX_INTERVAL_K, Arithmetic, choose_arithmetic
+from jax_mma.plan.arithmetic import MAX_INTERVAL_K, Arithmetic, choose_arithmetic, with_scaled_codes
 from jax_mma.plan.config import GpuConfig, Members, check_sizes, overlapped
 from jax_mma.plan.launch import Launch, Parameter, Pointer
 from jax_mma.plan.problem import (
@@ -54,6 +54,7 @@ _SPARE_REGISTERS = 40  # for addresses, counters and a conversion's temporaries
 # times in cycles.
 _MEMORY_RATE = 10
 _L2_RATE = 32
+_INTAKE_RATE = 16  # from memory into one SM, however idle the others are
 _SMEM_RATE = 128
 _MEMORY_LATENCY = 1200
 _SECOND_KERNEL_CYCLES = 6000  # to launch the one that adds up the splits
@@ -148,6 +149,10 @@ class WarpMmaConfig(GpuConfig):
         stage_counts = (4, 3) if self._copies_asynchronously else (2,)
         fragment_m, fragment_n = self._fragment_shape
 
+        # Rounding in software would cost more than promotion, so there no tile counts as wide.
+        width = tile_n if self.target.rounds_to_bf16 else 0
+        arithmetic = with_scaled_codes(self.problem, self.arithmetic, width)
+
         found: dict[tuple[int, int, int], Self] = {}
         for warps_m, warps_n in grids:
             if tile_m % (warps_m * fragment_m) or tile_n % (warps_n * fragment_n):
@@ -161,8 +166,10 @@ class WarpMmaConfig(GpuConfig):
             for budget, tile_k, stages in product(budgets, tile_ks, stage_counts):
                 if (warps_m, warps_n, tile_k) in found:
                     continue
-                shape = {"tile_m": tile_m, "tile_n": tile_n, "tile_k": tile_k}
-                config = replace(self, **shape, warps_m=warps_m, warps_n=warps_n, stages=stages)  # type: ignore[arg-type]
+                shape = {"tile_m": tile_m, "tile_n": tile_n, "tile_k": tile_k, "stages": stages}
+                config = replace(
+                    self, **shape, warps_m=warps_m, warps_n=warps_n, arithmetic=arithmetic
+                )  # type: ignore[arg-type]
                 fits = config.smem_bytes <= budget and config._may_fit_registers
                 if fits and config._has_a_thread_for_each_scale:
                     found[warps_m, warps_n, tile_k] = config
@@ -274,6 +281,8 @@ class WarpMmaConfig(GpuConfig):
     def interval_k(self) -> int:
         if self.arithmetic.mma_scales:
             return self.instruction.scale_k
+        if self.arithmetic.scales_codes:
+            return gcd(self.tile_k, self.a.group_size)
         if not self.arithmetic.promotes:
             return self.tile_k
         interval_k = gcd(MAX_INTERVAL_K, self.a.group_size or self._min_iteration_k)
@@ -304,7 +313,8 @@ class WarpMmaConfig(GpuConfig):
         repeats = ceil_div(128, warp_tile(instruction).a.values * bits)
         if instruction.sparse:
             repeats = min(repeats, instruction.index_sets)
-        return min(repeats, min(self.tile_k, self.interval_k) // instruction.k)
+        depth = min(self.tile_k, self.interval_k) if self.arithmetic.promotes else self.tile_k
+        return min(repeats, depth // instruction.k)
 
     def _thread_tile(self, staging: _Staging, tile_mn: int) -> tuple[int, int]:
         """The rows, and the elements along K, that a thread stages at once.
@@ -401,10 +411,10 @@ class WarpMmaConfig(GpuConfig):
         if not self._copies_asynchronously:
             others += self._staging_registers(self.staged_a, self._rows_of_a)
             others += self._staging_registers(self.staged_b, self.tile_n)
-        if self._adjusts_codes:
+        if row_words := self._adjusts_codes + arithmetic.scales_codes:
             rows, k = self._thread_tile(self.staged_a, self._rows_of_a)
             thread_tiles = self._thread_tiles(self.staged_a, self._rows_of_a)
-            others += thread_tiles * rows * self._scale_intervals(k)
+            others += row_words * thread_tiles * rows * self._scale_intervals(k)
 
         two_files = self.target.name == "gfx908"  # one for accumulators, and one for the rest
         if instruction.family != "mfma" or self.warps > 4:
@@ -442,11 +452,11 @@ class WarpMmaConfig(GpuConfig):
 
         loaded = self.a.nbytes(self._rows_of_a, self.tile_k)
         loaded += self.b.nbytes(self.tile_n, self.tile_k)
-        l2 = ctas * stages * loaded / (_L2_RATE * sms)
+        l2 = ceil_div(ctas, sms) * stages * loaded / _L2_RATE  # of the busiest SM
         matrices = problem.busy_groups if problem.ragged is Ragged.N else problem.matrices(self.a)
         operand_bytes = self.a.nbytes(self._weights * matrices * problem.m, problem.k)
         operand_bytes += self.b.nbytes(problem.matrices(self.b) * problem.n, problem.k)
-        memory = operand_bytes / (_MEMORY_RATE * sms)
+        memory = operand_bytes / min(_MEMORY_RATE * sms, _INTAKE_RATE * ctas)
 
         reduction = 0.0
         if self.split_k > 1:
@@ -470,7 +480,9 @@ class WarpMmaConfig(GpuConfig):
         values //= 2 if self.a.sparse else 1
         vector = values * ((3.0 * a.parts if a.converts else 0) + (4 if self._expands else 0))
         if self.arithmetic.promotes:
-            operations = 2.5 if self.b.scales else 1.5
+            # A sum may need B's factor or a conversion too, and a sparse MMA cannot start from 0.
+            converts = instruction.c_type.integer != self.accumulator_type.integer
+            operations = 1.5 + bool(self.b.scales) + converts + instruction.sparse / 2
             vector += operations * self._thread_outputs * self.tile_k / self.interval_k
         return overlapped(matrix, smem, vector * self.threads / _VECTOR_LANES, exposed=1 / 4)
 

@@ -25,7 +25,7 @@ def opcodes(listing):
     return re.findall(r"\*/\s+(?:@\S+ )?\s*([A-Z][\w.]*)", listing)
 
 
-def plan(name, tokens, *, grouped=False, gated=False, sparse=False, **pin):
+def plans(name, tokens, target, *, grouped=False, gated=False, sparse=False, **pin):
     chosen = replace(FORMATS[name], sparse=True) if sparse else FORMATS[name]
     (x, w), options = chosen.shapes(tokens, SIZE, SIZE), chosen.options
     if grouped:
@@ -36,7 +36,11 @@ def plan(name, tokens, *, grouped=False, gated=False, sparse=False, **pin):
     if gated:
         w, options["activation"] = (w, w), lambda gate, up: jax.nn.silu(gate) * up
     with pinned(**pin):
-        return jax_mma.explain(x, w, target="sm_90", backend="mma", **options).ranking[0]
+        return jax_mma.explain(x, w, target=target, backend="mma", **options).ranking
+
+
+def plan(name, tokens, **choices):
+    return plans(name, tokens, "sm_90", **choices)[0]
 
 
 def sound_code(config):

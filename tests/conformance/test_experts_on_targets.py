@@ -159,7 +159,7 @@ def test_both_gradients_keep_nan_in_its_group(place, random, target, dtype, spli
             assert_exact(dw, [f64(x)[rows].T @ f64(g)[rows] for rows in groups])
 
 
-OUTPUT, KERNEL = "warp_mma/output.cuh", "warp_mma/kernel.cuh"
+KERNEL = "warp_mma/kernel.cuh"
 FAULTS = {
     "a store into the next group": Fault(KERNEL, "? work.tokens.end : lines", "? lines : lines"),
     "no zeros for tokens without a group": Fault(
@@ -179,8 +179,9 @@ FAULTS = {
 
 
 def check_a_training_step(random, **emulation):
-    x, w, g = (small_integers(random, s) for s in [(TOKENS, 64), (4, 64, 64), (TOKENS, 64)])
-    with emulate("sm_80", **emulation), pinned_tile(64, 64):
+    x, w, g = (small_integers(random, s) for s in [(TOKENS, 64), (4, 64, 192), (TOKENS, 192)])
+    # This target's CTAs take the tiles out of order, so a stray store is not simply overwritten.
+    with emulate("gfx942", **emulation), pinned_tile(64, 64):
         for sizes in (np.int32(SIZES["too few"]), np.int32(SIZES["too many"])):
             result = ragged_dot(x, (w, -w), sizes, activation=lopsided)
             assert_exact(result, ragged(x, (w, -w), sizes, activation=lopsided))
@@ -196,5 +197,7 @@ def test_gates_and_groups_pass_their_first_use_proof(random):
 @pytest.mark.share
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught(random, name):
-    with pytest.raises((AssertionError, jax.errors.JaxRuntimeError)):
+    with pytest.raises(
+        (AssertionError, ValueError, jax.errors.JaxRuntimeError), match=r"not equal|Launch"
+    ):
         check_a_training_step(random, fault=FAULTS[name])

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import jax_mma
+from jax_mma.isa.target import TARGETS
 from jax_mma.plan.warp_mma import TILES
+from jax_mma.settings import pinned
 from tests.support.backends import pinned_tile, running_on
 from tests.support.operands import quantized
 from tests.support.oracle import (
@@ -178,6 +180,57 @@ def test_group_scales(matmul, random, target, token_type, dtype, group, scale_dt
         scale_dtype=scale_dtype,
     )
     assert_exact(matmul(x, w, **F32), f64(x) @ exact)
+
+
+def stored_as(layout, codes, scale):
+    if layout == "[N, K]":
+        return jax_mma.Quantized(codes.T.copy(), scale.T.copy()).mT
+    if layout == "sparse":
+        codes = jax_mma.compress(codes.astype(np.float32)).astype(codes.dtype)
+    return jax_mma.Quantized(codes, scale)
+
+
+@pytest.mark.sampled
+@on_targets(["sm_80", "gfx942", "gfx950"])
+@pytest.mark.parametrize("layout", ["[K, N]", "[N, K]", "sparse"])
+@pytest.mark.parametrize(
+    ("dtype", "group", "scale_dtype"),
+    [
+        ("float4_e2m1fn", 32, "float8_e8m0fnu"),
+        ("float4_e2m1fn", 16, "float8_e4m3fn"),
+        ("float8_e4m3fn", 32, "float8_e8m0fnu"),
+        pytest.param("int8", 64, "float8_e8m0fnu", marks=pytest.mark.sweep),
+    ],
+)
+def test_codes_take_exact_scales_whole(matmul, random, target, layout, dtype, group, scale_dtype):
+    if lacks_bf16(target):
+        pytest.skip("it has no bf16")
+    codes = masked(random, random.choice(every_finite_value(dtype), (192, 136)))
+    scales = np.arange(256, dtype=np.uint8).view(dtype_named(scale_dtype))
+    # Every scale that keeps the weight a normal f32 is here, and NaN.
+    scales = scales[~(abs(f64(scales)) > 2.0**118) & ~(abs(f64(scales) - 2.0**-118) < 2.0**-118)]
+    scale = random.choice(scales, (192 // group, 136))
+    x, w = jnp.eye(192, dtype=jnp.bfloat16), stored_as(layout, codes, scale)
+    assert jax_mma.explain(x, w, target=target, backend="mma").ranking[0].arithmetic.scales_codes
+    expected = f64(x) @ (f64(codes) * np.repeat(f64(scale), group, 0))
+    assert_exact(matmul(x, w, precision="highest", **F32), expected)
+
+
+@pytest.mark.sampled
+@on_targets(["sm_80", "gfx950"])
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_only_the_default_precision_rounds_the_weight(matmul, random, target, sparse, symmetric):
+    if lacks_bf16(target):
+        pytest.skip("it has no bf16")
+    w = normal(random, (256, 72), "float32")
+    dtype, options = "int4" if symmetric else "uint4", {"group_size": 128, "symmetric": symmetric}
+    w = jax_mma.quantize(jax_mma.prune(w) if sparse else w, dtype, **options)
+    x, exact = jnp.eye(256, dtype=jnp.bfloat16), np.float32(w.dequantized(np.float32))
+    rounds = TARGETS[target].rounds_to_bf16
+    with pinned(tile_n=128) if rounds else pinned():
+        assert_exact(matmul(x, w, **F32), f64(exact.astype(jnp.bfloat16) if rounds else exact))
+    assert_exact(matmul(x, w, precision="highest", **F32), exact)
 
 
 @pytest.mark.sampled

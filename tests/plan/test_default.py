@@ -48,7 +48,7 @@ INT4 = partial(jax_mma.quantize, dtype="int4", group_size=128)
         ("sm_90", array(2**24), array(2**24), "SMs busy"),
         ("sm_100", array(8192, 4096), stored(jax_mma.prune), "repay expanding"),
         ("sm_100", array(8192, 4096), stored(partial(jax_mma.quantize, dtype="int8")), "repay"),
-        ("sm_80", array(8192, 4096), stored(MXFP4), "repay expanding"),
+        ("sm_100", array(8192, 4096), stored(MXFP4), "repay expanding"),
     ],
 )
 def test_what_goes_to_xla(target, a, b, reason):

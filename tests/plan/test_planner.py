@@ -231,3 +231,11 @@ def test_f32_runs_in_bf16_parts_only_where_that_is_much_faster():
     assert (
         instruction("gfx950", "highest") == instruction("gfx90a", None) == "v_mfma_f32_16x16x4_f32"
     )
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_100", "gfx942"])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_one_token_draws_the_weight_through_most_sms(target, sparse):
+    w = jax.eval_shape(jax_mma.prune, array(4096, 4096)) if sparse else array(4096, 4096)
+    config = jax_mma.explain(array(1, 4096), w, target=target, backend="mma").ranking[0]
+    assert config.launch().ctas >= 0.8 * config.target.cores

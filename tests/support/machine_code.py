@@ -28,6 +28,8 @@ class MachineCode:
         loops = [
             self.text[label.end() : branch.end() + label.end()]
             for label in re.finditer(r"^(\.L\w+):.*\n", self.text, re.MULTILINE)
+            # clang marks its loops, and also branches back from blocks that it put out of line.
+            if "Loop" in label[0] or not label[1].startswith(".LBB")
             for branch in re.finditer(
                 rf"(BRA.*|s_c?branch\w* ){re.escape(label[1])}\b.*\n", self.text[label.end() :]
             )

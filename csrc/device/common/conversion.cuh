@@ -144,6 +144,12 @@ constexpr bool kWidensInHardware =
     (target::kWidensOcp && (is_same_v<T, e4m3> || is_same_v<T, e5m2>)) ||
     (target::kWidensFnuz && (is_same_v<T, e4m3_fnuz> || is_same_v<T, e5m2_fnuz>));
 
+// For a target with kWidensFp4, whose instruction takes two nibbles in one byte.
+template <class To>
+JAX_MMA_DEVICE uint32_t widen_fp4(Pair<e2m1> pair, float power) {
+  return arch::fp4_pair_times_power<To>((pair.halves & 0xF) | (pair.halves >> 12 & ~0xFu), power);
+}
+
 // Two values of 8 bits or fewer as bf16 or f16.
 template <class To, class From, class Adjustment = NoAdjustment>
 JAX_MMA_DEVICE uint32_t widen_pair(Pair<From> pair, Adjustment adjustment = {}) {
@@ -153,6 +159,8 @@ JAX_MMA_DEVICE uint32_t widen_pair(Pair<From> pair, Adjustment adjustment = {}) 
     return widen_integers_through_floats(pair, adjustment);
   } else if constexpr (kIsInteger<From>) {
     return widen_integers<To>(pair, adjustment);
+  } else if constexpr (is_same_v<From, e2m1> && target::kWidensFp4) {
+    return widen_fp4<To>(pair, adjustment.power());
   } else if constexpr (kWidensInHardware<From> && !(is_same_v<From, e5m2> && is_same_v<To, f16>)) {
     const Pair<float> floats{arch::fp8_to_float<From::kExponentBits, 0>(pair.halves),
                              arch::fp8_to_float<From::kExponentBits, 2>(pair.halves)};

@@ -15,7 +15,7 @@ class RegisterPipeline {
   using Stage = WarpMmaStage<Config>;
   using AScales = StagedScales<Config, typename Config::AScales, typename Stage::AScales>;
   using BScales = StagedScales<Config, typename Config::BScales, typename Stage::BScales>;
-  static constexpr bool kAdjusts = Stage::AScales::Adjustment::kIsNeeded;
+  static constexpr bool kAdjusts = Stage::AScales::Adjustment::kIsNeeded || Config::kScalesCodes;
   // Where an iteration has several stages, each pair of them has one StageNumber::base.
   static constexpr uint32_t kStagesPerBase = min(Stage::kPerIteration, 2);
   static_assert(Config::kStages == 2 && Stage::kPerIteration % kStagesPerBase == 0);
@@ -118,8 +118,8 @@ class RegisterPipeline {
     b_.template store_and_prefetch<OpRange, kFetches>(stage + Stage::kBOffset, next);
   }
 
-  StagedOperand<typename Config::A, typename Stage::AScales, Config::kTileK, Config::kThreads> a_;
-  StagedOperand<typename Config::B, typename Stage::BScales, Config::kTileK, Config::kThreads> b_;
+  StagedOperand<Config, typename Config::A, typename Stage::AScales> a_;
+  StagedOperand<Config, typename Config::B, typename Stage::BScales> b_;
 };
 
 }  // namespace jax_mma

@@ -126,6 +126,8 @@ struct SmemMetadataTile : LinearAddressing {
 template <class Config, class Scales, uint32_t kStart>
 struct SmemScaleTile {
   using Adjustment = typename RowScales<Scales>::Adjustment;
+  // Whether the factors are for the codes as they are converted, and not for the sums.
+  static constexpr bool kScalesCodes = Config::kScalesCodes && Scales::kGroupSize != 0;
   static constexpr uint32_t kIntervalK =
       Scales::kGroupSize ? min(Config::kIntervalK, Config::kTileK) : Config::kTileK;
   static constexpr uint32_t kIntervals = Config::kTileK / kIntervalK;

@@ -2,7 +2,7 @@
 //
 // A stage's factors are stored with its values. Its adjustments are stored one stage earlier, so
 // that a barrier separates them from the threads that convert those values. Loads come one stage
-// earlier still.
+// earlier still. Factors that scale the codes go with the adjustments.
 #pragma once
 
 #include "warp_mma/stage.cuh"
@@ -87,11 +87,14 @@ class StagedScales {
   }
 
   JAX_MMA_DEVICE void store_adjustments(arch::SmemAddress stage, const Held& held) const {
-    if constexpr (Row::Adjustment::kIsNeeded) {
 #pragma unroll
-      for (uint32_t i = 0; i < Tile::kIntervals; ++i) {
-        arch::store_smem(stage + Tile::adjustment_offset(i, arch::thread_index()),
-                         decode(held, i).adjustment);
+    for (uint32_t i = 0; i < Tile::kIntervals; ++i) {
+      const auto [adjustment, factor] = decode(held, i);
+      if constexpr (Row::Adjustment::kIsNeeded) {
+        arch::store_smem(stage + Tile::adjustment_offset(i, arch::thread_index()), adjustment);
+      }
+      if constexpr (Tile::kScalesCodes) {
+        arch::store_smem(stage + Tile::factor_offset(i, arch::thread_index()), factor);
       }
     }
   }
@@ -109,7 +112,7 @@ class StagedScales {
   }
 
   JAX_MMA_DEVICE void store_factors(arch::SmemAddress stage) const {
-    if constexpr (kHasGroups) {
+    if constexpr (kHasGroups && !Tile::kScalesCodes) {
 #pragma unroll
       for (uint32_t i = 0; i < Tile::kIntervals; ++i) {
         arch::store_smem(stage + Tile::factor_offset(i, arch::thread_index()), factors_[i]);

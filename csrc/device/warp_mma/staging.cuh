@@ -3,6 +3,7 @@
 // 2:4.
 #pragma once
 
+#include "warp_mma/scaled_codes.cuh"
 #include "warp_mma/stage.cuh"
 #include "warp_mma/thread_tiles.cuh"
 
@@ -58,8 +59,9 @@ struct HeldThreadTiles
 //   kThreadTileMn, kThreadTileK  give the size of an MN-major thread tile.
 //   Tile                         is the SmemTile of one part.
 // The operand's smem holds each part's Tile, and then any metadata. ScaleTile is its SmemScaleTile.
-template <class Operand, class ScaleTile, uint32_t kTileK, uint32_t kThreads>
+template <class Config, class Operand, class ScaleTile>
 class StagedOperand {
+  static constexpr uint32_t kTileK = Config::kTileK, kThreads = Config::kThreads;
   using Stored = typename Operand::Stored;
   using Element = typename Operand::Element;
   using Tile = typename Operand::Tile;
@@ -88,6 +90,10 @@ class StagedOperand {
   using Adjustment = typename ScaleTile::Adjustment;
   static constexpr uint32_t kLineIntervals = ceil_div(kLineK, ScaleTile::kIntervalK);
   static_assert(!Adjustment::kIsNeeded || (kConverts && ScaleTile::kIntervalK % kPairK == 0));
+
+  // One word for each row and interval of all that is held.
+  template <class Word>
+  using RowWords = Array<Word, Shape::kMn>[Values::kHeld][kLineIntervals];
 
   // To expand a block, a thread needs that block's own metadata words. Otherwise it only copies
   // metadata, in vectors small enough for every thread to have one, since a branch would split the
@@ -118,24 +124,10 @@ class StagedOperand {
 
   // Reads the adjustments of all that is held at once, so that a stage waits for them only once.
   JAX_MMA_DEVICE void load_adjustments(arch::SmemAddress stage) {
-    if constexpr (Adjustment::kIsNeeded) {
-      // The rows of a thread tile are neighbours, and share loads.
-      using Rows = Array<Adjustment, Shape::kMn>;
-      const Coord own = Values::thread_coord();
-      const uint32_t own_offset = ScaleTile::offset(own.k / ScaleTile::kIntervalK, own.mn);
-#pragma unroll
-      for (uint32_t i = 0; i < Values::kHeld * kLineIntervals; ++i) {
-        const uint32_t held = i / kLineIntervals, in_line = i % kLineIntervals;
-        const Coord common = Values::thread_tile_coord(held);
-        const arch::SmemAddress first = LinearAddressing::address(
-            stage, own_offset,
-            ScaleTile::adjustment_offset(common.k / ScaleTile::kIntervalK + in_line, common.mn));
-        adjustments_[held][in_line] =
-            arch::bit_cast<Rows>(gather_words<Shape::kMn>([&](uint32_t offset, auto access) {
-              return arch::load_smem<decltype(access)>(first + offset);
-            }));
-      }
-    }
+    if constexpr (Adjustment::kIsNeeded)
+      load_rows<Adjustment>(adjustments_, stage, ScaleTile::adjustment_offset(0, 0));
+    if constexpr (ScaleTile::kScalesCodes)
+      load_rows<float>(factors_, stage, ScaleTile::factor_offset(0, 0));
   }
 
   // Does one range of the ops that store what is held to `tile`. If kFetches, each thread tile is
@@ -170,13 +162,42 @@ class StagedOperand {
   }
 
  private:
-  JAX_MMA_DEVICE void convert(uint32_t held, uint32_t mn, uint32_t pair) {
-    Adjustment adjustment = {};
-    if constexpr (Adjustment::kIsNeeded) {
-      adjustment = adjustments_[held][pair * kPairK / ScaleTile::kIntervalK][mn];
+  // The rows of a thread tile are neighbours, and share loads.
+  template <class Word>
+  static JAX_MMA_DEVICE void load_rows(RowWords<Word>& words, arch::SmemAddress stage,
+                                       uint32_t array_offset) {
+    const Coord own = Values::thread_coord();
+    const uint32_t own_offset = ScaleTile::offset(own.k / ScaleTile::kIntervalK, own.mn);
+#pragma unroll
+    for (uint32_t i = 0; i < Values::kHeld * kLineIntervals; ++i) {
+      const uint32_t held = i / kLineIntervals, in_line = i % kLineIntervals;
+      const Coord common = Values::thread_tile_coord(held);
+      const arch::SmemAddress first = LinearAddressing::address(
+          stage, own_offset,
+          array_offset + ScaleTile::offset(common.k / ScaleTile::kIntervalK + in_line, common.mn));
+      words[held][in_line] = arch::bit_cast<Array<Word, Shape::kMn>>(
+          gather_words<Shape::kMn>([&](uint32_t offset, auto access) {
+            return arch::load_smem<decltype(access)>(first + offset);
+          }));
     }
+  }
+
+  JAX_MMA_DEVICE Array<Pair<Element>, kMadeParts> converted(uint32_t held, uint32_t mn,
+                                                            uint32_t pair) const {
+    const uint32_t interval = pair * kPairK / ScaleTile::kIntervalK;
+    Adjustment adjustment = {};
+    if constexpr (Adjustment::kIsNeeded) adjustment = adjustments_[held][interval][mn];
+    if constexpr (ScaleTile::kScalesCodes) {
+      return {
+          scaled_codes<Config>(stored_pair(mn, pair), {adjustment, factors_[held][interval][mn]})};
+    } else {
+      return convert_pair<Element, kMadeParts>(stored_pair(mn, pair), adjustment);
+    }
+  }
+
+  JAX_MMA_DEVICE void convert(uint32_t held, uint32_t mn, uint32_t pair) {
     // Expansion comes after this, so that a pruned position gets no zero point.
-    const auto parts = convert_pair<Element, kMadeParts>(stored_pair(mn, pair), adjustment);
+    const auto parts = converted(held, mn, pair);
 #pragma unroll
     for (uint32_t part = 0; part < kMadeParts; ++part) {
       if constexpr (Operand::kExpands) {
@@ -255,7 +276,8 @@ class StagedOperand {
 
   Values values_;
   Metadata metadata_;
-  Array<Adjustment, Shape::kMn> adjustments_[Values::kHeld][kLineIntervals];
+  RowWords<Adjustment> adjustments_;
+  RowWords<float> factors_;
   // These hold the thread tile and the line that the staging ops are working on.
   typename Values::ThreadTile current_;
   typename Metadata::ThreadTile current_metadata_;

@@ -29,7 +29,7 @@ class WarpTile {
   static constexpr uint32_t kFragmentsM = Config::A::kMatrices * kWeightFragments;
   static constexpr uint32_t kFragmentsN = kN / Fragments::kN;
   static_assert(kWeightFragments * Fragments::kM == kM && kFragmentsN * Fragments::kN == kN);
-  static_assert(Config::kIntervalK % Fragments::kK == 0 || Config::kMmaScales);
+  static_assert(Config::kIntervalK % Fragments::kK == 0 || !Config::kPromotes);
   static_assert(Config::AScales::kGroupSize % Config::kIntervalK == 0 &&
                 Config::BScales::kGroupSize % Config::kIntervalK == 0);
   static_assert(!(Instruction::kOpaque && Config::kPromotes), "wmma does not say where a row lies");

@@ -48,6 +48,8 @@ JAX_MMA_DEVICE Pair<Element> pair_from_k_run(const Words<kCount>& words, uint32_
     return {arch::permute_bytes(words[word], 0, shift ? 0x0302 : 0x0100)};
   } else if constexpr (kBits == 4 && kIsBlock) {
     return {words[Block<Element>::word_of_4_bit(value)] >> Block<Element>::shift_of_4_bit(value)};
+  } else if constexpr (kBits == 4) {
+    return {arch::permute_bytes(words[word], words[word] >> 4, 0x0400 + 0x0101 * (shift / 8))};
   } else {
     const bool straddles = shift + 2 * kBits > 32;
     const uint32_t both = words[word] >> shift | (straddles ? words[word + 1] << (32 - shift) : 0);

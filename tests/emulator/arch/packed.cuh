@@ -47,6 +47,16 @@ JAX_MMA_DEVICE float fp8_to_float(uint32_t bytes) {
   return emulator::decode(type, bytes >> 8 * kByte & 0xFF);
 }
 
+template <class T>
+JAX_MMA_DEVICE uint32_t fp4_pair_times_power(uint32_t byte, float power) {
+  const int exponent = bit_cast<uint32_t>(power) >> 23 & 0xFF;
+  const auto widened = [&](uint32_t nibble) {
+    const float value = emulator::decode(emulator::Type::e2m1, nibble & 0xF);
+    return exponent == 255 ? __builtin_nanf("") : __builtin_ldexpf(value, exponent - 127);
+  };
+  return pack<T>(widened(byte), widened(byte >> 4));
+}
+
 JAX_MMA_DEVICE uint32_t e4m3_pair_to_f16(uint16_t bytes) {
   return pack<f16>(emulator::decode(emulator::Type::e4m3, bytes & 0xFF),
                    emulator::decode(emulator::Type::e4m3, bytes >> 8));

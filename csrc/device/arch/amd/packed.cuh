@@ -47,6 +47,17 @@ JAX_MMA_DEVICE float fp8_to_float(uint32_t bytes) {
   }
 }
 
+// The low byte's two e2m1 values, low nibble first, times two to the exponent of `power`. An
+// exponent field of 0 means 2^-127, and one of 255 gives NaN, as in an MX scale.
+template <class T>
+JAX_MMA_DEVICE uint32_t fp4_pair_times_power(uint32_t byte, float power) {
+  if constexpr (__is_same(T, bf16)) {
+    return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(byte, power, 0));
+  } else {
+    return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp4(byte, power, 0));
+  }
+}
+
 // These are never defined, because target::kConvertsFp8 is false.
 uint32_t e4m3_pair_to_f16(uint16_t bytes);
 uint8_t float_to_e4m3(float value);

@@ -46,6 +46,10 @@ JAX_MMA_DEVICE uint32_t multiply_add_pairs<f16>(uint32_t a, uint32_t b, uint32_t
 template <uint32_t kExponentBits, uint32_t kByte>
 __device__ float fp8_to_float(uint32_t bytes);
 
+// This is never defined, because target::kWidensFp4 is false.
+template <class T>
+__device__ uint32_t fp4_pair_times_power(uint32_t byte, float power);
+
 // Two e4m3 bytes as two f16 values.
 JAX_MMA_DEVICE uint32_t e4m3_pair_to_f16(uint16_t bytes) {
   uint32_t pair;
