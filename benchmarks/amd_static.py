@@ -1,10 +1,14 @@
-"""Prints llvm-mca's share of matrix cycles in the main loop of the default AMD plans."""
+"""Prints llvm-mca's share of matrix cycles in the main loop of the default AMD plans.
+
+Arguments name the rows to print. Without any it prints them all.
+"""
 
 import re
 import subprocess
+import sys
 from typing import Any
 
-from tests.support.machine_code import best_config, machine_code, ranking_for
+from tests.support.machine_code import best_config, machine_code, ranking_for, ranking_of_format
 
 _TARGETS = ("gfx942", "gfx950")
 _ITERATIONS = 20
@@ -23,6 +27,8 @@ _KINDS: dict[str, _Kind] = {
     "float16 by int4, groups of 128": ("float16", "int4", 128, {}),
     "bfloat16 by float4_e2m1fn, groups of 32": ("bfloat16", "float4_e2m1fn", 32, {}),
 }
+# These are formats of the benchmark, with bf16 tokens.
+_FORMATS = {"MXFP4": "dense_mxfp4_weight", "NVFP4": "dense_nvfp4_weight"}
 
 
 def matrix_share(loop: str, target: str) -> float:
@@ -39,14 +45,20 @@ def matrix_share(loop: str, target: str) -> float:
     return sum(map(float, busy)) * _ITERATIONS / int(total)
 
 
-def _cell(target: str, kind: _Kind, sparse: bool) -> str:
+def _cell(target: str, name: str, sparse: bool) -> str:
     """In bold where the instruction takes both operands as they are."""
-    config = best_config(ranking_for(target, *kind, sparse))
+    if name in _FORMATS:
+        config = best_config(ranking_of_format(target, _FORMATS[name], sparse))
+    else:
+        config = best_config(ranking_for(target, *_KINDS[name], sparse))
     instruction, loop = config.instruction, machine_code(config).main_loop()
     work = config.arithmetic.products * config.tile_m * config.tile_n * config.iteration_k
     expected = work // (config.warps * instruction.m * instruction.n * instruction.k)
     assert len(re.findall(r"v_s?mfma", loop)) == expected, "this is not the whole main loop"
-    native = {instruction.a_type.stored.name, instruction.b_type.stored.name} == set(kind[:2])
+    native = {instruction.a_type.stored, instruction.b_type.stored} == {
+        config.problem.a.type,
+        config.problem.b.type,
+    }
     share = f"{matrix_share(loop, target):.0%}"
     return f"**{share}**" if native else share
 
@@ -57,8 +69,8 @@ def main() -> None:
         "| Types |", *(f"{target} {'2:4' if sparse else 'dense'} |" for target, sparse in columns)
     )
     print("|---|" + "--:|" * len(columns))
-    for name, kind in _KINDS.items():
-        print(f"| {name} |", *(f"{_cell(target, kind, sparse)} |" for target, sparse in columns))
+    for name in sys.argv[1:] or [*_KINDS, *_FORMATS]:
+        print(f"| {name} |", *(f"{_cell(target, name, sparse)} |" for target, sparse in columns))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from jax_mma.isa.dtypes import (
 )
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
-from jax_mma.plan.problem import Precision, Problem, Unsupported, ceil_div
+from jax_mma.plan.problem import Operand, Precision, Problem, Unsupported, ceil_div
 
 _SIGNIFICANT_BITS = {
     Precision.BF16: 8,
@@ -112,14 +112,18 @@ def with_scaled_codes(problem: Problem, arithmetic: Arithmetic, tile_n: int) -> 
     a, b = problem.a, problem.b
     if not a.scales or a.type.bits > 8 or b.scales or {b.type, arithmetic.a_type} != {BF16}:
         return arithmetic
-    code_bits = a.type.bits if a.has_zero_points else a.type.significant_bits
-    is_exact = (
-        a.scales.type == E8M0 or code_bits + a.scales.type.significant_bits <= BF16.significant_bits
-    )
     is_wide = min(problem.n, tile_n) > MAX_TOKENS_WITH_EXACT_SCALES
-    if not is_exact and not (is_wide and problem.precision is Precision.DEFAULT):
+    if not is_exact_in_bf16(a) and not (is_wide and problem.precision is Precision.DEFAULT):
         return arithmetic
     return arithmetic._replace(promotes=False, folds_powers=False, scales_codes=True)
+
+
+def is_exact_in_bf16(operand: Operand) -> bool:
+    """Whether bf16 has the bits for each code times its group's scale."""
+    assert operand.scales
+    code, scale = operand.type, operand.scales.type
+    code_bits = code.bits if operand.has_zero_points else code.significant_bits
+    return scale == E8M0 or code_bits + scale.significant_bits <= BF16.significant_bits
 
 
 def _takes_scales(instruction: Instruction, problem: Problem) -> bool:

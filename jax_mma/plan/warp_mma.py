@@ -11,7 +11,13 @@ from jax_mma.isa.dtypes import F16, NumberType
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
 from jax_mma.isa.tile import can_repeat, warp_tile
-from jax_mma.plan.arithmetic import MAX_INTERVAL_K, Arithmetic, choose_arithmetic, with_scaled_codes
+from jax_mma.plan.arithmetic import (
+    MAX_INTERVAL_K,
+    Arithmetic,
+    choose_arithmetic,
+    is_exact_in_bf16,
+    with_scaled_codes,
+)
 from jax_mma.plan.config import GpuConfig, Members, check_sizes, overlapped
 from jax_mma.plan.launch import Launch, Parameter, Pointer
 from jax_mma.plan.problem import (
@@ -149,9 +155,8 @@ class WarpMmaConfig(GpuConfig):
         stage_counts = (4, 3) if self._copies_asynchronously else (2,)
         fragment_m, fragment_n = self._fragment_shape
 
-        # Rounding in software would cost more than promotion, so there no tile counts as wide.
-        width = tile_n if self.target.rounds_to_bf16 else 0
-        arithmetic = with_scaled_codes(self.problem, self.arithmetic, width)
+        # Only a wide tile may round the weight.
+        arithmetic = with_scaled_codes(self.problem, self.arithmetic, tile_n * self._rounding_pays)
 
         found: dict[tuple[int, int, int], Self] = {}
         for warps_m, warps_n in grids:
@@ -174,6 +179,12 @@ class WarpMmaConfig(GpuConfig):
                 if fits and config._has_a_thread_for_each_scale:
                     found[warps_m, warps_n, tile_k] = config
         return list(found.values())[:_CONFIGS_PER_TILE]
+
+    @property
+    def _rounding_pays(self) -> bool:
+        """In software it beats only the promotion of short groups, and takes no NaN codes."""
+        a = self.problem.a
+        return self.target.rounds_to_bf16 or (a.group_size <= 32 and a.type.bits < 8)
 
     @property
     def _has_a_thread_for_each_scale(self) -> bool:
@@ -325,6 +336,9 @@ class WarpMmaConfig(GpuConfig):
         if staging.stored.layout is Layout.MN_MAJOR:
             for_each_thread = tile_mn * self.tile_k // (k * self.threads)
             rows = max(rows, min(for_each_thread, 128 // staging.stored.type.bits, tile_mn))
+        elif staging.stored.sparse and staging.stored.type.bits == 4 and staging.converts:
+            # Two threads share the conversion of a block, where one would otherwise be idle.
+            k //= 2 if tile_mn * self.tile_k < k * self.threads else 1
         return rows, k
 
     def _thread_tiles(self, staging: _Staging, tile_mn: int) -> int:
@@ -478,7 +492,10 @@ class WarpMmaConfig(GpuConfig):
         a, rows = self.staged_a, self._rows_of_a
         values = self._thread_tiles(a, rows) * prod(self._thread_tile(a, rows))
         values //= 2 if self.a.sparse else 1
-        vector = values * ((3.0 * a.parts if a.converts else 0) + (4 if self._expands else 0))
+        for_each_value = (3.0 * a.parts if a.converts else 0) + (4 if self._expands else 0)
+        if self.arithmetic.scales_codes and not self.target.rounds_to_bf16:
+            for_each_value += 2 if is_exact_in_bf16(self.a) else 4  # It goes through f32.
+        vector = values * for_each_value
         if self.arithmetic.promotes:
             # A sum may need B's factor or a conversion too, and a sparse MMA cannot start from 0.
             converts = instruction.c_type.integer != self.accumulator_type.integer
@@ -502,6 +519,7 @@ class WarpMmaConfig(GpuConfig):
 
     def members(self) -> Members:
         return {
+            "kRoundsCodes": self.arithmetic.scales_codes and not is_exact_in_bf16(self.a),
             "kMmaScales": self.arithmetic.mma_scales,
             "kIntervalK": self.interval_k,
             "kIterationK": self.iteration_k,

@@ -86,7 +86,7 @@ def test_gated_experts_have_no_spill(target, name, tokens):
     ],
 )
 def test_mxfp4_leaves_the_matrix_unit_little_to_wait_for(target, sparse):
-    """A wave issues an instruction every four cycles. benchmarks/amd_static.py has a finer model."""
+    """A wave issues an instruction every four cycles. llvm-mca's model is finer."""
     config = best_config(ranking_of_format(target, "dense_mxfp4_weight", sparse))
     products = config.tile_m * config.tile_n * config.iteration_k // config.warps
     matrix_cycles = products / config.instruction.rate

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jax_mma
-from jax_mma.isa.target import TARGETS
 from jax_mma.plan.warp_mma import TILES
 from jax_mma.settings import pinned
 from tests.support.backends import pinned_tile, running_on
@@ -217,19 +216,22 @@ def test_codes_take_exact_scales_whole(matmul, random, target, layout, dtype, gr
 
 
 @pytest.mark.sampled
-@on_targets(["sm_80", "gfx950"])
+@on_targets(["sm_80", "gfx942", "gfx950"])
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_only_the_default_precision_rounds_the_weight(matmul, random, target, sparse, symmetric):
     if lacks_bf16(target):
         pytest.skip("it has no bf16")
     w = normal(random, (256, 72), "float32")
-    dtype, options = "int4" if symmetric else "uint4", {"group_size": 128, "symmetric": symmetric}
+    dtype, options = "int4" if symmetric else "uint4", {"group_size": 32, "symmetric": symmetric}
     w = jax_mma.quantize(jax_mma.prune(w) if sparse else w, dtype, **options)
-    x, exact = jnp.eye(256, dtype=jnp.bfloat16), np.float32(w.dequantized(np.float32))
-    rounds = TARGETS[target].rounds_to_bf16
-    with pinned(tile_n=128) if rounds else pinned():
-        assert_exact(matmul(x, w, **F32), f64(exact.astype(jnp.bfloat16) if rounds else exact))
+    # Scales with few bits make ties, and rounding must not carry out of this NaN.
+    scale = np.array(w.scale.astype(jnp.bfloat16), np.float32)
+    scale[:, 0] = np.uint32(0x7FFFFFFF).view(np.float32)
+    x, w = jnp.eye(256, dtype=jnp.bfloat16), w.replace(scale=jnp.asarray(scale))
+    exact = f64(x) @ f64(w.dequantized(np.float32))
+    with pinned(tile_n=128):
+        assert_exact(matmul(x, w, **F32), f64(exact.astype(jnp.bfloat16)))
     assert_exact(matmul(x, w, precision="highest", **F32), exact)
 
 

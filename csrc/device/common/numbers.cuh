@@ -75,10 +75,15 @@ JAX_MMA_DEVICE To widen(From value) {
   }
 }
 
-JAX_MMA_DEVICE bf16 round_to_bf16_in_software(float value) {
+// The upper half of the result is a number's nearest bf16.
+JAX_MMA_DEVICE uint32_t with_bf16_carry(float value) {
   const uint32_t bits = arch::bit_cast<uint32_t>(value);
   // Adding just under half an ulp, and the last kept bit, carries exactly when rounding goes up.
-  const uint32_t rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return bits + 0x7FFF + (bits >> 16 & 1);
+}
+
+JAX_MMA_DEVICE bf16 round_to_bf16_in_software(float value) {
+  const uint32_t rounded = with_bf16_carry(value) >> 16;
   return {static_cast<uint16_t>(value != value ? 0x7FFF : rounded)};
 }
 

@@ -1,10 +1,20 @@
 // Converts a weight's codes to bf16 together with their group's scale, so that the sums need no
-// promotion. A target that cannot round to bf16 gets only products that bf16 holds exactly.
+// promotion. Config::kRoundsCodes says whether bf16 may be too short for the products.
 #pragma once
 
 #include "common/group_scales.cuh"
 
 namespace jax_mma {
+
+// Two products of finite codes and a factor, rounded to nearest even without an instruction for it.
+JAX_MMA_DEVICE uint32_t round_products(Pair<float> codes, float factor) {
+  // The carry from a NaN's payload could reach its sign. The products inherit this harmless one.
+  factor = factor == factor ? factor : arch::bit_cast<float>(0x7FC00000);
+  const auto rounded = [&](float code) {
+    return arch::bit_cast<float>(with_bf16_carry(fmaf(code, factor, 0)));
+  };
+  return upper_halves({rounded(codes.first), rounded(codes.second)});
+}
 
 template <class Config, class From>
 JAX_MMA_DEVICE Pair<bf16> scaled_codes(Pair<From> codes,
@@ -20,6 +30,10 @@ JAX_MMA_DEVICE Pair<bf16> scaled_codes(Pair<From> codes,
     // Both types hold every code. The target widens to this one with fewer instructions.
     using Wide = conditional_t<kWidensInHardware<From>, bf16, f16>;
     const Pair<float> values = as_floats(Pair<Wide>{widen_pair<Wide>(codes, group.adjustment)});
+    if constexpr (Config::kRoundsCodes && !target::kRoundsToBf16) {
+      static_assert(kBitsOf<From> < 8, "wider codes could be NaN");
+      return {round_products(values, group.factor)};
+    }
     // A multiply-add reads f16 as it is, where a multiplication would need a conversion.
     return {repack_exactly<bf16>(
         Pair<float>{fmaf(values.first, group.factor, 0), fmaf(values.second, group.factor, 0)})};

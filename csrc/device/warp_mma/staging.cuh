@@ -56,7 +56,7 @@ struct HeldThreadTiles
 //   kLayout, kTileMn, kParts     describe the operand and its tile.
 //   kMatrices                    is 2 if a gate's two weights share the tile, and otherwise 1.
 //   kExpands                     says whether a 2:4 operand is made dense.
-//   kThreadTileMn, kThreadTileK  give the size of an MN-major thread tile.
+//   kThreadTileMn, kThreadTileK  give the size of a thread tile.
 //   Tile                         is the SmemTile of one part.
 // The operand's smem holds each part's Tile, and then any metadata. ScaleTile is its SmemScaleTile.
 template <class Config, class Operand, class ScaleTile>
@@ -140,6 +140,7 @@ class StagedOperand {
       constexpr uint32_t kInThreadTile = op % kThreadTileOps;
       if constexpr (kInThreadTile == 0) {
         current_ = values_.held[kHeld];
+        if constexpr (Shape::kShares > 1) keep_share(Values::share(kHeld));
         if constexpr (Operand::kExpands) current_metadata_ = metadata_.held[kHeld];
       }
       constexpr uint32_t kLine = kInThreadTile / kLineOps, kInLine = kInThreadTile % kLineOps;
@@ -162,6 +163,14 @@ class StagedOperand {
   }
 
  private:
+  // Moves the share's values to where the block's first ones lie.
+  JAX_MMA_DEVICE void keep_share(uint32_t share) {
+    static_assert(kSparse && kBitsOf<Stored> == 4 && kByPairs);
+    const uint32_t shift = Block<Stored>::shift_of_4_bit(share * 2 * kLinePairs);
+#pragma unroll
+    for (uint32_t word = 0; word < Values::kWords; ++word) current_[0][word] >>= shift;
+  }
+
   // The rows of a thread tile are neighbours, and share loads.
   template <class Word>
   static JAX_MMA_DEVICE void load_rows(RowWords<Word>& words, arch::SmemAddress stage,

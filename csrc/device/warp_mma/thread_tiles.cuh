@@ -2,7 +2,8 @@
 //
 // In every layout an operand is a grid of vectors: equal runs of contiguous bytes, each of which
 // covers kMn by kK elements. A thread reads whole thread tiles. A thread tile is one vector, or a
-// few that follow each other along K.
+// few that follow each other along K. Where there would be too few of those, two threads read the
+// same block of a 2:4 operand with 4-bit values, and each has one of its kShares as a thread tile.
 #pragma once
 
 #include "arch/scheduling.cuh"
@@ -18,10 +19,11 @@ struct GmemArray {
 };
 
 template <uint32_t kVectorBytes, uint32_t kVectorMn, uint32_t kVectorK, bool kKIsContiguous,
-          uint32_t kVectorsPerThreadTile = 1>
+          uint32_t kVectorsPerThreadTile = 1, uint32_t kSharesOfVector = 1>
 struct VectorShape {
-  static constexpr uint32_t kBytes = kVectorBytes, kMn = kVectorMn, kK = kVectorK;
-  static constexpr uint32_t kPerThreadTile = kVectorsPerThreadTile;
+  static constexpr uint32_t kBytes = kVectorBytes, kMn = kVectorMn;
+  static constexpr uint32_t kWholeK = kVectorK, kK = kVectorK / kSharesOfVector;
+  static constexpr uint32_t kPerThreadTile = kVectorsPerThreadTile, kShares = kSharesOfVector;
   static constexpr bool kKMajor = kKIsContiguous;
 };
 
@@ -37,17 +39,18 @@ struct OperandSlice {
 };
 
 // The vector in which a layout's values are read. In an MN-major operand kMn elements make a
-// vector, and kPerThreadTile vectors make a thread tile.
+// vector. A thread tile covers kThreadTileK elements along K, or by default one vector.
 template <class Stored, Layout kLayout, uint32_t kMn = 128 / kBitsOf<Stored>,
-          uint32_t kPerThreadTile = 1>
+          uint32_t kThreadTileK = 0>
 JAX_MMA_DEVICE constexpr auto value_vector() {
   if constexpr (kLayout == Layout::kKMajor) {
     return VectorShape<16, 1, 128 / kBitsOf<Stored>, true>{};
   } else if constexpr (kLayout == Layout::kMnMajor) {
-    return VectorShape<kMn * kBitsOf<Stored> / 8, kMn, 1, false, kPerThreadTile>{};
+    return VectorShape<kMn * kBitsOf<Stored> / 8, kMn, 1, false, max(kThreadTileK, 1)>{};
   } else {
     constexpr uint32_t kK = Block<Stored>::kValues * (kLayout == Layout::kSparse ? 2 : 1);
-    return VectorShape<Block<Stored>::kBytes, 1, kK, false>{};
+    return VectorShape<Block<Stored>::kBytes, 1, kK, false, 1,
+                       kThreadTileK ? kK / kThreadTileK : 1>{};
   }
 }
 
@@ -75,28 +78,30 @@ class ThreadTiles {
   static constexpr uint32_t kMatrixMn = kTileMn / kMatrices, kThreads = kCtaThreads / kMatrices;
   static constexpr uint32_t kCountMn = kMatrixMn / Shape::kMn;
   static constexpr uint32_t kCountK = kTileK / (Shape::kK * Shape::kPerThreadTile);
-  static constexpr uint32_t kStageVectors = kCountK * Shape::kPerThreadTile;
+  static constexpr uint32_t kStageVectors = kTileK / Shape::kWholeK;
   static_assert(kCountMn * Shape::kMn == kMatrixMn && kThreads % arch::kWarpThreads == 0);
-  static_assert(kCountK * Shape::kK * Shape::kPerThreadTile == kTileK);
+  static_assert(kCountK * Shape::kK * Shape::kPerThreadTile == kTileK && kStageVectors > 0);
 
  public:
   static constexpr uint32_t kThreadTiles = ceil_div(kCountMn * kCountK, kThreads);
 
   JAX_MMA_DEVICE ThreadTiles(const GmemArray& array, OperandSlice slice)
-      : vectors_k_(ceil_div(slice.k.end - slice.k.begin, Shape::kK)) {
-    const uint32_t vectors_mn = array.mn / Shape::kMn, all_vectors_k = ceil_div(array.k, Shape::kK);
+      : vectors_k_(ceil_div(slice.k.end - slice.k.begin, Shape::kWholeK)) {
+    const uint32_t vectors_mn = array.mn / Shape::kMn,
+                   all_vectors_k = ceil_div(array.k, Shape::kWholeK);
     const uint32_t first = slice.mn / Shape::kMn;
     const uint32_t mn_stride = Shape::kBytes * (Shape::kKMajor ? all_vectors_k : 1);
     k_stride_ = Shape::kBytes * (Shape::kKMajor ? 1 : vectors_mn);
     matrix_bytes_ = uint64_t{vectors_mn} * all_vectors_k * Shape::kBytes;
     start_ = array.data + slice.matrix * matrix_bytes_ + uint64_t{first} * mn_stride +
-             uint64_t{slice.k.begin / Shape::kK} * k_stride_;
+             uint64_t{slice.k.begin / Shape::kWholeK} * k_stride_;
 #pragma unroll
     for (uint32_t thread_tile = 0; thread_tile < kThreadTiles; ++thread_tile) {
       // Results past the edge are never stored, so reading the last vector in place of those beyond
       // it is harmless, and saves a bounds check in the main loop.
       const uint32_t index_mn = min(coord(thread_tile).mn / Shape::kMn, vectors_mn - 1 - first);
-      offsets_[thread_tile] = index_mn * mn_stride + coord(thread_tile).k / Shape::kK * k_stride_;
+      offsets_[thread_tile] =
+          index_mn * mn_stride + coord(thread_tile).k / Shape::kWholeK * k_stride_;
     }
   }
 
@@ -117,11 +122,15 @@ class ThreadTiles {
     return coord_of(thread_tile * kThreads);
   }
 
+  static JAX_MMA_DEVICE uint32_t share(uint32_t thread_tile) {
+    return coord(thread_tile).k / Shape::kK % Shape::kShares;
+  }
+
   // Whether a vector lies inside the slice. Only the last iteration can reach past its end.
   template <bool kChecksBounds>
   JAX_MMA_DEVICE bool present(StageNumber stage, uint32_t thread_tile, uint32_t vector) const {
     const uint32_t k = (stage.base + stage.further) * kTileK + coord(thread_tile).k;
-    return !kChecksBounds || k / Shape::kK + vector < vectors_k_;
+    return !kChecksBounds || k / Shape::kWholeK + vector < vectors_k_;
   }
 
   // An operand's parts are successive matrices.
