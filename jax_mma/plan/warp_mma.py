@@ -7,7 +7,7 @@ from itertools import product
 from math import gcd, prod
 from typing import Any, NamedTuple, Self
 
-from jax_mma.isa.dtypes import F16, NumberType
+from jax_mma.isa.dtypes import BF16, F16, NumberType
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
 from jax_mma.isa.tile import can_repeat, warp_tile
@@ -54,6 +54,7 @@ _SPLITS = (2, 3, 4, 6, 8, 12, 16)
 _RASTER_WIDTH = 8
 _MAX_LINE_BYTES = 2**23  # Offsets within two stages have 32 bits, and those have up to 512 lines.
 _MAX_CTAS = 2**23  # HIP counts a grid's threads in 32 bits.
+_MIN_SCALED_GROUP = 16  # Shorter ones would fill smem with their scales.
 _SPARE_REGISTERS = 40  # for addresses, counters and a conversion's temporaries
 
 # The cost model is coarse, and none of it is fitted. Rates are in bytes a cycle for each SM, and
@@ -171,10 +172,16 @@ class WarpMmaConfig(GpuConfig):
             for budget, tile_k, stages in product(budgets, tile_ks, stage_counts):
                 if (warps_m, warps_n, tile_k) in found:
                     continue
-                shape = {"tile_m": tile_m, "tile_n": tile_n, "tile_k": tile_k, "stages": stages}
                 config = replace(
-                    self, **shape, warps_m=warps_m, warps_n=warps_n, arithmetic=arithmetic
-                )  # type: ignore[arg-type]
+                    self,
+                    arithmetic=arithmetic,
+                    tile_m=tile_m,
+                    tile_n=tile_n,
+                    tile_k=tile_k,
+                    warps_m=warps_m,
+                    warps_n=warps_n,
+                    stages=stages,
+                )
                 fits = config.smem_bytes <= budget and config._may_fit_registers
                 if fits and config._has_a_thread_for_each_scale:
                     found[warps_m, warps_n, tile_k] = config
@@ -461,7 +468,7 @@ class WarpMmaConfig(GpuConfig):
 
         # One CTA alone is held back by latencies, and a full SM by throughput.
         stage = self._stage_cycles
-        lone_stage = max(stage, _MEMORY_LATENCY / (self.stages - 1))
+        lone_stage = overlapped(stage, _MEMORY_LATENCY / (self.stages - 1), exposed=1 / 4)
         compute = stages * max(ceil_div(ctas, resident) * lone_stage, ceil_div(ctas, sms) * stage)
 
         loaded = self.a.nbytes(self._rows_of_a, self.tile_k)
@@ -636,6 +643,13 @@ def _best_instruction(
         if min(each.a_type.bits, each.b_type.bits) < 8 and has_mn_major:
             return False
         return each.c_type.bits >= 32 or (each.c_type == F16 and wants_f16_sums)
+
+    # Where every tile scales the codes, an instruction may span several groups.
+    scales = problem.a.scales
+    always_scales_codes = with_scaled_codes(problem, Arithmetic(BF16, BF16), tile_n=0).scales_codes
+    if scales and always_scales_codes and scales.group_size % _MIN_SCALED_GROUP == 0:
+        long_groups = scales._replace(group_size=MAX_INTERVAL_K)
+        problem = replace(problem, a=replace(problem.a, scales=long_groups))
 
     usable = list(filter(is_legal, instructions))
     if not usable:
