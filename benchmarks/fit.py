@@ -31,7 +31,7 @@ def samples_by_device(table: Tuning) -> dict[tuple[str, ModuleType], list[Sample
     for entry in table:
         if entry.target == "cpu":
             continue
-        target = replace(TARGETS[entry.target], cores=entry.sms)
+        target = replace(TARGETS[entry.target], sms=entry.sms)
         for choices, microseconds in entry.timings:
             if choices != XLA:
                 [config] = rank(entry.problem, target, None, choices)

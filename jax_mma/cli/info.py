@@ -44,7 +44,7 @@ def describe_environment() -> str:
     device: Any = jnp.zeros(()).device
     target = current_device().target
     kind = f"emulator on the {device.device_kind}" if current_stand_in() else device.device_kind
-    sms = f", {target.cores} SMs" if target.vendor != "cpu" else ""
+    sms = f", {target.sms} SMs" if target.vendor != "cpu" else ""
     facts = {
         "jax_mma": _installed_version("jax-mma"),
         "jax": f"{jax.__version__}, jaxlib {_installed_version('jaxlib')}",

@@ -9,8 +9,8 @@ class Target:
     name: str
     vendor: Literal["cpu", "nvidia", "amd"]
     # SMs, compute units, or RDNA's pairs of them: the device's if known, else a typical one's.
-    cores: int
-    shared_bytes: int  # the most smem that one CTA may use
+    sms: int
+    smem_bytes: int  # the most that one CTA may use
     vectors: str | None = None  # the instruction set of the CPU kernel, if it is usable
 
     @property

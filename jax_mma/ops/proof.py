@@ -108,7 +108,7 @@ def shrunk(config: GpuConfig) -> GpuConfig:
             terms=tuple(term._replace(batch_strides=shared) for term in problem.terms),
         )
         # With one SM, a persistent CTA goes through several tiles.
-        return replace(config, problem=small, target=replace(config.target, cores=1))
+        return replace(config, problem=small, target=replace(config.target, sms=1))
 
     # A main loop with long intervals is only compiled where they divide K.
     ragged = of_depth(k)

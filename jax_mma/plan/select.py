@@ -109,7 +109,7 @@ def why_xla_is_faster(config: Config) -> str | None:
 
 
 def _why_not_dense(config: GpuConfig) -> str | None:
-    problem, sms = config.problem, config.target.cores
+    problem, sms = config.problem, config.target.sms
     if config.target.name in _XLA_SPEEDUPS:
         return f"the kernel does not use the fastest instructions of {config.target.name}"
 
@@ -152,7 +152,7 @@ def _why_expanding_is_faster(config: GpuConfig) -> str | None:
 
     rows = problem.matrices(a) * a.mn * (2 if a.is_paired else 1)
     moved = a.nbytes(rows, a.k) + dense_a.nbytes(rows, a.k)
-    expansion = _EXPANSION_LAUNCH + moved / (_EXPANSION_RATE * target.cores)
+    expansion = _EXPANSION_LAUNCH + moved / (_EXPANSION_RATE * target.sms)
     xla = expansion + dense.cycles / _XLA_SPEEDUPS.get(target.name, 1)
     if config.cycles > _MODEL_ERROR * xla:
         return f"{problem.n} tokens repay expanding the weight once"

@@ -351,7 +351,7 @@ class Sm90Config(GpuConfig):
     @property
     def resident_clusters(self) -> int:
         # A cluster stays within one GPC, and those differ in size from chip to chip.
-        sms = self.target.cores if self.cluster_ctas <= 2 else self.target.cores * 10 // 11
+        sms = self.target.sms if self.cluster_ctas <= 2 else self.target.sms * 10 // 11
         return max(1, sms * self.ctas_per_sm // self.cluster_ctas)
 
     @property
@@ -378,7 +378,7 @@ class Sm90Config(GpuConfig):
 
     @property
     def cycles(self) -> float:
-        problem, sms = self.problem, self.target.cores
+        problem, sms = self.problem, self.target.sms
         iterations = ceil_div(self.expected_k_iterations, self.split_k)
         ctas = self.expected_cluster_tiles * self.cluster_ctas
         waves = ceil_div(self.expected_cluster_tiles, self.resident_clusters)

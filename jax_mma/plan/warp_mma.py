@@ -151,7 +151,7 @@ class WarpMmaConfig(GpuConfig):
         # A narrow tile waits for memory, so it keeps more in flight and leaves room for a second.
         narrow = tile_n <= 32
         longest_line_k = 8 * (256 if narrow else 128) // b_bits
-        whole_smem = self.target.shared_bytes
+        whole_smem = self.target.smem_bytes
         budgets = (whole_smem // 2, whole_smem) if narrow else (whole_smem,)
         stage_counts = (4, 3) if self._copies_asynchronously else (2,)
         fragment_m, fragment_n = self._fragment_shape
@@ -201,7 +201,7 @@ class WarpMmaConfig(GpuConfig):
     def _can_split(self, split_k: int, pinned: bool) -> bool:
         if split_k > 1 and self.problem.a.is_paired:
             return False  # XLA would need the partial sums of both weights.
-        worthwhile = split_k == 1 or pinned or self.expected_cluster_tiles < 2 * self.target.cores
+        worthwhile = split_k == 1 or pinned or self.expected_cluster_tiles < 2 * self.target.sms
         legal = split_k <= self.k_iterations and self._launched_tiles * split_k < _MAX_CTAS
         return worthwhile and legal
 
@@ -460,11 +460,11 @@ class WarpMmaConfig(GpuConfig):
 
     @property
     def cycles(self) -> float:
-        problem, sms = self.problem, self.target.cores
+        problem, sms = self.problem, self.target.sms
         ctas = self.expected_cluster_tiles * self.split_k
         iterations = ceil_div(self.expected_k_iterations, self.split_k)
         stages = iterations * self.iteration_k // self.tile_k
-        resident = sms * min(4, self.target.shared_bytes // self.smem_bytes)
+        resident = sms * min(4, self.target.smem_bytes // self.smem_bytes)
 
         # One CTA alone is held back by latencies, and a full SM by throughput.
         stage = self._stage_cycles

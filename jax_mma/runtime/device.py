@@ -99,7 +99,7 @@ def device_of(device: Any) -> Device:
     name = capability if capability.startswith("gfx") else "sm_" + capability.replace(".", "")
     if name not in TARGETS:
         return Device(unknown_target(device.device_kind))
-    target = replace(TARGETS[name], cores=getattr(device, "core_count", TARGETS[name].cores))
+    target = replace(TARGETS[name], sms=getattr(device, "core_count", TARGETS[name].sms))
     return Device(target, prover=_local_gpu(device.device_kind), kind=device.device_kind)
 
 
@@ -110,7 +110,7 @@ def device_of_kind(kind: str, sms: int | None) -> Device:
     words = re.findall(r"\w+", kind)
     for name, target in TARGETS.items():
         if any(word in words for word in (name, *_PRODUCTS.get(name, ()))):
-            return Device(replace(target, cores=sms or target.cores), kind=kind)
+            return Device(replace(target, sms=sms or target.sms), kind=kind)
     return Device(unknown_target(kind))
 
 

@@ -85,7 +85,7 @@ def measure(
     return Entry(
         device_kind=str(device.kind),
         target=device.target.name,
-        sms=device.target.cores,
+        sms=device.target.sms,
         problem=problem,
         chosen=default if keeps_default else fastest,
         default=default,

@@ -48,7 +48,7 @@ def emulate(
     """
     described = target_named(target)
     if cores is not None:
-        described = replace(described, cores=cores)
+        described = replace(described, sms=cores)
     return stand_in(described, str(machine_library()), _HostCompiler(target, fault), prove)
 
 

@@ -93,7 +93,7 @@ def test_any_problem_within_the_limits_gets_legal_configs(problem, target):
     for config in (ranking[0], ranking[-1]):
         launch = config.launch()
         assert target.name in config.instruction.targets
-        assert launch.smem_bytes <= target.shared_bytes
+        assert launch.smem_bytes <= target.smem_bytes
         assert 0 < launch.ctas < 2**31 and launch.ctas % launch.cluster_ctas == 0
         assert launch.threads <= 1024 and launch.cluster_ctas <= 8
         for tensor in launch.parameters.values():
@@ -238,4 +238,4 @@ def test_f32_runs_in_bf16_parts_only_where_that_is_much_faster():
 def test_one_token_draws_the_weight_through_most_sms(target, sparse):
     w = jax.eval_shape(jax_mma.prune, array(4096, 4096)) if sparse else array(4096, 4096)
     config = jax_mma.explain(array(1, 4096), w, target=target, backend="mma").ranking[0]
-    assert config.launch().ctas >= 0.8 * config.target.cores
+    assert config.launch().ctas >= 0.8 * config.target.sms

@@ -146,5 +146,5 @@ def test_lds_needs_no_opt_in():
 
 
 def test_every_gpu_target_is_emulated_with_the_shared_memory_that_the_planner_assumes():
-    planned = {name: t.shared_bytes for name, t in TARGETS.items() if t.vendor != "cpu"}
+    planned = {name: t.smem_bytes for name, t in TARGETS.items() if t.vendor != "cpu"}
     assert planned == {name: processor.shared_bytes for name, processor in PROCESSORS.items()}
