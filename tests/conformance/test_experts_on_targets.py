@@ -12,7 +12,7 @@ from jax_mma.settings import pinned
 from tests.conformance.test_gates import lopsided
 from tests.conformance.test_ragged import SIZES
 from tests.conformance.test_targets import lacks_bf16, on_targets, on_tiles
-from tests.emulator import Fault, emulate
+from tests.emulator import Fault, bytes_read, emulate
 from tests.support.backends import pinned_tile, running_on
 from tests.support.experts import WEIGHTS, expanded, ragged, rows_of_groups
 from tests.support.oracle import assert_exact, f64, small_integers
@@ -159,6 +159,22 @@ def test_both_gradients_keep_nan_in_its_group(place, random, target, dtype, spli
             assert_exact(dw, [f64(x)[rows].T @ f64(g)[rows] for rows in groups])
 
 
+def test_an_expert_without_tokens_is_not_read(random):
+    x, w = small_integers(random, (4, 512)), WEIGHTS["bf16"](random, (16, 512, 128))
+    sizes, before = np.int32([0] * 5 + [1] + [0] * 9 + [3]), bytes_read()
+    with emulate("sm_80"), pinned_tile(128, 8):
+        assert_exact(ragged_dot(x, w, sizes), ragged(x, [w], sizes))
+    assert 2 <= (bytes_read() - before) / w[0].nbytes < 3
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+@pytest.mark.parametrize(("mean", "widths"), [(2, {8, 16}), (2000, {128, 256})])
+def test_tiles_suit_the_mean_group(target, mean, widths):
+    x, w = (jax.ShapeDtypeStruct(s, "bfloat16") for s in [(64 * mean, 4096), (64, 4096, 4096)])
+    sizes = jax.ShapeDtypeStruct((64,), "int32")
+    assert jax_mma.explain(x, w, group_sizes=sizes, target=target).ranking[0].tile_n in widths
+
+
 KERNEL = "warp_mma/kernel.cuh"
 FAULTS = {
     "a store into the next group": Fault(KERNEL, "? work.tokens.end : lines", "? lines : lines"),
@@ -190,8 +206,27 @@ def check_a_training_step(random, **emulation):
             assert_exact(dw, [f64(x)[rows].T @ f64(g)[rows] for rows in groups], "bfloat16")
 
 
-def test_gates_and_groups_pass_their_first_use_proof(random):
+@pytest.mark.share
+def test_a_training_step_passes_its_first_use_proofs(random):
     check_a_training_step(random, prove=True)
+
+
+@pytest.mark.share
+@pytest.mark.parametrize(
+    ("target", "kind", "gated", "pin"),
+    [
+        ("sm_80", "2:4", False, {"split_k": 2}),
+        ("gfx950", "mxfp4", True, {}),
+        ("gfx942", "2:4 int4", True, {"tile_m": 64, "tile_n": 128}),
+    ],
+)
+def test_experts_pass_their_first_use_proof(random, target, kind, gated, pin):
+    x, sizes = small_integers(random, (TOKENS, 256)), np.int32(SIZES["too few"])
+    weights = tuple(WEIGHTS[kind](random, (4, 256, N)) for _ in range(1 + gated))
+    options = {"activation": lopsided} if gated else {}
+    with emulate(target, prove=True), pinned(**pin):
+        result = ragged_dot(x, weights if gated else weights[0], sizes, **options)
+    assert_exact(result, ragged(x, weights, sizes, **options))
 
 
 @pytest.mark.share

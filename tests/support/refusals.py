@@ -11,7 +11,8 @@ _CDNA3 = set(), set(), _LARGEST, _LARGE
 _RDNA4 = {(256, 64), *_LARGEST}, _LARGE_OR_TALL, _LARGE_OR_TALL, _FROM_128_SQUARED
 _TOO_LARGE = {
     "gfx908": (_LARGEST, _LARGEST, _LARGE, _FROM_128_SQUARED),
-    "gfx90a": (set(), _LARGEST, _LARGEST, _FROM_128_SQUARED),
+    # f16 runs on its f32 instructions, which need twice the smem too.
+    "gfx90a": (set(), _LARGEST, _LARGE_OR_TALL, {(128, 64), *_FROM_128_SQUARED}),
     "gfx942": _CDNA3,
     "gfx950": _CDNA3,
     "gfx1200": _RDNA4,
