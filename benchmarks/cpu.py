@@ -1,6 +1,7 @@
 """Times the CPU kernel. docs/cpu.md has the method.
 
     python -m benchmarks.cpu table --ggml FOLDER    the table of docs/cpu.md
+    python -m benchmarks.cpu experts                the table of `ragged_dot` there
     python -m benchmarks.cpu auto                   checks `auto` on shapes drawn afresh
 
 Run it on an idle machine. On a busy one, pin it to a core with `taskset`: it then counts CPU time.
@@ -11,12 +12,14 @@ import os
 import time
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 import jax_mma
 from benchmarks.ggml import Ggml
@@ -88,6 +91,14 @@ OTHER_FORMATS = (
     INT8._replace(out_in=True),
     INT8._replace(out_in=True, int8_tokens=True),
 )
+EXPERT_FORMATS = (
+    Format("float32"),
+    Format("bfloat16"),
+    Format("bfloat16", sparse=True),
+    INT4,
+    INT4._replace(sparse=True, int8_tokens=True),
+    Format("float4_e2m1fn", group_size=32, out_in=True),
+)
 
 
 def least_seconds(calls: dict[Any, Call], rounds: int, rest: float = 0) -> dict[Any, float]:
@@ -158,6 +169,53 @@ def table(options: argparse.Namespace) -> None:
         print(f"{peer} takes", ", ".join(f"{1e3 * times[peer]:.1f}" for times in columns), "ms")
 
 
+def _in_one_call(form: Format, x: jax.Array, experts: Any, sizes: jax.Array) -> jax.Array:
+    return jax_mma.ragged_dot(*form.operands(x, experts), sizes, preferred_element_type=x.dtype)
+
+
+def _one_by_one(form: Format, groups: list[jax.Array], experts: list[Any]) -> list[jax.Array]:
+    return [form.multiply(x, expert) for x, expert in zip(groups, experts, strict=True)]
+
+
+def experts(options: argparse.Namespace) -> None:
+    """Each figure is another way's time over that of `ragged_dot`."""
+    count, shape = options.experts, (options.width, options.hidden)
+    dense = random_array((count, *shape), jnp.float32, shape[0] ** -0.5, seed=2)
+    random, even = np.random.default_rng(0), np.full(count, 1 / count)
+    routings = [np.int32(random.multinomial(mean * count, even)) for mean in options.tokens]
+    tokens = [random_array((sizes.sum(), shape[0]), jnp.float32, 1, seed=1) for sizes in routings]
+    # lax.ragged_dot takes no compressed weight, and XLA's product is at its fastest in f32.
+    by_lax = [
+        least_seconds({"lax": partial(jax.jit(lax.ragged_dot), x, dense, sizes)}, 2)["lax"]
+        for x, sizes in zip(tokens, routings, strict=True)
+    ]
+    peers = ("`lax.ragged_dot`", "One by one")
+    _print_row("Experts", *(f"{peer}, {mean}" for peer in peers for mean in options.tokens))
+    _print_row("---", *["--:"] * 2 * len(routings))
+    for form in EXPERT_FORMATS:
+        stack = jax.jit(form.stored)(dense)
+        apart = [jax.tree.map(itemgetter(i), stack) for i in range(count)]
+        columns = []
+        for x, sizes in zip(tokens, routings, strict=True):
+            x = x.astype(jnp.float32 if form.weight == "float32" else jnp.bfloat16)
+            busy = np.flatnonzero(sizes)
+            groups = jax.device_put(np.split(np.asarray(x), np.cumsum(sizes[busy])[:-1]))
+            calls = {
+                "ours": partial(jax.jit(partial(_in_one_call, form)), x, stack, jnp.asarray(sizes)),
+                "apart": partial(
+                    jax.jit(partial(_one_by_one, form)), groups, [apart[i] for i in busy]
+                ),
+            }
+            _check(form, calls["ours"](), np.float32(np.concatenate(calls["apart"]())))
+            columns.append(least_seconds(calls, options.rounds))
+        _print_row(
+            form,
+            *(f"{t / times['ours']:.1f}" for t, times in zip(by_lax, columns, strict=True)),
+            *(f"{times['apart'] / times['ours']:.2f}" for times in columns),
+        )
+    print("lax.ragged_dot takes", ", ".join(f"{1e3 * seconds:.1f}" for seconds in by_lax), "ms")
+
+
 def auto(options: argparse.Namespace) -> None:
     """Fails if the choice of `auto` is much slower than the other backend for any shape."""
     seed = int(time.time()) if options.seed is None else options.seed
@@ -201,7 +259,12 @@ def main() -> None:
     versus.add_argument("--weights", type=float, default=_CHAIN_WEIGHTS, help="in the whole chain")
     check.add_argument("--shapes", type=int, default=30)
     check.add_argument("--seed", type=int)
-    for command, run in ((versus, table), (check, auto)):
+    ragged = commands.add_parser("experts")
+    ragged.add_argument("--experts", type=int, default=16)
+    ragged.add_argument("--width", type=int, default=2048)
+    ragged.add_argument("--hidden", type=int, default=768)
+    ragged.add_argument("--tokens", type=int, nargs="+", default=[2, 64], help="for a mean expert")
+    for command, run in ((versus, table), (ragged, experts), (check, auto)):
         command.add_argument("--rounds", type=int, default=4)
         command.set_defaults(run=run)
     options = parser.parse_args()

@@ -14,15 +14,15 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "epilogue.h"
 #include "readers.h"
 #include "tile.h"
-#include "totals.h"
 
 namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET {
 namespace {
 
 template <Layout kLayout, Type kWeight, class Arithmetic>
-class TaskRunner {
+class MainLoop {
   static constexpr bool kSparse = kLayout == Layout::kSparse;
   static constexpr bool kHasZeroPoints = kWeight == Type::kU8 || kWeight == Type::kS4;
   // The single token's decoding spares a shift for each value, by leaving it kAmplification larger.
@@ -35,19 +35,10 @@ class TaskRunner {
   using Accumulator = typename Arithmetic::Accumulator;
 
  public:
-  TaskRunner(const Product& product, const Task& task)
-      : product_(product), task_(task), weights_(product), totals_(product, task) {}
+  MainLoop(const Product& product, const Totals& totals)
+      : product_(product), task_(totals.task), totals_(totals), weights_(product) {}
 
-  void run() {
-    sum(false);
-    if (totals_.write(false)) return;
-    // Integer totals cannot have overflowed, so only their scaling is done again.
-    if (product_.sum_type != Type::kS32) sum(true);
-    totals_.write(true);
-  }
-
- private:
-  [[gnu::noinline]] void sum(bool with_headroom) {
+  void sum(bool with_headroom) {
     const bool is_single = product_.token_count == 1 && !with_headroom;
     totals_.clear();
     // The last tile may lack a vector of rows.
@@ -68,6 +59,7 @@ class TaskRunner {
     }
   }
 
+ private:
   void load_groups(const Iteration& iteration, Range strip) {
     if (!product_.scales.buffer) return;
     for (int segment = 0; segment < iteration.segments; ++segment) {
@@ -172,19 +164,24 @@ class TaskRunner {
 
   const Product& product_;
   const Task task_;
+  const Totals totals_;
   const Words code_book_ = code_book(product_.weight_type);
   // These are for each segment of the strip.
   Floats scales_[kIterationSteps][kStripVectors];
   Words zero_points_[kHasZeroPoints ? kIterationSteps : 1][kStripVectors];
   Weights weights_;
   Decoded tile_;
-  Totals totals_;
 };
 
 template <Layout kLayout, Type kWeight, class Arithmetic>
+void sum(const Product& product, const Totals& totals, bool with_headroom) {
+  MainLoop<kLayout, kWeight, Arithmetic>(product, totals).sum(with_headroom);
+}
+
+template <Layout kLayout, Type kWeight, class Arithmetic>
 constexpr Kernel kKernel{pack<Arithmetic, kSplitsEvenAndOdd<kLayout, kWeight>>,
-                         [](const Product& product, const Task& task) {
-                           TaskRunner<kLayout, kWeight, Arithmetic>(product, task).run();
+                         [](const Problem& problem, const Task& task) {
+                           run_task(problem, task, sum<kLayout, kWeight, Arithmetic>);
                          }};
 
 template <Layout kLayout, Type kWeight>
@@ -210,11 +207,9 @@ template <Layout kLayout>
 Kernel kernel_for(Variant variant) {
   using enum Type;
   const auto [layout, weight, has_zero_points, packed] = variant;
-  if constexpr (kLayout == Layout::kSparse) {
-    if (weight == kF32) return kernel_for<kLayout, kF32>(packed);
-    if (weight == kF16) return kernel_for<kLayout, kF16>(packed);
-    if (weight == kBF16) return kernel_for<kLayout, kBF16>(packed);
-  }
+  if (weight == kF32) return kernel_for<kLayout, kF32>(packed);
+  if (weight == kF16) return kernel_for<kLayout, kF16>(packed);
+  if (weight == kBF16) return kernel_for<kLayout, kBF16>(packed);
   if (weight == kE4M3) return kernel_for<kLayout, kE4M3>(packed);
   if (weight == kE5M2) return kernel_for<kLayout, kE5M2>(packed);
   if (weight == kS8 && !has_zero_points) return kernel_for<kLayout, kS8>(packed);

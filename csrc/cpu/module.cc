@@ -1,13 +1,13 @@
 // The XLA FFI handler of the CPU kernel, and the Python module that hands it to JAX.
 #include <nanobind/nanobind.h>
 
-#include <array>
+#include <cstring>
 #include <stdexcept>
 #include <string>
 
 #include "call.h"
 #include "instruction_sets.h"
-#include "parallel.h"
+#include "schedule.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_mma::cpu {
@@ -16,10 +16,7 @@ namespace {
 namespace nb = nanobind;
 
 // Raise this and its twin in jax_mma/runtime/cpu.py whenever the call's meaning changes.
-constexpr int kInterfaceVersion = 3;
-
-// So many tokens are worth a task that packs them.
-constexpr int64_t kPackedTokens = 32;
+constexpr int kInterfaceVersion = 4;
 
 Kernel find_kernel(std::string_view instruction_set, Variant variant) {
   for (const InstructionSet& set : supported_instruction_sets()) {
@@ -49,51 +46,60 @@ Type weight_type_named(std::string_view name) {
   throw std::invalid_argument("the CPU kernel was given a type that it does not know");
 }
 
+std::vector<Step> steps_from(ffi::Span<const int32_t> words) {
+  std::vector<Step> steps(words.size() * sizeof(int32_t) / sizeof(Step));
+  if (!steps.empty()) std::memcpy(steps.data(), words.begin(), steps.size() * sizeof(Step));
+  return steps;
+}
+
+// `counts` are those of each weight's indices and groups, and of the call's three further lists.
+// `scale_terms` has an element for each weight.
+void take_operands(Call& call, ffi::RemainingArgs operands, Sizes counts, Sizes scale_terms) {
+  require(counts.size() == 5, "the CPU kernel has five kinds of further operands");
+  size_t next = 0;
+  const auto take_one = [&] {
+    const auto buffer = operands.get<ffi::AnyBuffer>(next++);
+    require(buffer.has_value(), "an operand of the CPU kernel is missing");
+    return *buffer;
+  };
+  const auto take = [&](int64_t count) {
+    Buffers buffers;
+    for (int64_t i = 0; i < count; ++i) buffers.push_back(take_one());
+    return buffers;
+  };
+  for (const int64_t own_terms : scale_terms) {
+    call.weights.push_back({take_one(), take(counts[0]), take(counts[1]), uint32_t(own_terms)});
+  }
+  call.token_scales = take(counts[2]);
+  call.terms = take(counts[3]);
+  call.ragged = take(counts[4]);
+}
+
 // No exception may cross into XLA.
-ffi::Error multiply(ffi::ThreadPool pool, ffi::AnyBuffer values, ffi::AnyBuffer tokens,
-                    ffi::RemainingArgs others, ffi::Result<ffi::AnyBuffer> output,
-                    ffi::Result<ffi::AnyBuffer> packed, std::string_view instruction_set,
-                    std::string_view layout, std::string_view weight_type, bool has_integer_sums,
-                    Sizes operand_counts, int64_t factor_count, int64_t group_size,
+ffi::Error multiply(ffi::ThreadPool pool, ffi::AnyBuffer tokens, ffi::RemainingArgs others,
+                    ffi::Result<ffi::AnyBuffer> output, ffi::Result<ffi::AnyBuffer> packed,
+                    std::string_view instruction_set, std::string_view layout,
+                    std::string_view weight_type, bool has_integer_sums, Sizes operand_counts,
+                    Sizes scale_terms, ffi::Span<const int32_t> steps, int64_t group_size,
                     int64_t group_rows, bool has_k_major_groups, Sizes batch, Sizes batch_strides,
                     int64_t max_threads) try {
-  Call call{.values = values,
-            .tokens = tokens,
+  Call call{.tokens = tokens,
             .output = *output,
             .packed = *packed,
+            .steps = steps_from(steps),
             .layout = layout_named(layout),
             .weight_type = weight_type_named(weight_type),
             .has_integer_sums = has_integer_sums,
-            .factor_count = factor_count,
             .group_size = group_size,
             .group_rows = group_rows,
             .has_k_major_groups = has_k_major_groups,
             .batch = batch,
             .batch_strides = batch_strides};
-  const std::array lists{&call.indices, &call.groups, &call.token_scales, &call.terms};
-  require(operand_counts.size() == lists.size(),
-          "the CPU kernel has four kinds of further operands");
-  for (size_t kind = 0, operand = 0; kind < lists.size(); ++kind) {
-    for (int64_t i = 0; i < operand_counts[kind]; ++i) {
-      const auto buffer = others.get<ffi::AnyBuffer>(operand++);
-      require(buffer.has_value(), "an operand of the CPU kernel is missing");
-      lists[kind]->push_back(*buffer);
-    }
-  }
+  take_operands(call, others, operand_counts, scale_terms);
   call.check();
   const Kernel kernel = find_kernel(instruction_set, call.variant());
   const int64_t threads = std::max<int64_t>(1, std::min(max_threads, pool.num_threads()));
-
-  const int64_t parts = ceil_div(call.token_count(), kPackedTokens);
-  parallel_for(pool, threads, call.token_matrices() * parts, [&](int64_t part) {
-    const int64_t token = part % parts * kPackedTokens;
-    const Range range{token, std::min(token + kPackedTokens, call.token_count())};
-    kernel.pack(call.tokens_of(part / parts), range);
-  });
-  const TaskGrid grid(call.token_count(), call.rows(), ceil_div(threads, call.batch_size()));
-  parallel_for(pool, threads, call.batch_size() * grid.size(), [&](int64_t task) {
-    kernel.multiply(call.product(task / grid.size()), grid[task % grid.size()]);
-  });
+  (call.ragged.empty() ? run_batch : run_groups)(call, kernel, pool, threads);
   return ffi::Error::Success();
 } catch (const std::exception& error) {
   return ffi::Error::Internal(std::string("jax_mma: ") + error.what() +
@@ -104,7 +110,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(kMultiplyOnCpu, multiply,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
                                   .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::AnyBuffer>()
                                   .RemainingArgs()
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>()
@@ -113,7 +118,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(kMultiplyOnCpu, multiply,
                                   .Attr<std::string_view>("weight_type")
                                   .Attr<bool>("has_integer_sums")
                                   .Attr<Sizes>("operand_counts")
-                                  .Attr<int64_t>("factor_count")
+                                  .Attr<Sizes>("scale_terms")
+                                  .Attr<ffi::Span<const int32_t>>("steps")
                                   .Attr<int64_t>("group_size")
                                   .Attr<int64_t>("group_rows")
                                   .Attr<bool>("has_k_major_groups")

@@ -22,11 +22,11 @@ inline constexpr int64_t kTaskTokens = 128;
 class TaskGrid {
  public:
   // `wanted_tasks` affects only how the rows are cut, which does not change the order of additions.
-  TaskGrid(int64_t tokens, int64_t rows, int64_t wanted_tasks)
+  TaskGrid(int64_t tokens, int64_t rows, int64_t products, int64_t wanted_tasks)
       : tokens_(tokens), rows_(rows), token_tasks_(ceil_div(tokens, kTaskTokens)) {
-    const int64_t task_tokens = std::min(tokens, kTaskTokens);
-    const int64_t max_rows =
-        std::min(kMaxTaskRows, kMaxTaskOutputs / task_tokens / kTaskRowMultiple * kTaskRowMultiple);
+    const int64_t sums_per_row = products * std::min(tokens, kTaskTokens);
+    const int64_t max_rows = std::min(
+        kMaxTaskRows, kMaxTaskOutputs / sums_per_row / kTaskRowMultiple * kTaskRowMultiple);
     // The count is a multiple of the wanted one, so that threads finish together.
     const int64_t row_tasks =
         round_up(ceil_div(rows, max_rows), ceil_div(wanted_tasks, token_tasks_));
@@ -91,7 +91,7 @@ class WorkQueue {
 // this function, therefore cannot deadlock it.
 template <class Body>
 void parallel_for(xla::ffi::ThreadPool& pool, int64_t threads, int64_t count, const Body& body) {
-  if (threads == 1 || count == 1) {
+  if (threads == 1 || count <= 1) {
     for (int64_t index = 0; index < count; ++index) body(index);
     return;
   }

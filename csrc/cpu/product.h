@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <iterator>
 
+#include "steps.h"
+
 namespace jax_mma::cpu {
 
 enum class Type { kF32, kF16, kBF16, kE4M3, kE5M2, kE8M0, kE2M1, kS32, kS16, kS8, kU8, kS4, kU4 };
@@ -48,11 +50,9 @@ struct RowTable {
   int64_t group_rows = 1;
 };
 
-inline constexpr int kMaxTerms = 6;
-
 // One pair of matrices.
 struct Product {
-  Type weight_type, token_type, sum_type, output_type;
+  Type weight_type, token_type, sum_type;
   int64_t rows, token_count;
   int64_t k;           // without the weight's padding
   int64_t group_size;  // a multiple of kStepK, or all of K
@@ -67,11 +67,21 @@ struct Product {
   const std::byte* tokens;    // [token, k]
   const float* token_scales;  // [token, group], or null
   std::byte* packed_tokens;   // [iteration, token, kIterationK]
-  std::byte* output;          // [token, row]
+  // A bit for each of the problem's terms that multiplies the sums before any step sees them.
+  uint32_t scale_terms;
+};
 
-  // The sums are multiplied by the first `factor_count` terms, and then the others are added.
+inline constexpr int kMaxProducts = 2;
+inline constexpr int kMaxTerms = 12;
+
+// One matrix of the output. A gate has two products, which share their tokens.
+struct Problem {
+  Product products[kMaxProducts];
   RowTable terms[kMaxTerms];
-  int term_count, factor_count;
+  const Step* steps;  // The last gives the output.
+  int product_count, term_count, step_count;
+  Type output_type;
+  std::byte* output;  // [token, row]
 };
 
 struct Range {
@@ -97,7 +107,8 @@ struct Task {
   Range tokens, rows;
 };
 
-// A task's totals stay on its thread's stack. Rounded up to whole tiles, they must fit this bound.
+// A task's totals stay on its thread's stack. Rounded up to whole tiles, those of all its products
+// must fit this bound.
 inline constexpr int64_t kMaxTaskOutputs = 32 * 1024;
 // Tasks begin at multiples of this, which are whole tiles for every instruction set.
 inline constexpr int64_t kTaskRowMultiple = 32;
@@ -120,7 +131,7 @@ struct Variant {
 
 struct Kernel {
   void (*pack)(const Product&, Range tokens) = nullptr;
-  void (*multiply)(const Product&, const Task&) = nullptr;
+  void (*multiply)(const Problem&, const Task&) = nullptr;
 };
 
 }  // namespace jax_mma::cpu

@@ -142,7 +142,7 @@ class Reader<Layout::kKMajor, kType, Arithmetic> {
   static constexpr int kRowBytes = kIterationK * kBits / 8;
 
  public:
-  static constexpr int kBlockSteps = 8 / kBits;
+  static constexpr int kBlockSteps = kBits == 4 ? 2 : 1;
 
   // Each band reads all the tokens. Many of them outgrow the L2 cache, and then bands are wider.
   static int64_t band_rows(const Task& task) { return task.tokens.size() > 16 ? 64 : 32; }
@@ -154,11 +154,17 @@ class Reader<Layout::kKMajor, kType, Arithmetic> {
     int64_t ahead;  // of the weight's start
 
     auto block(int block) const {
-      const auto w = load_transposed(values + 16 * block, stride);
-      if constexpr (kBits == 8) {
-        return w;
-      } else {
+      if constexpr (kBits == 4) {
+        const auto w = load_transposed(values + 16 * block, stride);
         return std::array{w[0], w[0] >> 4, w[1], w[1] >> 4, w[2], w[2] >> 4, w[3], w[3] >> 4};
+      } else {
+        constexpr int kLoads = kBits / 8;
+        std::array<Words, 4 * kLoads> words;
+        unrolled<kLoads>([&](int i) {
+          const auto w = load_transposed(values + 16 * (block * kLoads + i), stride);
+          unrolled<4>([&](int j) { words[4 * i + j] = w[j]; });
+        });
+        return words;
       }
     }
 
@@ -185,7 +191,7 @@ class Reader<Layout::kKMajor, kType, Arithmetic> {
 
   Panel panel(int vector) {
     const int64_t row = strip_.begin + vector * kLanes;
-    const int64_t ahead = uint64_t(next_ + vector * kLanes * k_.size()) / (8 / kBits);
+    const int64_t ahead = uint64_t(next_ + vector * kLanes * k_.size()) * kBits / 8;
     if (row + kLanes <= strip_.end && has_whole_blocks_) [[likely]] {
       return {product_.values + row * stride_ + k_.begin * kBits / 8, stride_, product_.values,
               ahead};
@@ -213,8 +219,8 @@ class Reader<Layout::kKMajor, kType, Arithmetic> {
 
 // Here a line is one element along K of all the rows. A vector of rows is only a part of a cache
 // line, and an iteration's lines are often a power of two apart, so they would evict each other
-// before the next vector comes. The reader therefore copies slabs that are one cache line wide, and
-// transposes them on the way, so that a word holds one byte of four lines.
+// before the next vector comes. The reader therefore copies slabs that are one cache line wide. It
+// transposes narrow values on the way, so that a word holds one byte of four lines.
 template <Type kType, class Arithmetic>
 class Reader<Layout::kMMajor, kType, Arithmetic> {
   static constexpr int kBits = bits_of(kType);
@@ -232,20 +238,30 @@ class Reader<Layout::kMMajor, kType, Arithmetic> {
  public:
   static constexpr int kBlockSteps = 1;
 
-  static int64_t band_rows(const Task& task) { return task.rows.size(); }
+  // An iteration of a band has to stay in the L2 cache, and wide values would outgrow it.
+  static int64_t band_rows(const Task& task) {
+    return kBits <= 8 ? task.rows.size() : std::min(task.rows.size(), 32 * kSlabRows);
+  }
 
   struct Panel {
     const std::byte* words;
     Reader& reader;
 
-    std::array<Words, 4> block(int block) const {
-      std::array<Words, 4> quads;
-      unrolled<4>([&](int i) {
-        const std::byte* source = words + (4 * block + i) * 4 * kCacheLineBytes;
-        quads[i] = kBits == 8 ? load_strided(source, kVectorBytes)
-                              : load_twice(source, kVectorBytes) >> kLaneNumbers % 2 * 4;
+    auto block(int block) const {
+      constexpr int kWords = std::max(4, kStepK * kBits / 32), kWordLines = kStepK / kWords;
+      std::array<Words, kWords> step;
+      unrolled<kWords>([&](int i) {
+        step[i] = word_at(words + (kWords * block + i) * kWordLines * kCacheLineBytes);
       });
-      return quads;
+      return step;
+    }
+
+    static Words word_at(const std::byte* source) {
+      if (kBits == 4) return load_twice(source, kVectorBytes) >> kLaneNumbers % 2 * 4;
+      if (kBits == 8) return load_strided(source, kVectorBytes);
+      if (kBits == 32) return load<Words>(source);
+      const auto* halves = reinterpret_cast<const uint16_t*>(source);
+      return load_widened(halves) | load_widened(halves + kCacheLineBytes / 2) << 16;
     }
 
     [[gnu::always_inline]] void prefetch(int, int) const {
@@ -286,11 +302,12 @@ class Reader<Layout::kMMajor, kType, Arithmetic> {
     if (copies_ahead_) {
       constexpr int kShare = kIterationK / kSlabVectors;
       const int64_t line = vector * kShare;
-      transpose(source_of(slab + 1) + line * stride_, stride_, kShare,
-                slabs_[(slab + 1) % 2] + line * kLineVectors);
+      copy_lines(source_of(slab + 1) + line * stride_, stride_, kShare,
+                 slabs_[(slab + 1) % 2] + line * kLineVectors);
     }
-    // Within each 16 bytes, vector i of four has the words for bytes 4i to 4i + 3 of the lines.
     const unsigned byte = vector * kLanes * kBits / 8;
+    if (kBits > 8) return {reinterpret_cast<const std::byte*>(slabs_[slab % 2]) + byte, *this};
+    // Within each 16 bytes, vector i of four has the words for bytes 4i to 4i + 3 of the lines.
     const Words* holder = slabs_[slab % 2] + byte / kVectorBytes * 4 + byte / 4 % 4;
     const unsigned in_holder = byte % kVectorBytes / 16 * 16 + byte % 4 * 4;
     return {reinterpret_cast<const std::byte*>(holder) + in_holder, *this};
@@ -300,7 +317,7 @@ class Reader<Layout::kMMajor, kType, Arithmetic> {
   int64_t first_row_of(int64_t slab) const { return band_.begin + slab * kSlabRows; }
 
   const std::byte* source_of(int64_t slab) const {
-    return values_ + k_.begin * stride_ + uint64_t(first_row_of(slab)) / (8 / kBits);
+    return values_ + k_.begin * stride_ + uint64_t(first_row_of(slab)) * kBits / 8;
   }
 
   // Whether whole cache lines can be read where they lie. Values of other rows do no harm.
@@ -312,24 +329,32 @@ class Reader<Layout::kMMajor, kType, Arithmetic> {
 
   [[gnu::noinline]] void copy(int64_t slab) {
     Words* destination = slabs_[slab % 2];
-    if (is_regular(slab)) return transpose(source_of(slab), stride_, k_.size(), destination);
+    if (is_regular(slab)) return copy_lines(source_of(slab), stride_, k_.size(), destination);
     std::byte lines[kIterationK][kCacheLineBytes] = {};
     const int64_t row = first_row_of(slab), rows = std::min(kSlabRows, band_.end - row);
     for (int64_t k = k_.begin; k < k_.end; ++k) {
       copy_values<kType>(product_, k * product_.run_stride + row, rows, lines[k - k_.begin]);
     }
-    transpose(reinterpret_cast<const std::byte*>(lines), kCacheLineBytes, kIterationK, destination);
+    copy_lines(reinterpret_cast<const std::byte*>(lines), kCacheLineBytes, kIterationK,
+               destination);
   }
 
-  static void transpose(const std::byte* source, int64_t stride, int lines, Words* destination) {
+  static void copy_lines(const std::byte* source, int64_t stride, int lines, Words* destination) {
     for (int line = 0; line < lines; line += 4, source += 4 * stride) {
       unrolled<kLineVectors>([&](int column) {
         const auto of = [&](int i) {
           return load<Words>(source + i * stride + column * kVectorBytes);
         };
-        const auto first = zip<1>(of(0), of(1)), second = zip<1>(of(2), of(3));
-        unrolled<4>([&](int i) { *destination++ = zip<2>(first[i / 2], second[i / 2])[i % 2]; });
+        if constexpr (kBits > 8) {
+          unrolled<4>([&](int i) { destination[i * kLineVectors + column] = of(i); });
+        } else {
+          const auto first = zip<1>(of(0), of(1)), second = zip<1>(of(2), of(3));
+          unrolled<4>([&](int i) {
+            destination[4 * column + i] = zip<2>(first[i / 2], second[i / 2])[i % 2];
+          });
+        }
       });
+      destination += 4 * kLineVectors;
     }
   }
 

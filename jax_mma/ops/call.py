@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, Literal
 
@@ -135,6 +136,12 @@ def _for_kernels(spec: Spec, inputs: Inputs, target: Target) -> tuple[Spec, Inpu
 
 def multiply_with(config: Config, call: KernelCall, spec: Spec, inputs: Inputs) -> jax.Array:
     """Calls the kernel, with whatever XLA has to do before and after it."""
+    if config.splits_gate:
+        alone, device = replace(spec.sums_only, backend="mma", tuning=None), Device(config.target)
+        sums = [multiply_on_device(alone, device, each) for each in inputs.each_product]
+        with extra_pass("the epilogue is applied to the kernel's sums"):
+            return spec.finish(inputs, *sums)
+
     unscaled = spec, inputs
     spec, inputs = _for_kernels(spec, inputs, config.target)
     problem, flat_inputs, restore = flatten(spec, inputs)

@@ -82,6 +82,11 @@ class Config(ABC):
         return self.problem
 
     @property
+    def splits_gate(self) -> bool:
+        """Whether each of a gate's weights gets a call of its own, and XLA applies the epilogue."""
+        return False
+
+    @property
     def partial_outputs(self) -> int:
         """How many outputs the kernel writes, for XLA to add up."""
         return 1

@@ -23,10 +23,12 @@ from jax_mma.isa.dtypes import (
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
 from jax_mma.plan.config import Config
+from jax_mma.plan.cpu_epilogue import kernel_steps
 from jax_mma.plan.problem import (
     Layout,
     Operand,
     Problem,
+    Ragged,
     Unsupported,
     round_up,
     scaling_steps,
@@ -59,13 +61,12 @@ INSTRUCTION_SETS = {
 }
 
 NARROW_WEIGHT_TYPES = (E4M3, E5M2, E2M1, S8, U8, S4, U4)
-WEIGHT_TYPES = (BF16, F16, F32, *NARROW_WEIGHT_TYPES)  # The wide ones have to be 2:4.
+WEIGHT_TYPES = (BF16, F16, F32, *NARROW_WEIGHT_TYPES)  # The wide ones have to be 2:4, or experts.
 TABLE_TYPES = (F32, BF16, F16, E4M3, E8M0)  # of scales and terms
 _TOKEN_TYPES = (F32, BF16, S8, U8)
 
 ITERATION_K = 128  # kIterationK of csrc/cpu/product.h
 _STEP_K = 16  # kStepK, the least that can have its own scale
-_MAX_TERMS = 6  # kMaxTerms
 # Nothing is prefetched for the start of a part of K, so it must not be short.
 _MIN_PART_K = 1024
 
@@ -100,10 +101,13 @@ class CpuConfig(Config):
         if target.name != "cpu":
             return
         a = problem.a
-        if not a.sparse and a.type not in NARROW_WEIGHT_TYPES:
+        if problem.ragged is Ragged.K:
+            raise Unsupported("the CPU kernel leaves the gradient of the experts' weights to XLA")
+        dense_types = WEIGHT_TYPES if problem.ragged else NARROW_WEIGHT_TYPES
+        if not a.sparse and a.type not in dense_types:
             raise Unsupported(
                 "the CPU kernel needs an operand that is 2:4 along the contracted axis or has one "
-                f"of the types {', '.join(map(str, NARROW_WEIGHT_TYPES))}, and leaves other dense "
+                f"of the types {', '.join(map(str, dense_types))}, and leaves other dense "
                 "products to XLA"
             )
         if target.vectors is None:
@@ -160,17 +164,24 @@ class CpuConfig(Config):
         return BF16 if fits_bf16 and vectors.has_bf16_dots else F32
 
     @property
-    def kernel_problem(self) -> Problem:
+    def _runs_epilogue(self) -> bool:
         """A pass of XLA's over the sums would take as long as a small layer's product."""
         problem = self.problem
         # A term that is a whole matrix lies like the result, which may be the other way round.
         has_transposed_term = not problem.output_m_major and any(
             term.varies_along_m and term.varies_along_n for term in problem.terms
         )
-        problem = replace(problem, output_m_major=True)
-        is_float = problem.epilogue[0].type == "float32"
-        is_whole = self.partial_outputs == 1
-        if is_float and is_whole and _only_scales_and_adds(problem) and not has_transposed_term:
+        is_float, is_whole = problem.epilogue[0].type == "float32", self.partial_outputs == 1
+        return is_float and is_whole and not has_transposed_term and bool(kernel_steps(problem))
+
+    @property
+    def splits_gate(self) -> bool:
+        return self.problem.a.is_paired and not self._runs_epilogue
+
+    @property
+    def kernel_problem(self) -> Problem:
+        problem = replace(self.problem, output_m_major=True)
+        if self._runs_epilogue:
             return replace(problem, output_type=BF16 if problem.output_type == BF16 else F32)
         if not problem.scale_terms:
             return problem.without_epilogue()
@@ -188,7 +199,7 @@ class CpuConfig(Config):
         """
         a = self.a
         layouts = {a.layout, a.scales.layout if a.scales else a.layout}
-        if layouts != {Layout.MN_MAJOR} or self.problem.n > 1:
+        if layouts != {Layout.MN_MAJOR} or self.problem.n > 1 or self.problem.ragged or a.is_paired:
             return 1
         whole_groups = a.group_size or _STEP_K
         counts = (count for count in (8, 4, 2) if a.k % (count * whole_groups) == 0)
@@ -200,9 +211,16 @@ class CpuConfig(Config):
         problem, vectors = self.problem, self.instruction_set
         product = (_SPARSE_PRODUCT if problem.a.sparse else _DENSE_PRODUCT)[self.arithmetic]
         elements = round_up(problem.m, 2 * vectors.lanes) * round_up(problem.k, _STEP_K)
-        products = product * vectors.relative_time * elements * (problem.n + _DECODING_IN_TOKENS)
-        moves = problem.n * (_PACKING * round_up(problem.k, ITERATION_K) + _WRITING * problem.m)
-        return problem.batch_size * (products + moves)
+        tokens, decoded = problem.output_matrices * problem.n, problem.batch_size
+        if problem.ragged:
+            decoded = problem.busy_groups
+        products = product * vectors.relative_time * elements * self._weights
+        moves = tokens * (_PACKING * round_up(problem.k, ITERATION_K) + _WRITING * problem.m)
+        return products * (tokens + _DECODING_IN_TOKENS * decoded) + moves
+
+    @property
+    def _weights(self) -> int:
+        return 2 if self.problem.a.is_paired else 1
 
     @property
     def _time_in_xla(self) -> float:
@@ -218,7 +236,7 @@ class CpuConfig(Config):
             product += _WRITING / problem.k  # It then spends as much on each output as we do.
         products = product * vectors.relative_time_in_xla * problem.batch_size * problem.n
         expansion = _XLA_WIDENING if a.type.bits == 8 and not a.sparse else _XLA_EXPANSION
-        return problem.m * problem.k * (products + expansion * problem.matrices(a))
+        return self._weights * problem.m * problem.k * (products + expansion * problem.matrices(a))
 
     @property
     def max_threads(self) -> int:
@@ -241,23 +259,3 @@ class CpuConfig(Config):
             "tile": f"{2 * vectors.lanes} rows by up to {vectors.tile_n} tokens, in "
             f"{self.arithmetic.short_name} {operations}, on {threads}",
         }
-
-
-def factor_count(problem: Problem) -> int:
-    """The kernel multiplies the sums by so many of the terms, and then adds the others."""
-    after_scales = problem.epilogue[len(scaling_steps(problem.scale_terms, "float32")) :]
-    return problem.scale_terms + sum(step.operation == "mul" for step in after_scales)
-
-
-def _only_scales_and_adds(problem: Problem) -> bool:
-    """Whether the epilogue multiplies by some terms and then adds the rest, each in its turn."""
-    steps, factors = problem.epilogue, factor_count(problem)
-    last = len(steps) - 1
-    for number in range(len(problem.terms), problem.scale_terms, -1):
-        if steps[last].operation != ("mul" if number <= factors else "add"):
-            return False
-        last, term = steps[last].arguments
-        if (steps[term].operation, steps[term].number) != ("input", number):
-            return False
-    is_scaled_sum = last + 1 == len(scaling_steps(problem.scale_terms, "float32"))
-    return is_scaled_sum and len(problem.terms) <= _MAX_TERMS

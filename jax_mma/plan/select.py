@@ -60,7 +60,6 @@ def rank(
         ranked, refusals = [], []
         for unusual, oriented in enumerate(orientations):
             try:
-                _check_not_pending(family, oriented, target)
                 candidates = list(
                     family.candidates(oriented, target, instructions, pinned=bool(pin))
                 )
@@ -77,24 +76,6 @@ def rank(
             return tuple(config for _, config in sorted(ranked, key=lambda each: each[0]))
         refusal = refusals[0] if refusals else refusal
     raise refusal
-
-
-# What each family does not take yet.
-_PENDING = {
-    "sm90": set(),
-    # ---
-    "warp_mma": set(),
-    # ---
-    "cpu": {"groups", "gates"},
-}
-
-
-def _check_not_pending(family: type[Config], problem: Problem, target: Target) -> None:
-    needs = {"groups": problem.ragged, "gates": problem.a.is_paired}
-    if (family.family == "cpu") == (target.name == "cpu"):
-        for feature in _PENDING[family.family]:
-            if needs[feature]:
-                raise Unsupported(f"the {family.family} kernel takes no {feature}")
 
 
 def why_xla_is_faster(config: Config) -> str | None:

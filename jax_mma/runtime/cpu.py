@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_mma.plan.cpu import ITERATION_K, TABLE_TYPES, CpuConfig, factor_count
+from jax_mma.plan.cpu import ITERATION_K, TABLE_TYPES, CpuConfig
+from jax_mma.plan.cpu_epilogue import kernel_steps, scale_terms_of_weights
 from jax_mma.plan.problem import Layout, Problem, Term, ceil_div
 
 CPU_CALL = "jax_mma_multiply_on_cpu"
-_INTERFACE_VERSION = 3  # kInterfaceVersion of csrc/cpu/module.cc
+_INTERFACE_VERSION = 4  # kInterfaceVersion of csrc/cpu/module.cc
 
 
 def supported_instruction_sets() -> list[str]:
@@ -40,13 +41,15 @@ def call_cpu_kernel(
     problem, a, scales = config.kernel_problem, config.a, config.a.scales
     parts = config.partial_outputs
     buffers = buffers | (_with_k_in_parts(buffers, parts) if parts > 1 else {})
-    further = [
-        [buffers[name] for name in names if name in buffers]
-        for names in (["metadata"], ["scales", "zero_points"], ["b_scales"])
-    ]
-    further.append(
-        [_as_stack(buffers[f"term{i}"], term, problem) for i, term in enumerate(problem.terms)]
-    )
+
+    def present(*names: str, prefix: str = "") -> list[jax.Array]:
+        return [buffers[prefix + name] for name in names if prefix + name in buffers]
+
+    weights = [present("a", "metadata", "scales", "zero_points", prefix=up) for up in ("", "up_")]
+    terms = [_as_stack(buffers[f"term{i}"], term, problem) for i, term in enumerate(problem.terms)]
+    further = [present("b_scales"), terms, present("group_sizes", "group_numbers")]
+    counted = [present("metadata"), present("scales", "zero_points"), *further]
+    scale_terms = [sum(1 << term for term in own) for own in scale_terms_of_weights(problem)]
     matrices, n, k = buffers["b"].shape
     packed_tokens = jax.ShapeDtypeStruct(
         (matrices, ceil_div(k, ITERATION_K), n, ITERATION_K), config.arithmetic.name
@@ -55,15 +58,16 @@ def call_cpu_kernel(
     strides = [[1, *(parts * step for step in each.batch_strides)] for each in (a, problem.b)]
     strides += [[0, *term.batch_strides] for term in problem.terms]
     result, _ = jax.ffi.ffi_call(CPU_CALL, (output, packed_tokens))(
-        buffers["a"],
         buffers["b"],
-        *chain(*further),
-        operand_counts=np.array([len(each) for each in further], np.int64),
+        *chain(*weights, *further),
+        operand_counts=np.array([len(each) for each in counted], np.int64),
         instruction_set=config.instruction_set.name,
         layout=a.layout.name,
         weight_type=a.type.short_name,
         has_integer_sums=problem.sum_type.integer,
-        factor_count=np.int64(factor_count(problem)),
+        scale_terms=np.array(scale_terms, np.int64),
+        # The bits of a negative constant wrap.
+        steps=np.array(kernel_steps(problem), np.int64).astype(np.int32).ravel(),
         group_size=np.int64(a.group_size),
         group_rows=np.int64(scales.group_rows if scales else 1),
         has_k_major_groups=scales is not None and scales.layout is Layout.K_MAJOR,

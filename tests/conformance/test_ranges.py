@@ -174,7 +174,7 @@ BOTH_SCALED = {
 )
 def test_quantized_tokens_of_any_size(backend, random, name):
     (token_type, token_group), (weight_type, weight_group) = BOTH_SCALED[name]
-    extremes = [(HUGE, 0.01), (3e38, 1e-9), (TINY, 10), (TINY, 1e36), (1e-18, 1e-12)]
+    extremes = [(HUGE, 0.01), (3e38, 1e-9), (TINY, 0.01), (TINY, 10), (TINY, 1e36), (1e-18, 1e-12)]
     if not token_group and not weight_group:
         extremes += [(TINY, 1e-4)]
     tokens, weights = np.float32(extremes).T[..., None, None]

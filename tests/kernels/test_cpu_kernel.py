@@ -12,12 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jax_mma
 from jax_mma.plan.cpu import INSTRUCTION_SETS
+from jax_mma.plan.cpu_epilogue import OPERATIONS
 from jax_mma.runtime.cpu import CPU_CALL, register_cpu_call, supported_instruction_sets
 from jax_mma.settings import cpu_vectors
+from tests.support.experts import ragged
 from tests.support.formats import E4M3, FP4, Format, asymmetric, matrix_of, mx
 from tests.support.oracle import (
     W,
@@ -129,12 +132,13 @@ def call_directly(weight, tokens, *scales, sums=None, packed_type=np.float32, **
     sums = sums or jax.ShapeDtypeStruct((1, len(tokens), weight.shape[1]), jnp.float32)
     packed = jax.ShapeDtypeStruct((1, -(-tokens.shape[-1] // 128), len(tokens), 128), packed_type)
     attributes = {
-        "operand_counts": np.int64([1, len(scales), 0, 0]),
+        "operand_counts": np.int64([1, len(scales), 0, 0, 0]),
         "instruction_set": "portable",
         "layout": "SPARSE",
         "weight_type": "f32",
         "has_integer_sums": False,
-        "factor_count": np.int64(0),
+        "scale_terms": np.int64([0]),
+        "steps": np.int32([0, 0, 0, 0, 0]),
         "group_size": np.int64(16),
         "group_rows": np.int64(1),
         "has_k_major_groups": False,
@@ -142,7 +146,7 @@ def call_directly(weight, tokens, *scales, sums=None, packed_type=np.float32, **
         "batch_strides": np.int64([0, 0]),
         "max_threads": np.int64(1),
     }
-    operands = (weight.values[None], tokens[None], weight.indices[None], *scales)
+    operands = (tokens[None], weight.values[None], weight.indices[None], *scales)
     call = jax.ffi.ffi_call(CPU_CALL, (sums, packed))
     return np.asarray(call(*operands, **attributes | changes)[0])
 
@@ -238,6 +242,25 @@ def test_huge_and_tiny_tokens_before_a_small_scale(multiply, tokens, sparse, wei
         )
 
 
+MX = {"group_size": 32, "scale_dtype": "float8_e8m0fnu"}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "weight"),
+    [
+        ({"dtype": E4M3, "group_size": 128},) * 2,
+        ({"dtype": E4M3, **MX},) * 2,
+        ({"dtype": "uint8", "symmetric": False}, {"dtype": "int8"}),
+    ],
+)
+def test_two_small_scales_do_not_underflow(multiply, tokens, weight):
+    sizes = np.float32([[1e-33, 0.01, 1e-33], [0.01, 1e-33, 1e33]])[..., None, None]
+    x = jax_mma.quantize(np.broadcast_to(sizes[0], (3, 8, 4096)), axis=-1, **tokens)
+    w = jax_mma.quantize(np.broadcast_to(sizes[1], (3, 4096, 16)), **weight)
+    result = multiply(x, w, preferred_element_type="float32")
+    np.testing.assert_allclose(result, f64(x.todense()) @ f64(w.todense()), 2e-5)
+
+
 @pytest.mark.parametrize("weight_type", ["float32", "bfloat16", E4M3])
 def test_the_padding_of_the_last_block_is_ignored(multiply, random, weight_type):
     dense = masked(random, np.ones((132, 40), dtype_named(weight_type)))
@@ -258,9 +281,138 @@ def test_scales_and_terms_need_no_pass(multiply, random, tokens):
     bias = small_integers(random, (139,), "float16")
     options = {"transpose_b": True, "alpha": 0.5, "bias": bias}
     expected = exact_x @ exact_w.T / 2 + f64(bias)
-    assert jax_mma.explain(x, w, backend="mma", **options).passes == ()
+    assert jax_mma.explain(x, w, backend="mma", activation=jax.nn.relu, **options).passes == ()
     assert_exact(multiply(x, w, **options), expected)
     assert_exact(multiply(x, w, activation=jax.nn.relu, **options), np.maximum(expected, 0))
+
+
+def custom_calls(function, *arguments):
+    return jax.jit(function).lower(*arguments).as_text().count(f"@{CPU_CALL}")
+
+
+def lopsided(gate, up):
+    return abs(gate) - 2 * up
+
+
+WIDE_FORMATS = {
+    "f32": (FP32, FP32),
+    "f16": (FP32, Format("float16")),
+    "bf16": (BF16, BF16),
+    "bf16 in f32": (FP32, BF16),
+}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("is_gate", [False, True])
+@pytest.mark.parametrize("shape", [(141, 332), (1100, 256), (7, 131)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", FORMATS | WIDE_FORMATS)
+def test_experts_are_one_call_for_any_sizes(vectors, random, name, layout, shape, is_gate):
+    tokens, form = (FORMATS | WIDE_FORMATS)[name]
+    rows, k = shape[0], shape[1] // 4 * 4 if layout == "2:4" else shape[1]
+    form, count = form._replace(sparse=layout == "2:4"), 1 + is_gate
+    weights, exact = zip(
+        *(matrix_of(random, (3, rows, k), form) for _ in range(count)), strict=True
+    )
+    weights, (as_operand, *_) = zip(*(stored(each, layout) for each in weights), strict=True)
+    x, exact_x = matrix_of(random, (150, k), tokens)
+    biases = tuple(small_integers(random, (count, 3, rows), "float32"))
+    activation = lopsided if is_gate else abs
+
+    @jax.jit
+    def layer(x, weights, sizes, offset):
+        rhs, bias = tuple(map(as_operand, weights)), biases
+        rhs, bias = (rhs, bias) if is_gate else (rhs[0], bias[0])
+        options = {"bias": bias, "activation": activation, "preferred_element_type": "float32"}
+        with cpu_vectors(vectors):
+            return jax_mma.ragged_dot(x, rhs, sizes, group_offset=offset, backend="mma", **options)
+
+    assert custom_calls(layer, x, weights, np.zeros(5, np.int32), 0) == 1
+    exact = [each.swapaxes(1, 2) for each in exact]
+    for sizes, offset in [
+        ([1, 131, 7, 0, 2], 0),
+        ([5, 0, 22, 1, 9], 1),
+        ([-(2**31), 149, -1, 2**31 - 1, 2**31 - 1], 2),
+        ([2**31 - 1] * 5, 1),
+    ]:
+        expected = ragged(exact_x, exact, sizes, offset, biases, activation)
+        assert_exact(layer(x, weights, np.int32(sizes), offset), expected)
+    for outside in (-1, -(2**31), 5, 2**31 - 1):
+        assert not np.any(layer(x, weights, np.full(5, 30, np.int32), outside))
+
+
+def test_an_expert_without_tokens_is_not_read():
+    """Its pages cannot be read, so the test runs in a process that may crash."""
+    code = """if True:
+        import ctypes, mmap, jax, jax_mma, numpy as np
+        memory = np.frombuffer(mmap.mmap(-1, 3 * 2**18), np.float32).reshape(3, 256, 256)
+        memory[:] = 1
+        w = jax.device_put(memory, may_alias=True).block_until_ready()
+        assert w.unsafe_buffer_pointer() == memory.ctypes.data
+        for idle in memory[::2]:
+            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(idle.ctypes.data), 2**18, 0) == 0
+        both = jax.jit(lambda x, w, sizes: [jax_mma.ragged_dot(x, i, sizes) for i in (w, w.mT)])
+        for tokens in (1, 9):
+            for y in both(np.ones((9, 256), np.float32), w, np.int32([0, tokens, 0])):
+                assert np.sum(y) == tokens * 256 * 256
+    """
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def comparisons(x):
+    tests = [x == 1, x != 2, x < 1, x <= 2, x > 1, x >= 2, jnp.isfinite(x)]
+    tests += [(x > 0) & (x < 3), ~(x > 0) | (x > 3), (x > 0) & np.True_]
+    return sum(2.0**place * each.astype(x.dtype) for place, each in enumerate(tests))
+
+
+ACTIVATIONS = {
+    "arithmetic": lambda x: -lax.square(x) / (abs(x) + 3) - 1.5,
+    "powers": lambda x: jnp.where(x > 0, x**7, x**-2),
+    "limits": lambda x: lax.clamp(-2.0, x, 5.0) + jnp.maximum(x, 1) * jnp.minimum(3, x),
+    "comparisons": comparisons,
+    "exp": jnp.exp,
+    "logistic": jax.nn.sigmoid,
+    "tanh": jnp.tanh,
+    "erf": lax.erf,
+    "erfc": lambda x: lax.erfc(jnp.minimum(x, 5)),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_every_step_agrees_with_xla(multiply, name):
+    magnitudes = [0, 1, 2, 88.7, 1e30, np.inf, np.nan, *np.geomspace(1e-20, 200, 300)]
+    magnitudes += [*np.linspace(0, 10, 500)]
+    values = np.float32([*magnitudes, *np.negative(magnitudes)]) + 0
+    x, w = np.ones((1, 4), np.float32), jax_mma.prune(np.pad(values[None], [(0, 3), (0, 0)]))
+    assert jax_mma.explain(x, w, activation=ACTIVATIONS[name]).passes == ()
+    expected = jax.jit(ACTIVATIONS[name])(values)
+    np.testing.assert_allclose(
+        multiply(x, w, activation=ACTIVATIONS[name])[0], expected, 5e-6, 1e-37
+    )
+
+
+@pytest.mark.parametrize("tokens", ["float32", "int8"])
+def test_a_gate_sees_no_overflow_before_the_scales(multiply, tokens):
+    pair = tuple(
+        jax_mma.quantize(np.full((4096, 200), each, np.float32), "int8") for each in (0.01, -0.02)
+    )
+    x = np.repeat(np.float32([1e33, 1e-33, 1] * 30)[:, None], 4096, 1)
+    operand = jax_mma.quantize(x, tokens, -1) if tokens == "int8" else x
+    result = multiply(operand, pair, activation=lambda gate, up: jnp.minimum(gate, 1e35) - up)
+    np.testing.assert_allclose(result, np.repeat(x[:, :1] * 4096 * 0.03, 200, 1), 1e-4)
+
+
+@pytest.mark.parametrize("form", [Format("int8", (1, 0)), Format("int4", (1, 32), sparse=True)])
+def test_a_gate_with_a_step_that_the_kernel_lacks_is_two_calls(random, form):
+    x, exact_x = matrix_of(random, (5, 64), Format("int8", (1, 0)))
+    (gate, exact_gate), (up, exact_up) = (matrix_of(random, (24, 64), form) for _ in range(2))
+    options = {"transpose_b": True, "activation": lambda gate, up: jnp.floor(gate) - 2 * up}
+    layer = partial(jax_mma.matmul, **options)
+    assert_exact(layer(x, (gate, up)), np.floor(exact_x @ exact_gate.T) - 2 * exact_x @ exact_up.T)
+    compiled = jax.jit(layer).lower(x, (gate, up)).compile().as_text()
+    assert compiled.count(f'custom_call_target="{CPU_CALL}"') == 2
+    passes = jax_mma.explain(x, (gate, up), **options).passes
+    assert passes == ("the epilogue is applied to the kernel's sums",)
 
 
 @pytest.mark.parametrize(
@@ -540,7 +692,11 @@ def test_an_unusable_extension_warns_and_is_not_called(monkeypatch, fault):
         ({"tokens": np.ones((2, 64), np.uint32)}, "type that it does not know"),
         ({"weight_type": "bf16"}, "do not fit each other"),
         ({"packed_type": np.int8}, "does not multiply these types"),
-        ({"operand_counts": np.int64([1, 0, 0, 1])}, "is missing"),
+        ({"operand_counts": np.int64([1, 0, 0, 1, 0])}, "is missing"),
+        ({"scale_terms": np.int64([1])}, "terms .* do not fit"),
+        ({"steps": np.int32([0, 0, 0, 0, 1])}, "steps .* do not fit"),
+        ({"steps": np.int32([0, 0, 0, 0, 0, 3, 0, 1, 0, 0])}, "steps .* do not fit"),
+        ({"steps": np.int32([len(OPERATIONS), 0, 0, 0, 0])}, "steps .* do not fit"),
         ({"scales": [np.ones((1, 8, 8), np.float32)]}, "scales .* do not fit"),
         ({"sums": jax.ShapeDtypeStruct((1, 2, 9), np.float32)}, "do not fit each other"),
         ({"batch": np.int64([2])}, "batch .* does not fit"),

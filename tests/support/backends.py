@@ -35,16 +35,19 @@ class Backend:
 
     def matmul(self, a, b, **options):
         """Insists on a kernel where there are kernels, so that no test passes on a fallback."""
-        return jax_mma.matmul(a, b, backend=self._insistence, **options)
+        return jax_mma.matmul(a, b, backend="mma" if self._insists(a, b) else "auto", **options)
 
     def ragged_dot(self, *arguments, **options):
-        """It insists likewise, and its result is f32."""
-        defaults = {"backend": self._insistence, "preferred_element_type": "float32"}
+        """Every place has a kernel for it, the CPU too. Its result is f32."""
+        defaults = {"backend": "mma", "preferred_element_type": "float32"}
         return jax_mma.ragged_dot(*arguments, **defaults | options)
 
-    @property
-    def _insistence(self):
-        return "mma" if self.runs_kernels else "auto"
+    def _insists(self, a, b):
+        """The CPU kernel takes the gates of compressed weights."""
+        is_gate = isinstance(b, tuple) and isinstance(
+            b[0], jax_mma.SparseMatrix | jax_mma.Quantized
+        )
+        return self.runs_kernels or is_gate
 
     def devices(self, count):
         devices = jax.local_devices(backend=self.platform)
@@ -54,11 +57,11 @@ class Backend:
 
 
 class _CpuWithVectors(Backend):
-    def matmul(self, a, b, **options):
+    def _insists(self, a, b):
         """Insists on the CPU kernel for the weights that it takes."""
         sparse = {each.dtype.name for each in (a, b) if isinstance(each, jax_mma.SparseMatrix)}
         fits = sparse & {each.name for each in WEIGHT_TYPES}
-        return jax_mma.matmul(a, b, backend="mma" if fits else "auto", **options)
+        return bool(fits) or super()._insists(a, b)
 
 
 @contextmanager

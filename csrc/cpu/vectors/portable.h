@@ -21,7 +21,7 @@ inline Words broadcast_16_bytes(const void* source) { return load<Words>(source)
 
 // Loads one 16-bit word into each lane.
 inline Words load_widened(const uint16_t* source) {
-  return Words{source[0], source[1], source[2], source[3]};
+  return __builtin_convertvector(load<HalfWords>(source), Words);
 }
 
 // Loads one byte into each lane.
