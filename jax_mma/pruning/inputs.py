@@ -14,6 +14,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from numpy.typing import NDArray
@@ -21,7 +22,7 @@ from numpy.typing import NDArray
 from jax_mma.pruning.statistics import gathered
 from jax_mma.pruning.watching import Meeting
 
-# It marks a matrix whose inputs are not wanted now.
+# It marks a matrix or a channel whose inputs are not wanted now.
 UNWANTED = -1
 
 
@@ -67,12 +68,17 @@ class Tap:
 
     inbox: Inbox
     channel_axes: tuple[int, ...]
+    k: int
 
     def multiplied(self, meeting: Meeting) -> None:
         own, theirs = meeting.weight_labels, meeting.partner_labels
         labels = [own[axis] for axis in self.channel_axes if -axis <= len(own)]
         along_k = [label for label in labels if label in theirs]
-        arrays = (*meeting.weight.marks, meeting.partner)
+        (matrices, channels), partner = meeting.weight.marks, meeting.partner
+        if along_k and prod(channels.shape[own.index(label)] for label in along_k) < self.k:
+            axes = own.index(along_k[0]), theirs.index(along_k[0])
+            channels, partner = _with_other_shards(channels, partner, *axes)
+        arrays = matrices, channels, partner
         if meeting.groups is None:
             _send(partial(self._deliver, own, theirs, along_k), *arrays)
         else:
@@ -104,7 +110,28 @@ class Tap:
             places[int(matrices[place, column, 0]), channels[place, column].tobytes()].add(place)
         for (matrix, which), found in places.items():
             rows = tokens[sorted(found)].reshape(-1, tokens.shape[-1])
-            self.inbox.put(matrix, Inputs(rows, np.frombuffer(which, channels.dtype)))
+            numbers = np.frombuffer(which, channels.dtype)
+            if (is_wanted := numbers != UNWANTED).all():
+                self.inbox.put(matrix, Inputs(rows, numbers))
+            else:
+                self.inbox.put(matrix, Inputs(rows[:, is_wanted], numbers[is_wanted]))
+
+
+def _with_other_shards(
+    channels: jax.Array, tokens: jax.Array, channel_axis: int, token_axis: int
+) -> tuple[jax.Array, jax.Array]:
+    """Where shard_map has split K, this joins each token's channels from all the devices.
+
+    A mesh axis along which the channels are the same holds other tokens, or copies. What comes from
+    there is marked as unwanted.
+    """
+    for name in jax.sharding.get_abstract_mesh().manual_axes:
+        peers = lax.all_gather(channels, name)
+        is_own = lax.broadcasted_iota(np.int32, peers.shape, 0) == lax.axis_index(name)
+        peers = jnp.where(is_own | (peers != channels[None]).any(), peers, UNWANTED)
+        channels = jnp.concatenate(list(peers), channel_axis)
+        tokens = lax.all_gather(tokens, name, axis=token_axis, tiled=True)
+    return channels, tokens
 
 
 def _for_each_group(deliver: Callable[..., None], *arrays: Any) -> None:

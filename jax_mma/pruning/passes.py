@@ -39,7 +39,7 @@ class Calibration:
         def run(arrays: dict[int, Any], numbers: dict[int, jax.Array], batch: Any) -> None:
             for place, use in uses.items():
                 channels = jnp.arange(use.k).reshape(use.shape_along(use.contracted))
-                tap = Tap(inbox, use.contracted)
+                tap = Tap(inbox, use.contracted, use.k)
                 arrays[place] = watched(arrays[place], tap, numbers[place], channels)
             model(arrays, batch)
 
@@ -130,7 +130,7 @@ def _groups_within(
 
 
 def _statistics_of(inputs: Sequence[Inputs], k: int) -> Statistics:
-    """Channels that some inputs lack, as in one shard of a weight, count as zero there."""
+    """Channels that some inputs lack, as for a slice of a weight along K, count as zero there."""
     count = sum(len(each.tokens) for each in inputs)
     dtype = inputs[0].tokens.dtype if len(inputs) == 1 else np.dtype(np.float32)
     rows = np.zeros((_rounded_up(count), k), dtype)

@@ -240,9 +240,7 @@ def test_results_keep_their_sharding(random, kind):
         assert matrix.values.sharding.is_equivalent_to(wanted.values, matrix.values.ndim)
     spy.assert_saw(w["up"], [x])
     hidden = f64(layer(x, w["up"]))
-    # A device sees its own channels alone.
-    seen_together = np.kron(np.eye(2), np.ones((128, 128))) if kind == "shard_map" else 1
-    assert_exact(spy[1][1].gram, hidden.T @ hidden * seen_together)
+    assert_exact(spy[1][1].gram, hidden.T @ hidden)
     assert spy[1][1].tokens == len(x)
 
 
