@@ -64,6 +64,7 @@ _L2_RATE = 32
 _INTAKE_RATE = 16  # from memory into one SM, however idle the others are
 _SMEM_RATE = 128
 _MEMORY_LATENCY = 1200
+_EXPOSED_WAIT = 0.75  # of the latency that outlasts a stage's work; hits in L2 spare the rest
 _SECOND_KERNEL_CYCLES = 6000  # to launch the one that adds up the splits
 _MATRIX_UNITS = 4  # of an SM
 _VECTOR_LANES = 64
@@ -468,7 +469,8 @@ class WarpMmaConfig(GpuConfig):
 
         # One CTA alone is held back by latencies, and a full SM by throughput.
         stage = self._stage_cycles
-        lone_stage = overlapped(stage, _MEMORY_LATENCY / (self.stages - 1), exposed=1 / 4)
+        wait = max(0, _MEMORY_LATENCY / (self.stages - 1) - stage)
+        lone_stage = stage + _EXPOSED_WAIT * wait
         compute = stages * max(ceil_div(ctas, resident) * lone_stage, ceil_div(ctas, sms) * stage)
 
         loaded = self.a.nbytes(self._rows_of_a, self.tile_k)

@@ -34,7 +34,7 @@ def plans(name, tokens, target, *, grouped=False, gated=False, sparse=False, **p
         w = jax.eval_shape(lambda w: w.mT if is_transposed else w, w)
         options["group_sizes"] = jax.ShapeDtypeStruct((EXPERTS,), "int32")
     if gated:
-        w, options["activation"] = (w, w), lambda gate, up: jax.nn.silu(gate) * up
+        w, options["activation"] = (w, w), lambda gate, up: jax.nn.silu(1.0 * gate) * up
     with pinned(**pin):
         return jax_mma.explain(x, w, target=target, backend="mma", **options).ranking
 
