@@ -278,16 +278,20 @@ def bits_of(dtype: DTypeLike) -> int:
 
 
 def take_positions(array: jax.Array, positions: Any, axis: int) -> jax.Array:
-    """`jnp.take` that clamps, and that gives its result a sharding on a mesh with Explicit axes."""
+    """`jnp.take` for positions in range. Its result has a sharding on Explicit mesh axes too."""
     sharding, out_sharding = jax.typeof(array).sharding, None
     if positions.ndim == 0 and not any(sharding.spec[axis : axis + 1]):
-        return lax.dynamic_index_in_dim(array, positions, axis, keepdims=False)
+        return lax.dynamic_index_in_dim(
+            array, positions, axis, keepdims=False, allow_negative_indices=False
+        )
     if sharding.mesh.explicit_axes:
         own = jax.typeof(positions).sharding.spec
         taken = set(jax.tree.leaves(tuple(own)))
         others = [None if taken & set(jax.tree.leaves(each)) else each for each in sharding.spec]
         out_sharding = sharding.update(spec=jax.P(*others[:axis], *own, *others[axis + 1 :]))
-    return array.at[*[slice(None)] * axis, positions].get(mode="clip", out_sharding=out_sharding)
+    return array.at[*[slice(None)] * axis, positions].get(
+        mode="clip", wrap_negative_indices=False, out_sharding=out_sharding
+    )
 
 
 def other_axis(axis: int) -> int:

@@ -57,7 +57,7 @@ class Viewed:
         def take(leaf: jax.Array, at: int) -> jax.Array:
             taken = take_positions(leaf, positions, at)
             in_front = jnp.moveaxis(taken, range(at, at + positions.ndim), range(positions.ndim))
-            return jnp.expand_dims(in_front, positions.ndim + at)
+            return lax.expand_dims(in_front, [positions.ndim + at])
 
         # An axis of one has no part, but the positions need one to pick from.
         part = self._only_part(axis) if self.shape[axis] != 1 else self._unit_part()

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_mma.arrays.base import Operand, bits_of, todense
@@ -499,17 +500,18 @@ def _operand_buffers(
 
 def _bf16_parts(array: jax.Array, count: int) -> jax.Array:
     """As [matrix, part, ...]. It mirrors take_part of csrc/device/common/conversion.cuh."""
-    max_bf16 = float(jnp.finfo(jnp.bfloat16).max)
+    max_bf16 = np.float32(jnp.finfo(jnp.bfloat16).max)
     rest, parts = array.astype(jnp.float32), []
     for number in range(count):
         # Two parts must not add up to 2^128. Where there is a third, it takes the excess back.
         largest = max_bf16 / 256 if (number, count) == (1, 2) else max_bf16
-        limited = jnp.where(jnp.isfinite(rest), jnp.clip(rest, -largest, largest), rest)
+        # lax's own functions trace several times as fast as those of jnp.
+        limited = lax.select(lax.is_finite(rest), lax.clamp(-largest, rest, largest), rest)
         # XLA may drop a conversion to bf16 and back as excess precision, but not this.
         part = lax.reduce_precision(limited, exponent_bits=8, mantissa_bits=7)
-        parts.append(part.astype(jnp.bfloat16))
-        rest = rest - part
-    return jnp.stack(parts, axis=1)
+        parts.append(lax.expand_dims(part.astype(jnp.bfloat16), [1]))
+        rest = lax.sub(rest, part)
+    return lax.concatenate(parts, 1)
 
 
 def _contiguous(array: Operand) -> jax.Array:

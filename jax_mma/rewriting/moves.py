@@ -105,10 +105,10 @@ def _gather(equation: Any, weight: Weight, starts: jax.Array) -> Results:
         weight = _sliced(weight, other, 0, sizes[other])
 
     starts = starts.astype(jnp.int32) if starts.dtype.itemsize < 4 else starts
-    last_starts = jnp.array([weight.shape[each] - sizes[each] for each in numbers.start_index_map])
-    last_starts = jnp.expand_dims(last_starts.astype(starts.dtype), range(starts.ndim - 1))
-    clamped = jnp.clip(starts, 0, last_starts)
-    positions = clamped[..., numbers.start_index_map.index(axis)]
+    # Of all the starts, only this one can be other than zero once they are clamped.
+    given = lax.index_in_dim(starts, numbers.start_index_map.index(axis), -1, keepdims=False)
+    number = starts.dtype.type
+    positions = lax.clamp(number(0), given, number(weight.shape[axis] - 1))
 
     taken = weight.taken(axis, positions)
     window = [size for each, size in enumerate(sizes) if each not in numbers.collapsed_slice_dims]
@@ -117,11 +117,13 @@ def _gather(equation: Any, weight: Weight, starts: jax.Array) -> Results:
     picked = taken.reshaped([*positions.shape, *window]).transposed(order).looked_up()
     if equation.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
         return [picked]
-    is_inside, fill = (clamped == starts).all(-1), equation.params["fill_value"]
+    is_inside, fill = lax.eq(positions, given), equation.params["fill_value"]
+    if len(numbers.start_index_map) > 1:
+        raise NeedsExpanding("it fills in for positions along several axes")
     if isinstance(picked, Weight):
         return [_nan_outside(picked, is_inside, fill)]
     is_inside = jnp.expand_dims(is_inside, numbers.offset_dims)
-    return [jnp.where(is_inside, picked, jnp.asarray(fill, picked.dtype))]
+    return [jnp.where(is_inside, picked, np.asarray(fill, picked.dtype))]
 
 
 def _nan_outside(weight: Weight, is_inside: jax.Array, fill: Any) -> Weight:
