@@ -263,6 +263,7 @@ class GpuConfig(Config):
             "batch": batch_map([0] * len(problem.batch)),
         }
         along_m, along_n = self.cluster_grid
+        width = min(along_n, raster_width)
         return {
             "terms": terms or [unused_term],  # C++ has no empty arrays.
             "a_batch": batch_map(problem.a.batch_strides),
@@ -277,7 +278,13 @@ class GpuConfig(Config):
                 "cluster_tiles_m": along_m,
                 "cluster_tiles_n": along_n,
                 "cluster_tiles": self.cluster_tiles,
-                "raster_width": min(along_n, raster_width),
+                "raster_width": width,
+                "by_cluster": divisor(self.cluster_ctas),
+                "by_splits": divisor(self.split_k),
+                "by_matrix": divisor(along_m * along_n),
+                "by_raster": divisor(along_m * width),
+                "by_width": divisor(width),
+                "by_last_width": divisor(along_n % width or width),
             },
         }
 
@@ -291,6 +298,12 @@ def check_sizes(problem: Problem) -> None:
     for operand in (problem.a, problem.b):
         if operand.scales and prod(operand.scales.shape(operand)) > MAX_SCALES:
             raise Unsupported(f"the kernel takes no more than {MAX_SCALES} scales for one matrix")
+
+
+def divisor(value: int) -> dict[str, Parameter]:
+    """A Divisor of csrc/device/common/schedule.cuh, by Granlund and Montgomery's method."""
+    shift = (value - 1).bit_length()
+    return {"value": value, "multiplier": 2**32 * (2**shift - value) // value + 1, "shift": shift}
 
 
 def overlapped(*limits: float, exposed: float) -> float:
@@ -317,9 +330,9 @@ def _scale_array(operand: Operand, prefix: str = "") -> Parameter:
         "data": Pointer(f"{prefix}scales" if operand.scales else None),
         "zero_points": Pointer(f"{prefix}zero_points" if scales.has_zero_points else None),
         "size": rows * groups,
-        "group_rows": scales.group_rows,
         "row_stride": groups if k_major else 1,
         "group_stride": 1 if k_major else rows,
+        "group_rows": divisor(scales.group_rows),
         "rows": operand.mn,
         "k": operand.k,
     }

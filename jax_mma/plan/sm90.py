@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import product
-from math import gcd, sqrt
+from math import gcd, log2, sqrt
 from typing import Self
 
-from jax_mma.isa.dtypes import F32, NumberType
+from jax_mma.isa.dtypes import F32, S4, U4, NumberType
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.nvidia import WGMMA
 from jax_mma.isa.target import Target
@@ -48,6 +48,8 @@ _SM_REGISTERS = 65536
 _SM_SMEM_BYTES = 228 * 1024
 _RESERVED_SMEM_BYTES = 1024  # by the system, for each CTA
 _MAX_CLUSTER_CTAS = 8
+_USUAL_CLUSTER_CTAS = (1, 2, 4)
+_GPC_TPCS = 9  # at most, of two SMs each
 _SWIZZLE_BYTES = 128
 _TILE_ALIGNMENT = 8 * _SWIZZLE_BYTES
 _TMA_ALIGNMENT = 16
@@ -79,7 +81,10 @@ _INTERVAL_LATENCY = 130  # from an interval's first wgmma to the end of its wait
 _CLUSTER_BARRIER_CYCLES = 250
 _MIN_WGMMA_CYCLES = 16
 _CONVERSION_CYCLES = 32  # to convert the A of one wgmma
+_INT4_CONVERSION_CYCLES = 22
 _OUTPUTS_PER_CYCLE = 12
+_TIE = 1.005
+_CLEAR_WIN = 1.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +127,7 @@ class Sm90Config(GpuConfig):
             raise Unsupported(f"that instruction does not fit this product; these do: {usable}")
         for config in allowed:
             for clustered in config._in_clusters(pinned):
-                yield clustered.cycles, clustered
+                yield clustered.cycles * clustered._handicap, clustered
 
     @classmethod
     def _of_tile(
@@ -350,9 +355,13 @@ class Sm90Config(GpuConfig):
 
     @property
     def resident_clusters(self) -> int:
-        # A cluster stays within one GPC, and those differ in size from chip to chip.
-        sms = self.target.sms if self.cluster_ctas <= 2 else self.target.sms * 10 // 11
-        return max(1, sms * self.ctas_per_sm // self.cluster_ctas)
+        return _fitting_clusters(self.target.sms, self.ctas_per_sm, self.cluster_ctas)
+
+    @property
+    def _handicap(self) -> float:
+        """The model is rough, so a larger cluster must win, and an unusual one must win clearly."""
+        unusual = 1 if self.cluster_ctas in _USUAL_CLUSTER_CTAS else _CLEAR_WIN
+        return unusual * _TIE ** log2(self.cluster_ctas)
 
     @property
     def _stage_cycles(self) -> float:
@@ -370,7 +379,9 @@ class Sm90Config(GpuConfig):
 
         alu = 0.0
         if self.a_in_registers:
-            alu += a_fragments * arithmetic.a_parts * _CONVERSION_CYCLES
+            is_int4 = self.problem.a.type in (S4, U4) and not arithmetic.scales_codes
+            conversion = _INT4_CONVERSION_CYCLES if is_int4 else _CONVERSION_CYCLES
+            alu += a_fragments * arithmetic.a_parts * conversion
         if arithmetic.promotes:
             operations = self._weights * (2 if self.problem.b.scales else 1)
             alu += operations * self.tile_k // self.interval_k * self.tile_m * self.tile_n / 128
@@ -388,7 +399,9 @@ class Sm90Config(GpuConfig):
         drains = 1 if self.arithmetic.scales_codes else self.tile_k // self.interval_k
         waits = drains * _INTERVAL_LATENCY
         lone_stage = max(stage, _MEMORY_LATENCY / (self.stages - 1), waits)
-        compute = iterations * max(waves * lone_stage, ceil_div(ctas, sms) * stage)
+        side_by_side = _fitting_clusters(sms, 1, self.cluster_ctas)
+        ctas_on_busiest_sm = ceil_div(self.expected_cluster_tiles, side_by_side)
+        compute = iterations * max(waves * lone_stage, ctas_on_busiest_sm * stage)
 
         values_bytes, metadata_bytes, b_bytes = self._tile_bytes
         a_bytes = values_bytes + metadata_bytes
@@ -499,17 +512,23 @@ class Sm90Config(GpuConfig):
             "values": a._replace(box_lines=a.box_lines // self.cluster_n),
             "metadata": metadata,
         }
+        b_box_lines = b.box_lines // self.cluster_m
+        if self.b.layout is Layout.K_MAJOR:
+            # The second half of a multicast starts at a whole swizzle pattern.
+            halved = round_up(ceil_div(problem.n, 2), 8)
+            b_box_lines = min(b_box_lines, problem.n if self.cluster_m == 1 else halved)
         parameters: dict[str, Parameter] = {
             "weight_maps": [
                 {name: _with_prefix(prefix, each) for name, each in weight_maps.items()}
                 for prefix in ("", "up_")[: self._weights]
             ],
-            "b_map": b._replace(box_lines=b.box_lines // self.cluster_m),
+            "b_map": b._replace(box_lines=b_box_lines),
             # Where TMA cannot store the output, the kernel's threads do.
             "output_map": output if aligned else TensorMap(None),
             "output": {"data": Pointer("output"), "aligned": int(aligned)},
             **self.common_parameters(raster_width),
             "a_is_read_once": int(a_is_read_once),
+            "b_box_lines": b_box_lines,
             **self.scale_parameters(),
             "groups": self.group_parameter(),
         }
@@ -564,6 +583,26 @@ class Sm90Config(GpuConfig):
             box_columns=(self.tile_m + _METADATA_PADDING_ROWS) // 2,
             box_lines=self.tile_k // METADATA_WORD_K,
         )
+
+
+@cache
+def _fitting_clusters(sms: int, ctas_per_sm: int, cluster_ctas: int) -> int:
+    """How many clusters are sure to be resident together.
+
+    A cluster stays within one GPC, and those differ in size from chip to chip. So this counts on
+    the worse of two chips: one with even GPCs, and one whose last GPC has lost SMs to the others.
+    """
+    tpcs = ceil_div(sms, 2)
+    count = ceil_div(tpcs, _GPC_TPCS)
+    even = [(tpcs + gpc) // count for gpc in reversed(range(count))]
+    uneven = even.copy()
+    for gpc in [gpc for gpc in range(count - 1) if even[gpc] < _GPC_TPCS][:3]:
+        uneven[gpc] += 1
+        uneven[-1] -= 1
+    fitting = (
+        sum(2 * gpc * ctas_per_sm // cluster_ctas for gpc in chip) for chip in (even, uneven)
+    )
+    return max(1, min(*fitting, sms * ctas_per_sm // cluster_ctas))
 
 
 def _halvings(longest: int, shortest: int) -> list[int]:

@@ -125,3 +125,16 @@ def test_many_tokens_get_a_large_tile_without_promotion(name):
     assert plan(name, SIZE).tile_m * plan(name, SIZE).tile_n >= 128 * 256
     loop = sound_code(plan(name, SIZE, tile_m=128, tile_n=256)).main_loop()
     assert not re.search(r"LDG|FFMA", loop)
+
+
+def test_a_small_layer_has_few_fixed_costs():
+    config = plan("sparse_int4", 1)
+    text = sound_code(config).text
+    # Only the barrier that publishes split accumulators needs a fence.
+    assert text.count("MEMBAR.ALL.GPU") == 1
+    assert "MUFU.RCP" not in text  # A division of integers would start with it.
+    gather = [each for each in opcodes(text) if re.match(r"LD\.E|FADD|BRA", each)]
+    assert " ".join(gather).count(" ".join(["LD.E.128"] * 4)) == 1
+
+    parameters = config.launch().parameters
+    assert parameters["b_map"].box_lines == parameters["b_box_lines"] == 1

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from jax_mma.plan.config import divisor
 from tests.emulator.harness import launch
 from tests.support.experts import rows_of_groups
 
@@ -15,12 +16,16 @@ struct Config {{
   static constexpr bool kOutputMMajor = true;
 }};
 """
+_DIVISORS = ", ".join(
+    "{{{value}, {multiplier}, {shift}}}".format(**divisor(each))
+    for each in (1, 1, TILES_M, 2 * TILES_M, 2, 1)
+)
 # The first operand is the number of groups listed, those at hand, and the first one's number.
 _BODY = f"""
 const int32_t* const sizes = reinterpret_cast<int32_t*>(buffers[1]);
 const int32_t* const first = reinterpret_cast<int32_t*>(buffers[0] + 2);
 const GroupArray groups{{sizes, first, buffers[0][0], buffers[0][1], {TOKENS}}};
-const Schedule schedule{{{M}, {TOKENS}, 1, 1, 1, 1, {TILES_M}, 1, 0, 2}};
+const Schedule schedule{{{M}, {TOKENS}, 1, 1, 1, 1, {TILES_M}, 1, 0, 2, {_DIVISORS}}};
 const TileScheduler<Config, Ragged::kN> along_n(schedule, groups);
 const TileScheduler<Config, Ragged::kK> along_k(schedule, groups);
 for (uint32_t i = 0; i < {TOKENS * TILES_M}; ++i) {{
@@ -69,3 +74,12 @@ def test_tiles_cover_each_group_at_hand_once(target, threads, random):
         for rows in groups.values():
             has_group[rows] = True
         assert (output == has_group[:, None]).all()
+
+
+def test_a_divisor_is_exact_below_two_to_the_31(random):
+    for value in [1, 2, 3, 7, 641, 2**28 - 1, 2**28, *random.integers(1, 2**31, 50).tolist()]:
+        last = HUGE // value * value
+        by = divisor(value)
+        assert by["multiplier"] < 2**32
+        for number in (0, value - 1, value, last - 1, last, HUGE):
+            assert ((number * by["multiplier"] >> 32) + number) >> by["shift"] == number // value

@@ -3,6 +3,7 @@
 
 #include "arch/memory.cuh"
 #include "common/conversion.cuh"
+#include "common/schedule.cuh"
 
 namespace jax_mma {
 
@@ -11,7 +12,8 @@ namespace jax_mma {
 struct ScaleArray {
   const void* data;
   const uint8_t* zero_points;
-  uint32_t size, group_rows, row_stride, group_stride;
+  uint32_t size, row_stride, group_stride;
+  Divisor group_rows;
   uint32_t rows, k;  // of the operand
 };
 
@@ -53,7 +55,7 @@ class RowScales {
       : outer_power_(outer_power) {
     if constexpr (kGroupSize != 0) {
       first_ = uint64_t{matrix} * array.size +
-               uint64_t{min(row, array.rows - 1) / array.group_rows} * array.row_stride;
+               uint64_t{array.group_rows.quotient(min(row, array.rows - 1))} * array.row_stride;
     }
   }
 

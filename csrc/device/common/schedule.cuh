@@ -41,6 +41,19 @@ struct Range {
   uint32_t begin, end;
 };
 
+// Divides numbers below 2^31 by a multiplication. A real division takes dozens of instructions, and
+// several of them would stand between a CTA's start and its first load.
+struct Divisor {
+  uint32_t value, multiplier, shift;
+
+  JAX_MMA_DEVICE uint32_t quotient(uint32_t number) const {
+    return (static_cast<uint32_t>(uint64_t{number} * multiplier >> 32) + number) >> shift;
+  }
+  JAX_MMA_DEVICE uint32_t remainder(uint32_t number) const {
+    return number - quotient(number) * value;
+  }
+};
+
 // A cluster tile is cluster_m by cluster_n tiles. One cluster computes it, with split_k CTAs for
 // each tile, which divide K among them. Clusters take the cluster tiles in turn.
 struct Schedule {
@@ -51,6 +64,9 @@ struct Schedule {
   uint32_t cluster_tiles_m, cluster_tiles_n, cluster_tiles;
   // The result is walked in raster groups, each this many cluster tiles wide along N.
   uint32_t raster_width;
+  // The CTAs of a cluster and the splits; the cluster tiles of a matrix and of a raster group; and
+  // the widths of a whole raster group and of the last one.
+  Divisor by_cluster, by_splits, by_matrix, by_raster, by_width, by_last_width;
 
   // The CTAs of one split, among which loads are multicast.
   JAX_MMA_DEVICE uint32_t multicast_ctas() const { return cluster_m * cluster_n; }
@@ -68,7 +84,8 @@ struct Schedule {
 
   // The CTA's share of a tile's iterations.
   JAX_MMA_DEVICE Range iterations_of(CtaCoord cta, uint32_t iterations) const {
-    return {iterations * cta.split / split_k, iterations * (cta.split + 1) / split_k};
+    return {by_splits.quotient(iterations * cta.split),
+            by_splits.quotient(iterations * (cta.split + 1))};
   }
 
   JAX_MMA_DEVICE Range iterations_of(CtaCoord cta) const {
@@ -77,22 +94,23 @@ struct Schedule {
 
   template <uint32_t kTileM, uint32_t kTileN>
   JAX_MMA_DEVICE OutputCoord tile(uint32_t cluster_tile, CtaCoord cta) const {
-    const uint32_t per_matrix = cluster_tiles_m * cluster_tiles_n;
-    return tile_in_matrix<kTileM, kTileN>(cluster_tile / per_matrix, cluster_tile % per_matrix,
-                                          cluster_tiles_n, cta);
+    return tile_in_matrix<kTileM, kTileN, /*kAnyWidth=*/false>(
+        by_matrix.quotient(cluster_tile), by_matrix.remainder(cluster_tile), cluster_tiles_n, cta);
   }
 
   // Cluster tiles that run at the same time form a compact rectangle, so they share operands in L2.
-  // The matrix is `columns` cluster tiles wide.
-  template <uint32_t kTileM, uint32_t kTileN>
+  // The matrix is `columns` cluster tiles wide, which is cluster_tiles_n unless kAnyWidth.
+  template <uint32_t kTileM, uint32_t kTileN, bool kAnyWidth = true>
   JAX_MMA_DEVICE OutputCoord tile_in_matrix(uint32_t batch, uint32_t in_matrix, uint32_t columns,
                                             CtaCoord cta) const {
-    const uint32_t in_raster = in_matrix % (cluster_tiles_m * raster_width);
-    const uint32_t first_n = in_matrix / (cluster_tiles_m * raster_width) * raster_width;
+    const uint32_t in_raster = by_raster.remainder(in_matrix);
+    const uint32_t first_n = by_raster.quotient(in_matrix) * raster_width;
     const uint32_t width = min(raster_width, columns - first_n);
-    const uint32_t first_row = (in_raster / width * cluster_m + cta.m) * kTileM;
-    const uint32_t first_column = ((first_n + in_raster % width) * cluster_n + cta.n) * kTileN;
-    return {batch, first_row, first_column};
+    const uint32_t row = kAnyWidth               ? in_raster / width
+                         : width == raster_width ? by_width.quotient(in_raster)
+                                                 : by_last_width.quotient(in_raster);
+    const uint32_t column = first_n + in_raster - row * width;
+    return {batch, (row * cluster_m + cta.m) * kTileM, (column * cluster_n + cta.n) * kTileN};
   }
 };
 

@@ -33,6 +33,9 @@ class Sm90Kernel {
     BatchMap<Config::kBatchAxes> a_batch, b_batch;
     Schedule schedule;
     uint32_t a_is_read_once;
+    // The lines of one copy of B. They stop at the last token, because TMA is slow to fill lines
+    // with zeros. What then stays in smem reaches only columns that are never stored.
+    uint32_t b_box_lines;
     ScaleArray a_scales, b_scales, up_scales;
     GroupArray groups;
   };
@@ -51,8 +54,9 @@ class Sm90Kernel {
     }
     arch::sync_warp();
     const Tiles tiles(schedule, parameters.groups, cta);
-    if (schedule.cluster_ctas() > 1) {
-      arch::sync_cluster();
+    // Splits of K meet only at the end, but a multicast needs the other CTA's barriers at once.
+    if (schedule.multicast_ctas() > 1) {
+      arch::sync_cluster_relaxed();
     } else {
       arch::sync_threads(kCtaBarrier, Config::kThreads);
     }
@@ -69,14 +73,14 @@ class Sm90Kernel {
       }
       arch::sync_warp();
       // Every thread must join the cluster barrier that consumers reach in publish_for_split_k.
-      if (schedule.split_k > 1 && tiles.has_any()) arch::sync_cluster();
+      if (schedule.split_k > 1 && tiles.has_any()) arch::sync_cluster_relaxed();
     } else {
       arch::alloc_registers<Config::kConsumerRegisters>();
       consume(parameters, tiles, smem, pipeline, cta, warp / 4);
     }
 
-    // A CTA must not exit while others may still signal its barriers or read its accumulators.
-    if (schedule.cluster_ctas() > 1) arch::sync_cluster();
+    // A CTA must not exit while others may still read its accumulators.
+    if (schedule.split_k > 1) arch::sync_cluster_relaxed();
   }
 
  private:
@@ -137,9 +141,12 @@ class Sm90Kernel {
     };
     // An A that streams through only once should not evict B from L2.
     const TileSource a{arch::cache_policy(parameters.a_is_read_once), schedule.cluster_n == 2,
-                       cta.n, rank_mask({cta.m, 0, cta.split}, {cta.m, 1, cta.split})};
-    const TileSource b{arch::cache_policy(false), schedule.cluster_m == 2, cta.m,
+                       cta.n * (Config::kABoxLines / 2),
+                       rank_mask({cta.m, 0, cta.split}, {cta.m, 1, cta.split})};
+    const TileSource b{arch::cache_policy(false), schedule.cluster_m == 2,
+                       cta.m * parameters.b_box_lines,
                        rank_mask({0, cta.n, cta.split}, {1, cta.n, cta.split})};
+    const uint32_t bytes = Stage::loaded_bytes(parameters.b_box_lines * schedule.cluster_m);
 
     tiles.for_each([&](Work work, Range iterations) {
       const OutputCoord tile = work.tile;
@@ -150,13 +157,15 @@ class Sm90Kernel {
         for (uint32_t iteration = iterations.begin; iteration < iterations.end;
              ++iteration, pipeline.advance()) {
           const uint32_t k = Tiles::k_of(work, iteration);
-          const arch::SmemAddress full = pipeline.acquire(Stage::kLoadedBytes);
+          const arch::SmemAddress full = pipeline.acquire(bytes);
           Stage::load_a(pipeline.stage(), parameters.weight_maps, a, {a_matrix, tile.m, k}, full);
           Stage::load_b(pipeline.stage(), parameters.b_map, b, {b_matrix, tile.n, k}, full);
         }
       }
       arch::sync_warp();
     });
+    // A CTA must not exit while others may still signal its barriers.
+    if (schedule.multicast_ctas() > 1 && arch::elect_one()) pipeline.wait_until_all_empty();
   }
 
   // The scale warps take the stages in turn, so that each has several stages' time for its loads.
@@ -283,7 +292,7 @@ class Sm90Kernel {
     const bool is_zero = Config::kRagged == Ragged::kK && work.tokens.end == 0;
     // Each chunk is reduced and written by one of the splits. They take the chunks in turn,
     // starting at a different one for each consumer, so that all have work.
-    uint32_t owner = consumer % schedule.split_k;
+    uint32_t owner = schedule.by_splits.remainder(consumer);
 #pragma unroll
     for (uint32_t subtile = 0; subtile < Stage::kOutputSubtiles; ++subtile) {
 #pragma unroll

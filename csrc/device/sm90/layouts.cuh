@@ -48,14 +48,13 @@ class MatrixDescriptor {
 struct TileSource {
   arch::CachePolicy policy;
   bool shared_by_pair;
-  uint32_t half;
+  uint32_t first_line;  // of this CTA's half
   uint16_t pair_ranks;
 
-  template <uint32_t kLines, uint32_t kLineBytes>
+  template <uint32_t kLineBytes>
   JAX_MMA_DEVICE void load_panel(arch::SmemAddress panel, const arch::TensorMap& map,
                                  arch::BoxOrigin origin, arch::SmemAddress barrier) const {
     if (shared_by_pair) {
-      const uint32_t first_line = half * (kLines / 2);
       origin.line += first_line;
       arch::tma_load_multicast(panel + first_line * kLineBytes, map, origin, barrier, pair_ranks,
                                policy);
@@ -84,8 +83,8 @@ struct SwizzledPanels {
 #pragma unroll
     for (uint32_t panel = 0; panel < kColumns / kPanelColumns; ++panel) {
       const uint32_t column = (origin.column + panel * kPanelColumns) / kColumnsPerMapElement;
-      source.load_panel<kLines, kLineBytes>(tile + panel * kPanelBytes, map,
-                                            {column, origin.line, origin.matrix}, barrier);
+      source.load_panel<kLineBytes>(tile + panel * kPanelBytes, map,
+                                    {column, origin.line, origin.matrix}, barrier);
     }
   }
 

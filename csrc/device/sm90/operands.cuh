@@ -205,8 +205,8 @@ struct BlockedTile {
 #pragma unroll
     for (uint32_t panel = 0; panel < kTileMn / kPanelMn; ++panel) {
       const uint32_t word = (origin.mn + panel * kPanelMn) / 8 * kBlockBytes;
-      source.load_panel<kLines, kLineBytes>(
-          tile + panel * kPanelBytes, map, {word, origin.k / kBlockValues, origin.matrix}, barrier);
+      source.load_panel<kLineBytes>(tile + panel * kPanelBytes, map,
+                                    {word, origin.k / kBlockValues, origin.matrix}, barrier);
     }
   }
 

@@ -173,19 +173,30 @@ class SplitKReduction {
   template <class Accumulator, uint32_t kCount>
   JAX_MMA_DEVICE void gather(Accumulator (&totals)[kCount], uint32_t first,
                              const Schedule& schedule, CtaCoord cta) const {
-    // A remote load takes hundreds of cycles, so keep at least four in flight.
-    constexpr uint32_t kSplitsAtOnce = kCount < 16 ? 16 / kCount : 1;
+    // A remote load takes hundreds of cycles, so at least four are in flight together. A batch that
+    // runs past the last split loads that one again, so that no branch comes between its loads.
+    constexpr uint32_t kSplitsAtOnce = kCount < 16 ? 4 : 1;
 #pragma unroll
     for (uint32_t i = 0; i < kCount; ++i) totals[i] = 0;
-#pragma unroll kSplitsAtOnce
-    for (cta.split = 0; cta.split < schedule.split_k; ++cta.split) {
-      const arch::SmemAddress remote = arch::map_to_cta(smem_, schedule.rank(cta));
+#pragma unroll 1
+    for (uint32_t first_split = 0; first_split < schedule.split_k; first_split += kSplitsAtOnce) {
+      arch::Words4 loaded[kSplitsAtOnce][kCount / 4];
 #pragma unroll
-      for (uint32_t i = 0; i < kCount; i += 4) {
-        const arch::Words4 words = arch::load_from_cluster(remote + offset(first + i));
+      for (uint32_t split = 0; split < kSplitsAtOnce; ++split) {
+        cta.split = min(first_split + split, schedule.split_k - 1);
+        const arch::SmemAddress remote = arch::map_to_cta(smem_, schedule.rank(cta));
 #pragma unroll
-        for (uint32_t j = 0; j < 4; ++j)
-          totals[i + j] += arch::bit_cast<Accumulator>(words.word[j]);
+        for (uint32_t i = 0; i < kCount; i += 4) {
+          loaded[split][i / 4] = arch::load_from_cluster(remote + offset(first + i));
+        }
+      }
+#pragma unroll
+      for (uint32_t split = 0; split < kSplitsAtOnce; ++split) {
+        const bool counts = split == 0 || first_split + split < schedule.split_k;
+#pragma unroll
+        for (uint32_t i = 0; i < kCount; ++i) {
+          totals[i] += arch::bit_cast<Accumulator>(counts ? loaded[split][i / 4].word[i % 4] : 0);
+        }
       }
     }
   }

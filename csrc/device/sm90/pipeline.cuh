@@ -41,6 +41,11 @@ class TmaPipeline {
 
   JAX_MMA_DEVICE void wait_until_empty() const { arch::mbarrier_wait(empty(index_), phase_ ^ 1); }
 
+  JAX_MMA_DEVICE void wait_until_all_empty() {
+#pragma unroll 1
+    for (uint32_t stage = 0; stage < kStages; ++stage, advance()) wait_until_empty();
+  }
+
   // Each storing thread calls this once it has stored its part.
   JAX_MMA_DEVICE void publish_stores() const {
     arch::mbarrier_arrive(arch::map_to_cta(full(index_), arch::cluster_rank()));

@@ -47,8 +47,6 @@ class Sm90Stage {
   static constexpr uint32_t kSinkOffset = kScaleOffset + Scales::kBytes;
   static constexpr uint32_t kSinkBytes = kSparse && Config::kBatchK ? 4 : 0;
   static constexpr uint32_t kBytes = round_up(kSinkOffset + kSinkBytes, kTileAlignment);
-  static constexpr uint32_t kLoadedBytes =
-      kWeights * (ATile::kBytes + kMetadataBytes) + Config::kBParts * BTile::kBytes;
   static constexpr BoxShape kMetadataBox = kSparse ? Metadata::kBox : BoxShape{0, 0};
 
   // A consumer warpgroup has kSubtiles subtiles of 64 rows. In a gate they alternate between the
@@ -68,6 +66,11 @@ class Sm90Stage {
   // are drained at the end of a stage, while the other consumer keeps the tensor cores busy.
   static constexpr uint32_t kCommitsInFlight =
       kSparse || Config::kAInRegisters || Config::kPromotes ? 0 : 1;
+
+  static JAX_MMA_DEVICE uint32_t loaded_bytes(uint32_t b_lines) {
+    constexpr uint32_t kBLineBytes = Config::kBParts * BTile::kBytes / BTile::kBox.lines;
+    return kWeights * (ATile::kBytes + kMetadataBytes) + b_lines * kBLineBytes;
+  }
 
   static JAX_MMA_DEVICE void load_a(arch::SmemAddress stage, const WeightMaps (&maps)[kWeights],
                                     const TileSource& source, TileOrigin origin,

@@ -20,7 +20,7 @@ class ClusterTiles {
   // Calls `body(work, iterations)` for each tile.
   template <class Body>
   JAX_MMA_DEVICE void for_each(Body body) const {
-    const uint32_t clusters = arch::cta_count() / schedule_.cluster_ctas();
+    const uint32_t clusters = schedule_.by_cluster.quotient(arch::cta_count());
     for (uint32_t tile = first(); tile < scheduler_.cluster_tiles(); tile += clusters) {
       const Work work = scheduler_.work(tile, cta_);
       body(work,
@@ -44,7 +44,7 @@ class ClusterTiles {
  private:
   static constexpr bool kRaggedK = Config::kRagged == Ragged::kK;
 
-  JAX_MMA_DEVICE uint32_t first() const { return arch::cta_index() / schedule_.cluster_ctas(); }
+  JAX_MMA_DEVICE uint32_t first() const { return schedule_.by_cluster.quotient(arch::cta_index()); }
 
   static JAX_MMA_DEVICE uint32_t stages_of(Work work) {
     return ceil_div(work.tokens.end - work.tokens.begin, Config::kTileK);

@@ -8,6 +8,7 @@ namespace jax_mma::arch {
 using emulator::cluster_rank;
 using emulator::map_to_cta;
 using emulator::sync_cluster;
+using emulator::sync_cluster_relaxed;
 
 struct alignas(16) Words4 {
   uint32_t word[4];

@@ -12,7 +12,9 @@ using emulator::mbarrier_arrive_expecting;
 using emulator::mbarrier_init;
 using emulator::mbarrier_wait;
 
-// The other half of this fence adds nothing to the releasing barrier that must follow it.
-JAX_MMA_DEVICE void fence_mbarrier_init() { emulator::fence_async_proxy(); }
+JAX_MMA_DEVICE void fence_mbarrier_init() {
+  emulator::fence_async_proxy();
+  emulator::fence_mbarrier_init();
+}
 
 }  // namespace jax_mma::arch

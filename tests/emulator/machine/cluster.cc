@@ -104,8 +104,12 @@ void Thread::require_sm(uint32_t first, const char* instruction) const {
   require(processor().sm >= first, processor().name, " has no ", instruction);
 }
 
-void Barrier::pass(Warp& warp, Meeting::Instruction instruction, uint32_t expected) {
-  warp.publish(before_arrivals_);
+void Barrier::pass(Warp& warp, Meeting::Instruction instruction, uint32_t expected, bool relaxed) {
+  if (relaxed) {
+    before_arrivals_.add(warp.settled);
+  } else {
+    warp.publish(before_arrivals_);
+  }
   meeting_.attend(instruction, expected,
                   [&] { before_completion_ = std::exchange(before_arrivals_, {}); });
   warp.past.add(before_completion_);

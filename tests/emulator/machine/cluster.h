@@ -75,6 +75,7 @@ struct Warp {
   Warpgroup& warpgroup;
   const Agent agent;
   Clock past;
+  Clock settled;  // the past up to its last remote load or mbarrier fence, for a relaxed arrival
   Meeting meeting{"lanes"};
   CommitGroups products;
   std::vector<uint32_t> offered, exchanged;  // by lane, for the next shuffle and from the last
@@ -111,7 +112,7 @@ class Barrier {
  public:
   explicit Barrier(const char* members) : meeting_(members) {}
 
-  void pass(Warp& warp, Meeting::Instruction instruction, uint32_t expected);
+  void pass(Warp& warp, Meeting::Instruction instruction, uint32_t expected, bool relaxed = false);
   void leave() { meeting_.leave(); }
 
  private:

@@ -36,6 +36,8 @@ void sync_warp();
 void sync_threads(unsigned id, unsigned threads);
 void sync_cta();
 void sync_cluster();
+void sync_cluster_relaxed();
+void fence_mbarrier_init();
 void dealloc_registers(unsigned registers);
 void alloc_registers(unsigned registers);
 

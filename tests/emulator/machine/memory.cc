@@ -61,6 +61,7 @@ void load_from_cluster(unsigned address, void* value, unsigned bytes) {
   const Thread& thread = this_thread();
   Block& owner = thread.block.cluster.block(rank_of(address));
   std::memcpy(value, thread.access(owner, address, bytes, kLoad), bytes);
+  thread.warp.publish(thread.warp.settled);
 }
 
 void store_smem(unsigned address, const void* value, unsigned bytes) {

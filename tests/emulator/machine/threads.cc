@@ -95,6 +95,17 @@ void sync_cluster() {
   cluster.barrier.pass(thread.warp, {"barrier.cluster"}, cluster.threads.size());
 }
 
+void sync_cluster_relaxed() {
+  Thread& thread = this_thread();
+  Cluster& cluster = thread.block.cluster;
+  cluster.barrier.pass(thread.warp, {"barrier.cluster"}, cluster.threads.size(), /*relaxed=*/true);
+}
+
+void fence_mbarrier_init() {
+  Warp& warp = this_thread().warp;
+  warp.publish(warp.settled);
+}
+
 void dealloc_registers(unsigned registers) {
   set_registers({"setmaxnreg.dec", registers}, [&](Block& block, uint32_t held) {
     require(registers <= held, "cannot shrink from ", held, " registers to ", registers);

@@ -16,6 +16,12 @@ JAX_MMA_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
 }
 
+// The same barrier, without the fence that makes this thread's writes visible. It passes on only
+// what fence_mbarrier_init has released, and that this thread's remote loads have returned.
+JAX_MMA_DEVICE void sync_cluster_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;" ::: "memory");
+}
+
 // The same place in the shared memory of CTA `rank`.
 JAX_MMA_DEVICE SmemAddress map_to_cta(SmemAddress address, uint32_t rank) {
   SmemAddress mapped;
