@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import product
-from math import gcd, log2, sqrt
+from math import gcd, log2, prod, sqrt
 from typing import Self
 
 from jax_mma.isa.dtypes import F32, S4, U4, NumberType
@@ -60,6 +60,8 @@ _STAGE_BARRIER_BYTES = 16
 _MAX_STAGES = 12
 _MAX_OUTPUT_BUFFERS = 4
 _MAX_BATCH_MMAS = 4
+_WIDE_TILE_N = 128
+_SHORT_K = 1024
 _SPARE_REGISTERS = 24  # for addresses, counters and a conversion's temporaries
 
 _SMEM_TILES = {
@@ -136,15 +138,17 @@ class Sm90Config(GpuConfig):
         """The configs of one tile that fit an SM, the most desirable first.
 
         Narrow tiles wait for memory, not for the tensor cores. Two of them to an SM hide each
-        other's start and end, and let clusters of any size be resident together. Next come four
-        stages, and then deep stages and long intervals, which spend the least on barriers.
+        other's start and end, and let clusters of any size be resident together. Where K is short,
+        two square tiles hide each other's epilogue. Next come four stages, and then deep stages and
+        long intervals, which spend the least on barriers.
         """
         if _b_layout(problem, arithmetic) is Layout.MN_MAJOR and tile_n % 64:
             return  # Such a B needs whole lines of 128 bytes.
         arithmetic = with_scaled_codes(problem, arithmetic, tile_n)
         instruction = WGMMA[arithmetic.a_type, arithmetic.b_type, tile_n, problem.a.sparse]
         min_tile_k = 8 * _SWIZZLE_BYTES // arithmetic.b_type.bits
-        occupancies = [(2, 4), (2, 3)] if tile_n <= 64 else []
+        has_long_epilogue = (tile_m, tile_n) == (128, 128) and problem.k <= _SHORT_K
+        occupancies = [(2, 4), (2, 3)] if tile_n <= 64 or has_long_epilogue else []
         if tile_m > _WGMMA_M:
             occupancies += [(1, 4), (1, 3), (1, 2)]
         for (ctas_per_sm, min_stages), tile_k in product(occupancies, (256, 128, 64)):
@@ -315,14 +319,56 @@ class Sm90Config(GpuConfig):
         return sum(round_up(each, _TILE_ALIGNMENT) for each in (a_bytes, b_bytes, last_bytes))
 
     @property
-    def _chunk_n(self) -> int:
-        """The width of what leaves an output buffer at once."""
+    def _narrow_chunk_n(self) -> int:
         return min(self.tile_n, 16 if self.problem.output_type.bits == 32 else 32)
+
+    @cached_property
+    def _chunk_n(self) -> int:
+        """The width of what leaves an output buffer at once, and costs a barrier.
+
+        A wide tile doubles it where the stages leave room.
+        """
+        wide = 2 * self._narrow_chunk_n
+        fits = self._pipeline_bytes + 2 * self._round_bytes(wide) <= self._smem_budget
+        return wide if self.tile_n >= _WIDE_TILE_N and fits else self._narrow_chunk_n
+
+    def _round_bytes(self, chunk_n: int) -> int:
+        """The size of one chunk for each consumer."""
+        chunk = _WGMMA_M * chunk_n * self.problem.output_type.bits // 8
+        return self.consumers * round_up(chunk, _TILE_ALIGNMENT)
 
     @property
     def _output_buffer_bytes(self) -> int:
-        chunk = _WGMMA_M * self._chunk_n * self.problem.output_type.bits // 8
-        return self.consumers * round_up(chunk, _TILE_ALIGNMENT)
+        return self._round_bytes(self._chunk_n)
+
+    @property
+    def _output_is_aligned(self) -> bool:
+        """Whether TMA can move its lines."""
+        problem = self.problem
+        lines = (problem.m,) if problem.output_m_major else (problem.n, self._chunk_n)
+        return all(each * problem.output_type.bits % (8 * _TMA_ALIGNMENT) == 0 for each in lines)
+
+    @property
+    def _staged_term(self) -> int | None:
+        """The term that comes through the stages, by TMA. Split accumulators need them instead."""
+        problem = self.problem
+        has_room = self._output_buffer_bytes <= sum(self._tile_bytes)
+        if (
+            self.tile_n < _WIDE_TILE_N
+            or self.split_k > 1
+            or not (has_room and self._output_is_aligned)
+        ):
+            return None
+        if problem.ragged or problem.a.is_paired:
+            return None
+        for index, term in enumerate(problem.terms):
+            if (
+                term.varies_along_m
+                and term.varies_along_n
+                and term.type.bits == problem.output_type.bits
+            ):
+                return index
+        return None
 
     @property
     def _smem_budget(self) -> int:
@@ -330,7 +376,7 @@ class Sm90Config(GpuConfig):
 
     @cached_property
     def stages(self) -> int:
-        room = self._smem_budget - 2 * self._output_buffer_bytes
+        room = self._smem_budget - 2 * self._round_bytes(self._narrow_chunk_n)
         return min(_MAX_STAGES, room // (self._stage_bytes + _STAGE_BARRIER_BYTES))
 
     @property
@@ -424,6 +470,9 @@ class Sm90Config(GpuConfig):
                 1 / _SMEM_RATE + 1 / _REMOTE_SMEM_RATE
             )
         fixed = 2 * _CLUSTER_BARRIER_CYCLES if self.cluster_ctas > 1 else 0
+        if self.ctas_per_sm > 1 and waves > 1:
+            # Each CTA's products overlap with the other's epilogue.
+            compute, waves = max(compute, ctas_on_busiest_sm * epilogue), 1
         return overlapped(compute, l2, memory, exposed=1 / 8) + waves * epilogue + fixed
 
     @property
@@ -453,13 +502,19 @@ class Sm90Config(GpuConfig):
 
     def members(self) -> Members:
         a, b = self.a, self.b
+        staged = self._staged_term
+        residual = self.problem.output_type if staged is None else self.problem.terms[staged].type
         members: Members = {
             "kWeights": self._weights,
             "kIntervalK": self.interval_k,
             "kBatchK": self.batch_k,
             "kStages": self.stages,
             "kOutputBuffers": self._output_buffers,
-            "kCanSplit": self._can_split,
+            "kChunkN": self._chunk_n,
+            "kStagesResidual": staged is not None,
+            "kResidualTerm": staged or 0,
+            "ResidualElement": residual.cpp,
+            "kCanSplit": self._can_split and staged is None,
             "kConsumers": self.consumers,
             "kCtasPerSm": self.ctas_per_sm,
             "kProducerRegisters": self.producer_registers,
@@ -498,8 +553,11 @@ class Sm90Config(GpuConfig):
     def launch(self) -> Launch:
         problem = self.problem
         a, metadata, b, output = self._tensor_maps().values()
-        line_columns = (output.columns, output.box_columns)
-        aligned = all(each * output.element_bytes % _TMA_ALIGNMENT == 0 for each in line_columns)
+        aligned, residual = self._output_is_aligned, TensorMap(None)
+        if (index := self._staged_term) is not None:
+            axes = zip(problem.batch, problem.terms[index].batch_strides, strict=True)
+            matrices = prod(size for size, stride in axes if stride)
+            residual = output._replace(buffer=f"term{index}", matrices=matrices)
 
         # At this width, a wave of clusters reads as many bytes of B as of A.
         a_bytes, metadata_bytes, b_bytes = self._tile_bytes
@@ -525,6 +583,7 @@ class Sm90Config(GpuConfig):
             "b_map": b._replace(box_lines=b_box_lines),
             # Where TMA cannot store the output, the kernel's threads do.
             "output_map": output if aligned else TensorMap(None),
+            "residual_map": residual,
             "output": {"data": Pointer("output"), "aligned": int(aligned)},
             **self.common_parameters(raster_width),
             "a_is_read_once": int(a_is_read_once),

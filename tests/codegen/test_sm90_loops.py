@@ -25,7 +25,7 @@ def opcodes(listing):
     return re.findall(r"\*/\s+(?:@\S+ )?\s*([A-Z][\w.]*)", listing)
 
 
-def plans(name, tokens, target, *, grouped=False, gated=False, sparse=False, **pin):
+def plans(name, tokens, target, *, grouped=False, gated=False, sparse=False, c=None, **pin):
     chosen = replace(FORMATS[name], sparse=True) if sparse else FORMATS[name]
     (x, w), options = chosen.shapes(tokens, SIZE, SIZE), chosen.options
     if grouped:
@@ -33,6 +33,8 @@ def plans(name, tokens, target, *, grouped=False, gated=False, sparse=False, **p
         w = jax.eval_shape(lambda w: jax.tree.map(lambda x: jnp.stack([x] * EXPERTS), w), w)
         w = jax.eval_shape(lambda w: w.mT if is_transposed else w, w)
         options["group_sizes"] = jax.ShapeDtypeStruct((EXPERTS,), "int32")
+    if c is not None:
+        options["c"] = c
     if gated:
         w, options["activation"] = (w, w), lambda gate, up: jax.nn.silu(1.0 * gate) * up
     with pinned(**pin):
@@ -138,3 +140,28 @@ def test_a_small_layer_has_few_fixed_costs():
 
     parameters = config.launch().parameters
     assert parameters["b_map"].box_lines == parameters["b_box_lines"] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "tile", "stores"),
+    [
+        ("dense_bf16", (128, 256), 4),
+        pytest.param("sparse_bf16", (256, 192), 6, marks=pytest.mark.share),
+    ],
+)
+def test_the_epilogue_moves_wide_chunks_by_tma(name, tile, stores):
+    residual = jax.ShapeDtypeStruct((SIZE, SIZE), "bfloat16")
+    text = sound_code(plan(name, SIZE, c=residual, tile_m=tile[0], tile_n=tile[1])).text
+    found = Counter(opcodes(text))
+    assert found["UTMASTG.3D"] == stores
+    assert {each for each in found if re.match("STSM|LDG", each)} == {"STSM.16.MT88.4"}
+
+
+@pytest.mark.share
+def test_two_ctas_share_an_sm_where_k_is_short():
+    def config(k):
+        x, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((8192, k), (k, 8192)))
+        return jax_mma.explain(x, w, target="sm_90", backend="mma").config
+
+    assert (config(256).ctas_per_sm, config(SIZE).ctas_per_sm) == (2, 1)
+    sound_code(config(256))

@@ -7,6 +7,7 @@ import pytest
 import jax_mma
 from jax_mma.plan.sm90 import TILES
 from tests.support.backends import pinned_tile
+from tests.support.experts import WEIGHTS, expanded
 from tests.support.oracle import assert_exact, f64, masked, small_integers
 
 
@@ -80,3 +81,32 @@ def test_clusters(kernel_backend, random, tile, cluster, swap_ab, sparse):
 def test_other_types(kernel_backend, random, shape, dtype, sparse):
     sizes = {"rows": 2 * shape[0] + 32, "tokens": 2 * shape[1] + 8, "depth": 576}
     check(kernel_backend, random, shape, sparse=sparse, dtype=dtype, **sizes)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("kind", ["bf16", "2:4", "zero points"])
+@pytest.mark.parametrize(
+    ("tiling", "dtype"),
+    [
+        ((128, 256, 2, 1, 1), "bfloat16"),
+        ((256, 128, 2, 2, 1), "float32"),
+        ((128, 128, 1, 1, 1), "float16"),
+    ],
+    ids=["128x256", "256x128", "128x128"],
+)
+@pytest.mark.parametrize("swap_ab", [False, True])
+def test_a_residual_comes_through_the_stages(kernel_backend, random, kind, tiling, dtype, swap_ab):
+    """Each CTA has several tiles, of which some lie past the edge."""
+    rows, tokens, depth = 2 * tiling[0] + 8, tiling[1] + 8, 192
+    x, w = small_integers(random, (3, tokens, depth)), WEIGHTS[kind](random, (3, depth, rows))
+    c = small_integers(random, (3 if swap_ab else 1, tokens, rows), dtype)
+    options = {"beta": 2, "preferred_element_type": dtype}
+    if not swap_ab:
+        options |= {"transpose_a": True, "transpose_b": True}
+    operands = (x, w) if swap_ab else (w, x)
+    options["c"] = c if swap_ab else c.mT
+    with pinned_tile(*tiling, swap_ab=swap_ab):
+        result = kernel_backend.matmul(*operands, **options)
+        config = jax_mma.explain(*operands, backend="mma", **options).config
+    assert_exact(result if swap_ab else result.mT, f64(x) @ expanded(w) + 2 * f64(c))
+    assert config.family != "sm90" or config.members()["kStagesResidual"]

@@ -72,6 +72,17 @@ class Epilogue<Config, TermList<Terms...>> {
     return Config::epilogue(widen<Value>(accumulator), widen<Value>(up), values_);
   }
 
+  // For a kernel that has its own way to the value of term number kGiven.
+  template <uint32_t kGiven, class Element, class Accumulator>
+  JAX_MMA_DEVICE auto with_term(Element given, Accumulator accumulator, const Arrays& arrays,
+                                const Schedule& schedule, OutputCoord element) {
+    static_assert(!Config::kGated);
+    // The compiler drops that term's load, whose result is not used.
+    read</*kByN=*/true>(arrays, schedule, element);
+    values_[kGiven] = widen<Value>(given);
+    return Config::epilogue(widen<Value>(accumulator), 0, values_);
+  }
+
  private:
   template <class Term>
   static JAX_MMA_DEVICE void take_power(Value& value, OuterPowers& powers) {

@@ -17,6 +17,7 @@
 #include "common/epilogue.cuh"
 #include "sm90/output.cuh"
 #include "sm90/pipeline.cuh"
+#include "sm90/residual.cuh"
 #include "sm90/stage.cuh"
 #include "sm90/tiles.cuh"
 
@@ -27,7 +28,7 @@ class Sm90Kernel {
  public:
   struct Parameters {
     WeightMaps weight_maps[Config::kWeights];
-    arch::TensorMap b_map, output_map;
+    arch::TensorMap b_map, output_map, residual_map;
     OutputArray output;
     typename Epilogue<Config>::Arrays terms;
     BatchMap<Config::kBatchAxes> a_batch, b_batch;
@@ -90,8 +91,10 @@ class Sm90Kernel {
   using Scales = typename Stage::Scales;
   using Accumulators = typename Stage::Accumulators;
   static constexpr uint32_t kRowRun = Config::ATile::kRowRun;
-  using Writer = OutputWriter<typename Config::OutputElement, Config::kTileN, Config::kOutputMMajor,
-                              kRowRun, Config::kOutputBuffers>;
+  using Writer = OutputWriter<Config>;
+  using Chunks = typename Writer::Chunks;
+  // Only TMA ever writes what comes before a stage's scales.
+  using Residuals = Residual<Config, Stage::kScaleOffset>;
 
   static constexpr uint32_t kConsumerThreads = Config::kConsumers * arch::kWarpgroupThreads;
   static constexpr uint32_t kConsumerWarps = kConsumerThreads / arch::kWarpThreads;
@@ -113,7 +116,7 @@ class Sm90Kernel {
   static_assert(Config::ATile::kBox.is(Config::kABoxBytes, Config::kABoxLines));
   static_assert(Config::BTile::kBox.is(Config::kBBoxBytes, Config::kBBoxLines));
   static_assert(Stage::kMetadataBox.is(Config::kMetadataBoxBytes, Config::kMetadataBoxLines));
-  static_assert(Writer::kBox.is(Config::kOutputBoxBytes, Config::kOutputBoxLines));
+  static_assert(Chunks::Panels::kBox.is(Config::kOutputBoxBytes, Config::kOutputBoxLines));
 
   // What a thread keeps for one of its rows while it works on a tile.
   struct Row {
@@ -121,6 +124,24 @@ class Sm90Kernel {
     Epilogue<Config> epilogue;
   };
   using Rows = Row[Stage::kOutputSubtiles][2];
+
+  // A thread's sums: its own accumulators, or with split-K the total of all splits'.
+  struct Sums {
+    const Accumulators& accumulators;
+    Reduction reduction;
+    CtaCoord cta;
+
+    JAX_MMA_DEVICE auto piece(uint32_t subtile, uint32_t first, const Schedule& schedule) const {
+      Array<typename Config::Accumulator, Chunks::kPieceValues> totals;
+#pragma unroll
+      for (uint32_t i = 0; i < Chunks::kPieceValues; ++i)
+        totals[i] = accumulators[subtile][first + i];
+      if (Config::kCanSplit && schedule.split_k > 1) {
+        reduction.gather(totals.values, subtile * Stage::kSubtileValues + first, schedule, cta);
+      }
+      return totals;
+    }
+  };
 
   static JAX_MMA_DEVICE void prefetch_tensor_maps(const Parameters& parameters) {
 #pragma unroll
@@ -161,6 +182,10 @@ class Sm90Kernel {
           Stage::load_a(pipeline.stage(), parameters.weight_maps, a, {a_matrix, tile.m, k}, full);
           Stage::load_b(pipeline.stage(), parameters.b_map, b, {b_matrix, tile.n, k}, full);
         }
+        if constexpr (Config::kStagesResidual) {
+          const uint32_t matrix = parameters.terms[Config::kResidualTerm].batch.matrix(tile.batch);
+          Residuals::load(pipeline, parameters.residual_map, {matrix, tile.m, tile.n});
+        }
       }
       arch::sync_warp();
     });
@@ -181,11 +206,15 @@ class Sm90Kernel {
                                                 row);
           });
 #pragma unroll 1
-      for (uint32_t iteration = iterations.begin; iteration < iterations.end;
+      for (uint32_t iteration = iterations.begin; iteration < iterations.end + Residuals::kStages;
            ++iteration, pipeline.advance()) {
         if (turn == 0) {
-          filler.fill(pipeline.stage() + Stage::kScaleOffset, Tiles::k_of(work, iteration),
-                      [&] { pipeline.wait_until_empty(); });
+          const auto wait = [&] { pipeline.wait_until_empty(); };
+          if (Config::kStagesResidual && iteration >= iterations.end) {
+            wait();  // The residual's stages have no scales, but their barriers count on this warp.
+          } else {
+            filler.fill(pipeline.stage() + Stage::kScaleOffset, Tiles::k_of(work, iteration), wait);
+          }
           pipeline.publish_stores();
         }
         turn = (turn == 0 ? kScaleWarps : turn) - 1;
@@ -229,8 +258,9 @@ class Sm90Kernel {
 
       Accumulators accumulators = {};
       accumulate(accumulators, stages, pipeline, producers, iterations, groups);
-      if (schedule.split_k > 1) publish_for_split_k(accumulators, reduction);
-      write_results(accumulators, reduction, parameters, writer, cta, rows, work, consumer);
+      if (Config::kCanSplit && schedule.split_k > 1) publish_for_split_k(accumulators, reduction);
+      const Sums sums{accumulators, reduction, cta};
+      write_results(sums, parameters, writer, pipeline, producers, rows, work, consumer);
     });
     writer.finish();
   }
@@ -282,51 +312,64 @@ class Sm90Kernel {
     arch::sync_cluster();
   }
 
-  static JAX_MMA_DEVICE void write_results(const Accumulators& accumulators, Reduction reduction,
-                                           const Parameters& parameters, Writer& writer,
-                                           CtaCoord cta, Rows& rows, Work work, uint32_t consumer) {
-    const Schedule& schedule = parameters.schedule;
-    const OutputCoord tile = work.tile;
+  static JAX_MMA_DEVICE void write_results(const Sums& sums, const Parameters& parameters,
+                                           Writer& writer, Pipeline& pipeline, Producers producers,
+                                           Rows& rows, Work work, uint32_t consumer) {
+    constexpr uint32_t kSubtileChunks = Config::kTileN / Chunks::kN;
     constexpr bool kRaggedN = Config::kRagged == Ragged::kN;
+    const Schedule& schedule = parameters.schedule;
     const uint32_t end_n = kRaggedN ? work.tokens.end : schedule.n;
-    const bool is_zero = Config::kRagged == Ragged::kK && work.tokens.end == 0;
     // Each chunk is reduced and written by one of the splits. They take the chunks in turn,
     // starting at a different one for each consumer, so that all have work.
     uint32_t owner = schedule.by_splits.remainder(consumer);
 #pragma unroll
-    for (uint32_t subtile = 0; subtile < Stage::kOutputSubtiles; ++subtile) {
-#pragma unroll
-      for (uint32_t first = 0; first < Stage::kSubtileValues; first += Writer::kChunkValues) {
-        const OutputCoord origin{kRaggedN ? 0 : tile.batch, tile.m + subtile * kSubtileM,
-                                 tile.n + 2 * first};
-        const bool wanted = owner == cta.split && origin.m < schedule.m && origin.n < end_n;
-        owner = owner + 1 == schedule.split_k ? 0 : owner + 1;
-        if (!wanted) continue;
-
-        typename Config::Accumulator totals[Config::kWeights][Writer::kChunkValues];
-#pragma unroll
-        for (uint32_t weight = 0; weight < Config::kWeights; ++weight) {
-          const uint32_t own = subtile * Config::kWeights + weight;
-#pragma unroll
-          for (uint32_t i = 0; i < Writer::kChunkValues; ++i) {
-            totals[weight][i] = accumulators[own][first + i];
-          }
-          if (schedule.split_k > 1) {
-            reduction.gather(totals[weight], own * Stage::kSubtileValues + first, schedule, cta);
-          }
-        }
-
-        typename Config::EpilogueResult results[Writer::kChunkValues];
-#pragma unroll
-        for (uint32_t i = 0; i < Writer::kChunkValues; ++i) {
-          Row& row = rows[subtile][accumulator_half(i)];
-          results[i] =
-              row.epilogue(totals[0][i], totals[Config::kWeights - 1][i], parameters.terms,
-                           schedule, {tile.batch, row.index, origin.n + accumulator_column(i)});
-          if (is_zero) results[i] = 0;
-        }
-        writer.template write<kRaggedN>(results, origin, end_n);
+    for (uint32_t round = 0; round < Stage::kOutputSubtiles * kSubtileChunks; ++round) {
+      const uint32_t subtile = round / kSubtileChunks, column = round % kSubtileChunks * Chunks::kN;
+      const OutputCoord origin{kRaggedN ? 0 : work.tile.batch, work.tile.m + subtile * kSubtileM,
+                               work.tile.n + column};
+      arch::SmemAddress residual = 0;
+      if constexpr (Config::kStagesResidual) residual = Residuals::await(pipeline, round, consumer);
+      if (owner == sums.cta.split && origin.m < schedule.m && origin.n < end_n) {
+        compute_chunk(writer.buffer(), residual, sums, parameters, rows[subtile], work, subtile,
+                      column);
+        writer.send(origin, end_n);
       }
+      if constexpr (Config::kStagesResidual) Residuals::release(pipeline, producers, round);
+      owner = owner + 1 == schedule.split_k ? 0 : owner + 1;
+    }
+  }
+
+  // Applies the epilogue to the chunk that starts at `column` of a subtile, and stores it in smem.
+  static JAX_MMA_DEVICE void compute_chunk(arch::SmemAddress chunk, arch::SmemAddress residual,
+                                           const Sums& sums, const Parameters& parameters,
+                                           Row (&rows)[2], Work work, uint32_t subtile,
+                                           uint32_t column) {
+    const Schedule& schedule = parameters.schedule;
+    const bool is_empty_group = Config::kRagged == Ragged::kK && work.tokens.end == 0;
+#pragma unroll
+    for (uint32_t n = 0; n < Chunks::kN; n += Chunks::kPieceN) {
+      const uint32_t first = (column + n) / 2;
+      const auto own = sums.piece(subtile * Config::kWeights, first, schedule);
+      const auto up =
+          Config::kGated ? sums.piece(subtile * Config::kWeights + 1, first, schedule) : own;
+      Array<typename Config::ResidualElement, Chunks::kPieceValues> residuals;
+      if constexpr (Config::kStagesResidual) residuals = Residuals::Chunks::load(residual, n);
+
+      typename Config::EpilogueResult results[Chunks::kPieceValues];
+#pragma unroll
+      for (uint32_t i = 0; i < Chunks::kPieceValues; ++i) {
+        Row& row = rows[accumulator_half(i)];
+        const OutputCoord element{work.tile.batch, row.index,
+                                  work.tile.n + column + n + accumulator_column(i)};
+        if constexpr (Config::kStagesResidual) {
+          results[i] = row.epilogue.template with_term<Config::kResidualTerm>(
+              residuals[i], own[i], parameters.terms, schedule, element);
+        } else {
+          results[i] = row.epilogue(own[i], up[i], parameters.terms, schedule, element);
+        }
+        if (is_empty_group) results[i] = 0;
+      }
+      Chunks::store(chunk, n, results);
     }
   }
 };

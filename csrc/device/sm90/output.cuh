@@ -5,8 +5,7 @@
 #include "arch/cluster.cuh"
 #include "arch/tma.cuh"
 #include "arch/warpgroup.cuh"
-#include "common/schedule.cuh"
-#include "sm90/layouts.cuh"
+#include "sm90/chunk.cuh"
 
 namespace jax_mma {
 
@@ -16,50 +15,44 @@ struct OutputArray {
   uint32_t aligned;
 };
 
-// A chunk is a few columns of one subtile. It is staged in smem in the result's own order, which is
-// where any transposition happens, and leaves from there while the next chunk is computed.
-template <class Element, uint32_t kTileN, bool kMMajor, uint32_t kRowRun, uint32_t kBuffers>
+// A chunk leaves from one of several buffers while the next is computed.
+template <class Config>
 class OutputWriter {
-  static constexpr uint32_t kElementBytes = sizeof(Element);
+  using Element = typename Config::OutputElement;
+  static constexpr uint32_t kElementBytes = sizeof(Element), kBuffers = Config::kOutputBuffers;
+  static constexpr bool kMMajor = Config::kOutputMMajor;
+  static_assert(kBuffers >= 2);
 
  public:
-  static constexpr uint32_t kChunkN = min(kTileN, kElementBytes == 4 ? 16 : 32);
-  // Each thread holds this many values of a chunk.
-  static constexpr uint32_t kChunkValues = kChunkN / 2;
-  static constexpr uint32_t kChunkBytes =
-      round_up(kSubtileM * kChunkN * kElementBytes, kTileAlignment);
-  static constexpr uint32_t kBytes = kBuffers * kChunkBytes;
-  static_assert(kBuffers >= 2 && kTileN % kChunkN == 0);
-
-  static constexpr uint32_t kLines = kMMajor ? kChunkN : kSubtileM;
-  static constexpr uint32_t kColumns = kMMajor ? kSubtileM : kChunkN;
-  using Panels = SwizzledPanels<Element, kLines, kColumns>;
-  static constexpr BoxShape kBox = Panels::kBox;
+  using Chunks = Chunk<Config, Element>;
+  using Panels = typename Chunks::Panels;
+  static constexpr uint32_t kBytes = kBuffers * Chunks::kBytes;
 
   JAX_MMA_DEVICE OutputWriter(const arch::TensorMap& map, const OutputArray& array,
                               const Schedule& schedule, arch::SmemAddress buffers,
                               uint32_t barrier_id)
       : map_(map), array_(array), schedule_(schedule), buffers_(buffers), barrier_id_(barrier_id) {}
 
-  // The warpgroup calls this with a chunk in the accumulator's layout. It is stored up to `end_n`,
-  // which is the result's edge unless kEndsAtGroup.
-  template <bool kEndsAtGroup, class Value>
-  JAX_MMA_DEVICE void write(const Value (&values)[kChunkValues], OutputCoord origin,
-                            uint32_t end_n) {
-    const arch::SmemAddress buffer = buffers_ + next_buffer_ * kChunkBytes;
+  // Where the warpgroup stores the next chunk.
+  JAX_MMA_DEVICE arch::SmemAddress buffer() const {
+    return buffers_ + next_buffer_ * Chunks::kBytes;
+  }
+
+  // The warpgroup then calls this. The chunk is written up to `end_n`, which in a product that is
+  // ragged along N may come before the result's edge.
+  JAX_MMA_DEVICE void send(OutputCoord origin, uint32_t end_n) {
+    const arch::SmemAddress buffer = this->buffer();
     next_buffer_ = next_buffer_ + 1 == kBuffers ? 0 : next_buffer_ + 1;
 
-    store_to_smem(buffer, values);
     arch::fence_async_proxy();
     // Waiting here for the buffer of the next chunk lets one barrier serve both hand-overs.
     if (thread() == 0) arch::tma_store_wait_read<kBuffers - 2>();
     arch::sync_threads(barrier_id_, arch::kWarpgroupThreads);
 
-    const arch::BoxOrigin box = kMMajor ? arch::BoxOrigin{origin.m, origin.n, origin.batch}
-                                        : arch::BoxOrigin{origin.n, origin.m, origin.batch};
+    const arch::BoxOrigin box = Chunks::box(origin);
     if (!array_.aligned) {
       copy_by_threads<Element>(buffer, box, end_n);
-    } else if (kEndsAtGroup && origin.n + kChunkN > end_n) {
+    } else if (Config::kRagged == Ragged::kN && origin.n + Chunks::kN > end_n) {
       copy_by_threads<arch::Words4>(buffer, box, end_n);
       // The wait above counts on one group of stores for each chunk.
       if (thread() == 0) arch::tma_store_commit();
@@ -74,37 +67,9 @@ class OutputWriter {
   }
 
  private:
+  static constexpr uint32_t kLines = Chunks::kLines, kColumns = Chunks::kColumns;
+
   static JAX_MMA_DEVICE uint32_t thread() { return arch::thread_index() % arch::kWarpgroupThreads; }
-
-  static JAX_MMA_DEVICE uint32_t offset(uint32_t m, uint32_t n) {
-    return kMMajor ? Panels::swizzled(n, m) : Panels::swizzled(m, n);
-  }
-
-  template <class Value>
-  static JAX_MMA_DEVICE void store_to_smem(arch::SmemAddress buffer,
-                                           const Value (&values)[kChunkValues]) {
-    if constexpr (kRowRun == 1 && kIsHalf<Element>) {
-      // Each lane names one 16-byte line of the upper or the lower 8x8 matrix.
-      const uint32_t line = arch::lane_index() % 8;
-      const uint32_t first_row = subtile_row<1>(arch::lane_index() / 8 % 2) / 8 * 8;
-      const auto pair = [&](uint32_t i) {
-        return arch::pack<Element>(narrow<float>(values[i]), narrow<float>(values[i + 1]));
-      };
-#pragma unroll
-      for (uint32_t i = 0; i < kChunkValues; i += 4) {
-        const uint32_t at =
-            kMMajor ? offset(first_row, 2 * i + line) : offset(first_row + line, 2 * i);
-        arch::store_matrices<kMMajor>(buffer + at, pair(i), pair(i + 2));
-      }
-    } else {
-#pragma unroll
-      for (uint32_t i = 0; i < kChunkValues; ++i) {
-        const uint32_t at =
-            offset(subtile_row<kRowRun>(accumulator_half(i)), accumulator_column(i));
-        arch::store_smem(buffer + at, narrow<Element>(values[i]));
-      }
-    }
-  }
 
   JAX_MMA_DEVICE void copy_by_tma(arch::SmemAddress buffer, arch::BoxOrigin box) const {
 #pragma unroll

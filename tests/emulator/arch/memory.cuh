@@ -62,10 +62,10 @@ JAX_MMA_DEVICE uint32_t load_matrix_transposed(SmemAddress row) {
   return fragment;
 }
 
-template <bool kTranspose>
-JAX_MMA_DEVICE void store_matrices(SmemAddress row, uint32_t first, uint32_t second) {
-  uint32_t fragments[] = {first, second};
-  emulator::store_matrices(row, fragments, 2, kTranspose);
+template <uint32_t kCount, bool kTranspose>
+  requires(kCount == 2 || kCount == 4)
+JAX_MMA_DEVICE void store_matrices(const uint32_t* fragments, SmemAddress row) {
+  emulator::store_matrices(row, const_cast<uint32_t*>(fragments), kCount, kTranspose);
 }
 
 }  // namespace jax_mma::arch

@@ -112,7 +112,8 @@ def test_ldmatrix_transposes():
 def test_stmatrix(transpose):
     body = f"""
       const uint32_t pair = 2 * lane | (2 * lane + 1) << 16;
-      store_matrices<{int(transpose)}>(lane < 16 ? shared + 16 * lane : 0, pair, pair + 0x400040);
+      const uint32_t pairs[] = {{pair, pair + 0x400040}};
+      store_matrices<2, {int(transpose)}>(pairs, lane < 16 ? shared + 16 * lane : 0);
       sync_warp();
       for (uint32_t i = lane; i < 64; i += 32) {{
         store_global(out + i, load_smem<uint32_t>(shared + 4 * i));

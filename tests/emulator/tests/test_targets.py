@@ -119,7 +119,7 @@ def test_the_blocks_barrier_does_not_wait_for_warps_that_have_exited():
         ("sm_80", "if (warp) sync_cta(); else sync_threads(1, 64);", "which 3 of 4 warps"),
         ("sm_75", "copy_async_commit();", "sm_75 has no cp.async"),
         ("sm_70", "load_matrix_transposed(shared);", "sm_70 has no ldmatrix"),
-        ("sm_89", "store_matrices<false>(shared, 0, 0);", "sm_89 has no stmatrix"),
+        ("sm_89", "uint32_t r[2]{}; store_matrices<2, false>(r, shared);", "sm_89 has no stmatrix"),
     ],
 )
 def test_a_faulty_kernel_is_reported(target, body, message):

@@ -98,19 +98,26 @@ JAX_MMA_DEVICE uint32_t load_matrix_transposed(SmemAddress row) {
   return fragment;
 }
 
-// The warp stores two 8x8 matrices of 16-bit elements. Lanes 0 to 7 name the 16-byte rows in memory
-// of the first, and lanes 8 to 15 those of the second.
-template <bool kTranspose>
-JAX_MMA_DEVICE void store_matrices(SmemAddress row, uint32_t first, uint32_t second) {
-  if constexpr (kTranspose) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row),
-                 "r"(first), "r"(second)
-                 : "memory");
-  } else {
-    asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(row), "r"(first),
-                 "r"(second)
-                 : "memory");
+// The reverse of load_matrices.
+template <uint32_t kCount, bool kTranspose>
+JAX_MMA_DEVICE void store_matrices(const uint32_t* fragments, SmemAddress row) {
+#define JAX_MMA_STMATRIX(count, operands, ...)                                             \
+  if constexpr (kCount == count && kTranspose) {                                           \
+    asm volatile("stmatrix.sync.aligned.m8n8.x" #count ".trans.shared.b16 [%0], " operands \
+                 ";" ::"r"(row),                                                           \
+                 __VA_ARGS__                                                               \
+                 : "memory");                                                              \
+  } else if constexpr (kCount == count) {                                                  \
+    asm volatile("stmatrix.sync.aligned.m8n8.x" #count ".shared.b16 [%0], " operands       \
+                 ";" ::"r"(row),                                                           \
+                 __VA_ARGS__                                                               \
+                 : "memory");                                                              \
   }
+  static_assert(kCount == 2 || kCount == 4);
+  JAX_MMA_STMATRIX(2, "{%1, %2}", "r"(fragments[0]), "r"(fragments[1]))
+  JAX_MMA_STMATRIX(4, "{%1, %2, %3, %4}", "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]),
+                   "r"(fragments[3]))
+#undef JAX_MMA_STMATRIX
 }
 
 }  // namespace jax_mma::arch
