@@ -60,6 +60,7 @@ _STAGE_BARRIER_BYTES = 16
 _MAX_STAGES = 12
 _MAX_OUTPUT_BUFFERS = 4
 _MAX_BATCH_MMAS = 4
+_NARROW_TILE_N = 64
 _WIDE_TILE_N = 128
 _SHORT_K = 1024
 _SPARE_REGISTERS = 24  # for addresses, counters and a conversion's temporaries
@@ -148,7 +149,7 @@ class Sm90Config(GpuConfig):
         instruction = WGMMA[arithmetic.a_type, arithmetic.b_type, tile_n, problem.a.sparse]
         min_tile_k = 8 * _SWIZZLE_BYTES // arithmetic.b_type.bits
         has_long_epilogue = (tile_m, tile_n) == (128, 128) and problem.k <= _SHORT_K
-        occupancies = [(2, 4), (2, 3)] if tile_n <= 64 or has_long_epilogue else []
+        occupancies = [(2, 4), (2, 3)] if tile_n <= _NARROW_TILE_N or has_long_epilogue else []
         if tile_m > _WGMMA_M:
             occupancies += [(1, 4), (1, 3), (1, 2)]
         for (ctas_per_sm, min_stages), tile_k in product(occupancies, (256, 128, 64)):
@@ -405,9 +406,10 @@ class Sm90Config(GpuConfig):
 
     @property
     def _handicap(self) -> float:
-        """The model is rough, so a larger cluster must win, and an unusual one must win clearly."""
+        """The model is rough, so a larger cluster must win, and an unusual plan win clearly."""
         unusual = 1 if self.cluster_ctas in _USUAL_CLUSTER_CTAS else _CLEAR_WIN
-        return unusual * _TIE ** log2(self.cluster_ctas)
+        converts_twice = self.a_in_registers and self.tile_n < self._expected_n <= _NARROW_TILE_N
+        return (_CLEAR_WIN if converts_twice else 1) * unusual * _TIE ** log2(self.cluster_ctas)
 
     @property
     def _stage_cycles(self) -> float:
@@ -470,7 +472,9 @@ class Sm90Config(GpuConfig):
                 1 / _SMEM_RATE + 1 / _REMOTE_SMEM_RATE
             )
         fixed = 2 * _CLUSTER_BARRIER_CYCLES if self.cluster_ctas > 1 else 0
-        if self.ctas_per_sm > 1 and waves > 1:
+        if self.split_k > 1:
+            fixed += (waves - 1) * _MEMORY_LATENCY  # Each wave starts with empty stages.
+        elif self.ctas_per_sm > 1 and waves > 1:
             # Each CTA's products overlap with the other's epilogue.
             compute, waves = max(compute, ctas_on_busiest_sm * epilogue), 1
         return overlapped(compute, l2, memory, exposed=1 / 8) + waves * epilogue + fixed

@@ -64,7 +64,12 @@ def test_no_chip_needs_a_wave_more_than_was_planned(m, k):
             )
 
         for rival in others:
-            if rival.problem == config.problem and rival.cluster_ctas in (1, 2, 4):
+            has_same_tile = (rival.tile_m, rival.tile_n) == (config.tile_m, config.tile_n)
+            if (
+                has_same_tile
+                and rival.problem == config.problem
+                and rival.cluster_ctas in (1, 2, 4)
+            ):
                 margin = (
                     1.09 if size not in (1, 2, 4) else 1.002 if rival.cluster_ctas < size else 0
                 )

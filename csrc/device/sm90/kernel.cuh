@@ -283,21 +283,21 @@ class Sm90Kernel {
       Range iterations, const typename Stage::Groups (&row_groups)[Stage::kSubtiles]) {
     arch::SmemAddress previous_stage_empty = 0;
 
+    // Counting down spares the assembler from working out the end anew in every iteration.
 #pragma unroll 1
-    for (uint32_t iteration = iterations.begin; iteration < iterations.end;
-         ++iteration, pipeline.advance()) {
+    for (uint32_t left = iterations.end - iterations.begin; left > 0; --left, pipeline.advance()) {
       pipeline.wait_until_full();
       stages.at(pipeline.stage()).multiply(accumulators, row_groups);
       if constexpr (Stage::kCommitsInFlight == 0) {
         producers.release(pipeline.empty_barrier());
       } else {
-        if (iteration > iterations.begin) producers.release(previous_stage_empty);
+        if (previous_stage_empty) producers.release(previous_stage_empty);
         previous_stage_empty = pipeline.empty_barrier();
       }
     }
     if constexpr (Stage::kCommitsInFlight > 0) {
       arch::wgmma_wait<0>();
-      if (iterations.end > iterations.begin) producers.release(previous_stage_empty);
+      if (previous_stage_empty) producers.release(previous_stage_empty);
     }
     Stage::finish(accumulators);
   }

@@ -40,18 +40,22 @@ template <class To, class From, bool kPairsInBytes, class Adjustment>
 JAX_MMA_DEVICE uint32_t widen_through_subnormals(Quad<From, kPairsInBytes> quad, uint32_t pair,
                                                  Adjustment adjustment) {
   using Format = HalfFormat<To>;
-  constexpr uint32_t kLowNibbles = in_both_halves(0xF);
   constexpr uint32_t kSignBits = kIsUnsigned<From> ? 0 : in_both_halves(0x88);
   const uint32_t unit = Format::power_of_two(Format::kBias, adjustment);
   // Flipping its sign bit makes a code unsigned, like its zero point.
   const auto unsigned_codes = [](uint32_t bits, uint32_t mask) {
     return arch::mask_and_flip(bits, mask, mask & kSignBits);
   };
-  const uint32_t zero_point = Adjustment::kSubtracts
-                                  ? unsigned_codes(adjustment.halves, kLowNibbles)
-                                  : kLowNibbles & kSignBits;
-  const uint32_t offset =
-      arch::multiply_add_pairs<To>(zero_point | Format::kSigns, unit, Format::kSigns);
+  uint32_t offset = Format::kSigns;
+  if constexpr (Adjustment::kSubtracts) {
+    const uint32_t zero_point = unsigned_codes(adjustment.halves, in_both_halves(0xF));
+    offset = arch::multiply_add_pairs<To>(zero_point | Format::kSigns, unit, Format::kSigns);
+  } else if constexpr (!kIsUnsigned<From>) {
+    // The zero point is then 8, or 2^3, which changes only the exponent.
+    constexpr uint32_t kLess =
+        in_both_halves((kSubnormalHeadroom<To> - 3) << Format::kMantissaBits);
+    offset += Format::power_of_two(0, adjustment) - kLess;
+  }
   // Each half of this says how far up that half's nibble lies.
   const uint32_t shifts = kPairsInBytes ? 4 << 16 : in_both_halves(4 * pair);
   const uint32_t mask = 0xF << (shifts & 0xFFFF) | 0xF0000 << (shifts >> 16);
