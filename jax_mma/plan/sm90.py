@@ -62,7 +62,6 @@ _MAX_OUTPUT_BUFFERS = 4
 _MAX_BATCH_MMAS = 4
 _NARROW_TILE_N = 64
 _WIDE_TILE_N = 128
-_SHORT_K = 1024
 _SPARE_REGISTERS = 24  # for addresses, counters and a conversion's temporaries
 
 _SMEM_TILES = {
@@ -96,9 +95,7 @@ class Sm90Config(GpuConfig):
     kernel = "Sm90Kernel"
 
     interval_k: int  # that has one scale, and is promoted at once
-    batch_k: int = (
-        0  # that is converted while the batch before it runs; 0 if the two do not overlap
-    )
+    batch_k: int = 0  # that is converted while the last batch runs; 0 without such overlap
     ctas_per_sm: int
 
     # Candidates
@@ -139,17 +136,15 @@ class Sm90Config(GpuConfig):
         """The configs of one tile that fit an SM, the most desirable first.
 
         Narrow tiles wait for memory, not for the tensor cores. Two of them to an SM hide each
-        other's start and end, and let clusters of any size be resident together. Where K is short,
-        two square tiles hide each other's epilogue. Next come four stages, and then deep stages and
-        long intervals, which spend the least on barriers.
+        other's start and end, and let clusters of any size be resident together. Next come four
+        stages, and then deep stages and long intervals, which spend the least on barriers.
         """
         if _b_layout(problem, arithmetic) is Layout.MN_MAJOR and tile_n % 64:
             return  # Such a B needs whole lines of 128 bytes.
         arithmetic = with_scaled_codes(problem, arithmetic, tile_n)
         instruction = WGMMA[arithmetic.a_type, arithmetic.b_type, tile_n, problem.a.sparse]
         min_tile_k = 8 * _SWIZZLE_BYTES // arithmetic.b_type.bits
-        has_long_epilogue = (tile_m, tile_n) == (128, 128) and problem.k <= _SHORT_K
-        occupancies = [(2, 4), (2, 3)] if tile_n <= _NARROW_TILE_N or has_long_epilogue else []
+        occupancies = [(2, 4), (2, 3)] if tile_n <= _NARROW_TILE_N else []
         if tile_m > _WGMMA_M:
             occupancies += [(1, 4), (1, 3), (1, 2)]
         for (ctas_per_sm, min_stages), tile_k in product(occupancies, (256, 128, 64)):

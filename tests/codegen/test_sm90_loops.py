@@ -155,13 +155,3 @@ def test_the_epilogue_moves_wide_chunks_by_tma(name, tile, stores):
     found = Counter(opcodes(text))
     assert found["UTMASTG.3D"] == stores
     assert {each for each in found if re.match("STSM|LDG", each)} == {"STSM.16.MT88.4"}
-
-
-@pytest.mark.share
-def test_two_ctas_share_an_sm_where_k_is_short():
-    def config(k):
-        x, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((8192, k), (k, 8192)))
-        return jax_mma.explain(x, w, target="sm_90", backend="mma").config
-
-    assert (config(256).ctas_per_sm, config(SIZE).ctas_per_sm) == (2, 1)
-    sound_code(config(256))
