@@ -259,7 +259,7 @@ class Sm90Config(GpuConfig):
         a = self.problem.a
         if not a.scales:
             return 40 if self.ctas_per_sm == 1 else 48 if self.problem.ragged else 32
-        has_many_loads = a.is_paired or a.has_zero_points or self.problem.ragged
+        has_many_loads = a.is_paired or a.has_zero_points or a.scale_terms or self.problem.ragged
         return (56 if self.ctas_per_sm == 1 else 48) + (16 if has_many_loads else 0)
 
     @property

@@ -12,7 +12,7 @@ import jax_mma
 from jax_mma.bench import FORMATS
 from jax_mma.plan.problem import Ragged
 from jax_mma.settings import pinned
-from tests.support.machine_code import SIZE, machine_code, registers_touched_in_flight
+from tests.support.machine_code import SIZE, best_config, machine_code, registers_touched_in_flight
 
 EXPERTS = 8
 # These count iterations and work out addresses. The assembler's choice among them is arbitrary.
@@ -91,7 +91,8 @@ def test_groups_along_k_have_the_plain_main_loop():
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(("grouped", "gated"), [(True, False), (False, True), (True, True)])
 def test_groups_and_gates_have_no_spill(name, tokens, grouped, gated):
-    sound_code(plan(name, tokens * (EXPERTS if grouped else 1), grouped=grouped, gated=gated))
+    tokens *= EXPERTS if grouped else 1
+    sound_code(best_config(plans(name, tokens, "sm_90", grouped=grouped, gated=gated)))
 
 
 def issue_share(config, loop):

@@ -108,7 +108,8 @@ class StageScales {
               class Wait>
     static JAX_MMA_DEVICE void copy(const Scales (&rows)[kSets][kPerLane], const ScaleArray* arrays,
                                     arch::SmemAddress destination, uint32_t first_k, Wait wait) {
-      constexpr uint32_t kLoads = Config::AScales::kZeroPointBits ? 8 : 16;
+      constexpr bool kIsCrowded = Config::AScales::kZeroPointBits || kOfB || kRowsPerLane > 4;
+      constexpr uint32_t kLoads = kIsCrowded ? 8 : 16;
       constexpr uint32_t kAtOnce = intervals_within(kLoads / (kSets * kPerLane));
 #pragma unroll 1
       for (uint32_t first = 0; first < kIntervals; first += kAtOnce) {
