@@ -263,7 +263,7 @@ def main() -> None:
     ragged.add_argument("--experts", type=int, default=16)
     ragged.add_argument("--width", type=int, default=2048)
     ragged.add_argument("--hidden", type=int, default=768)
-    ragged.add_argument("--tokens", type=int, nargs="+", default=[2, 64], help="for a mean expert")
+    ragged.add_argument("--tokens", type=int, nargs="+", default=[2, 128], help="for a mean expert")
     for command, run in ((versus, table), (ragged, experts), (check, auto)):
         command.add_argument("--rounds", type=int, default=4)
         command.set_defaults(run=run)

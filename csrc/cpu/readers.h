@@ -286,7 +286,9 @@ class Reader<Layout::kMMajor, kType, Arithmetic> {
     band_ = band;
     k_ = k;
     run_bytes_ = bytes_of(kType, band.size());
-    next_.position = (k.end * product_.run_stride + band.begin) * kBits / 8;
+    if (k.begin == 0) prefetch_first_iteration();
+    // What follows the last iteration may be an expert without tokens, so it fetches itself again.
+    next_.position = start_of_run(k.end < product_.k ? k.end : k.begin);
     next_.run_end = next_.position + run_bytes_;
   }
 
@@ -314,6 +316,19 @@ class Reader<Layout::kMMajor, kType, Arithmetic> {
   }
 
  private:
+  int64_t start_of_run(int64_t line) const {
+    return (line * product_.run_stride + band_.begin) * kBits / 8;
+  }
+
+  // No earlier iteration has fetched it, and memory is slow to give it slab by slab.
+  [[gnu::always_inline]] void prefetch_first_iteration() const {
+    for (int64_t line = 0; line < k_.end; ++line) {
+      for (int64_t byte = 0; byte < run_bytes_; byte += kCacheLineBytes) {
+        prefetch_line(values_, start_of_run(line) + byte);
+      }
+    }
+  }
+
   int64_t first_row_of(int64_t slab) const { return band_.begin + slab * kSlabRows; }
 
   const std::byte* source_of(int64_t slab) const {
