@@ -43,6 +43,8 @@ using cuModuleGetFunction = Result(Function* function, Module module, const char
 using cuFuncSetAttribute = Result(Function function, int attribute, int value);
 using cuLaunchKernelEx = Result(const LaunchConfig* config, Function function, void** parameters,
                                 void** extra);
+using cuOccupancyMaxActiveClusters = Result(int* clusters, Function function,
+                                            const LaunchConfig* config);
 using cuTensorMapEncodeTiled = Result(void* map, TensorMapType type, uint32_t rank, void* address,
                                       const uint64_t* extents, const uint64_t* strides,
                                       const uint32_t* box, const uint32_t* element_strides,

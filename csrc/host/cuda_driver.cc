@@ -25,6 +25,18 @@ cuda::TensorMapSwizzle tensor_map_swizzle(uint32_t swizzle_bytes) {
   throw MalformedRecord("no tensor map has that swizzle");
 }
 
+template <class Use>
+void with_config(const Record::Header& launch, cuda::Stream stream, Use use) {
+  cuda::LaunchAttribute cluster{cuda::kLaunchClusterDimension, {launch.cluster_ctas, 1, 1}};
+  const cuda::LaunchConfig config{.grid = {launch.ctas, 1, 1},
+                                  .block = {launch.threads, 1, 1},
+                                  .shared_bytes = launch.smem_bytes,
+                                  .stream = stream,
+                                  .attributes = &cluster,
+                                  .attribute_count = launch.cluster_ctas > 1 ? 1u : 0u};
+  use(&config);
+}
+
 class CudaDriver final : public Driver {
  public:
   explicit CudaDriver(const std::string& library) : library_(library) {}
@@ -60,16 +72,17 @@ class CudaDriver final : public Driver {
                   cuda::kL2Promotion256Bytes, cuda::kFillWithZeros);
   }
 
+  uint32_t resident_clusters(Kernel kernel, const Record::Header& launch) const override {
+    int clusters = 0;
+    with_config(launch, nullptr,
+                [&](const auto* config) { count_clusters_(&clusters, kernel, config); });
+    return static_cast<uint32_t>(clusters);
+  }
+
   void launch(Kernel kernel, const Record::Header& launch, void* parameter,
               Stream stream) const override {
-    cuda::LaunchAttribute cluster{cuda::kLaunchClusterDimension, {launch.cluster_ctas, 1, 1}};
-    const cuda::LaunchConfig config{.grid = {launch.ctas, 1, 1},
-                                    .block = {launch.threads, 1, 1},
-                                    .shared_bytes = launch.smem_bytes,
-                                    .stream = stream,
-                                    .attributes = &cluster,
-                                    .attribute_count = launch.cluster_ctas > 1 ? 1u : 0u};
-    launch_kernel_(&config, kernel, &parameter, nullptr);
+    with_config(launch, stream,
+                [&](const auto* config) { launch_kernel_(config, kernel, &parameter, nullptr); });
   }
 
  private:
@@ -88,6 +101,8 @@ class CudaDriver final : public Driver {
                                                            describe_};
   CheckedFunction<cuda::cuTensorMapEncodeTiled> encode_tiled_{library_, "cuTensorMapEncodeTiled",
                                                               describe_};
+  CheckedFunction<cuda::cuOccupancyMaxActiveClusters> count_clusters_{
+      library_, "cuOccupancyMaxActiveClusters", describe_};
   CheckedFunction<cuda::cuLaunchKernelEx> launch_kernel_{library_, "cuLaunchKernelEx", describe_};
 };
 

@@ -24,6 +24,8 @@ class Driver {
   virtual Device current_device() const = 0;
   virtual Kernel load(std::string_view binary, const Record::Header& launch) const = 0;
   virtual void encode(const Record::TensorMap& tensor, void* address, void* map) const = 0;
+  // How many of the launch's clusters fit the device at once, or 0 if that is not known.
+  virtual uint32_t resident_clusters(Kernel, const Record::Header&) const { return 0; }
   virtual void launch(Kernel kernel, const Record::Header& launch, void* parameter,
                       Stream stream) const = 0;
 };

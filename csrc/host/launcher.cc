@@ -1,5 +1,6 @@
 #include "launcher.h"
 
+#include <algorithm>
 #include <cstring>
 #include <mutex>
 
@@ -34,6 +35,18 @@ Driver::Kernel Launcher::load(const Record& record, std::string_view binary) {
   return kernels_.try_emplace(key, kernel).first->second;
 }
 
+uint32_t Launcher::resident_clusters(Driver::Kernel kernel, const Record::Header& launch) {
+  const std::pair key{kernel, launch.cluster_ctas};
+  {
+    const std::shared_lock lock(mutex_);
+    const auto found = resident_clusters_.find(key);
+    if (found != resident_clusters_.end()) return found->second;
+  }
+  const uint32_t clusters = driver_->resident_clusters(kernel, launch);
+  const std::unique_lock lock(mutex_);
+  return resident_clusters_[key] = clusters;
+}
+
 void Launcher::launch(const Record& record, std::string_view binary,
                       std::span<const Buffer> buffers, Driver::Stream stream) {
   // A device needs a tensor map on 64 bytes, but CUDA 13 declares the driver's type on 128.
@@ -48,7 +61,15 @@ void Launcher::launch(const Record& record, std::string_view binary,
     if (!fits(tensor, buffer)) throw MalformedRecord("a tensor is larger than its buffer");
     driver_->encode(tensor, buffer.data, parameter + tensor.parameter_offset);
   }
-  driver_->launch(load(record, binary), record.header, parameter, stream);
+  const Driver::Kernel kernel = load(record, binary);
+  Record::Header header = record.header;
+  // A persistent cluster that had to wait for another to end would double the kernel's time.
+  if (header.version == kPersistentRecordVersion) {
+    if (const uint32_t clusters = resident_clusters(kernel, header)) {
+      header.ctas = std::min(header.ctas, clusters * header.cluster_ctas);
+    }
+  }
+  driver_->launch(kernel, header, parameter, stream);
 }
 
 }  // namespace jax_mma

@@ -30,9 +30,12 @@ class Launcher {
               Driver::Stream stream);
 
  private:
+  uint32_t resident_clusters(Driver::Kernel kernel, const Record::Header& launch);
+
   std::unique_ptr<Driver> driver_;
   std::shared_mutex mutex_;
   std::map<std::pair<Driver::Device, BinaryDigest>, Driver::Kernel> kernels_;
+  std::map<std::pair<Driver::Kernel, uint32_t>, uint32_t> resident_clusters_;  // by cluster size
 };
 
 }  // namespace jax_mma

@@ -35,10 +35,10 @@ std::vector<Patch> take_patches(std::string_view& bytes, uint32_t count, size_t 
 Record Record::decode(std::string_view bytes) {
   Record record;
   const Header& header = record.header = take<Header>(bytes);
-  if (header.version != kRecordVersion) {
-    throw std::invalid_argument("launch record version " + std::to_string(header.version) +
-                                " is not this build's version " + std::to_string(kRecordVersion) +
-                                "; compile or export the program again with this jax_mma");
+  if (header.version != kRecordVersion && header.version != kPersistentRecordVersion) {
+    throw std::invalid_argument(
+        "launch record version " + std::to_string(header.version) +
+        " is unknown to this build; compile or export the program again with this jax_mma");
   }
   require(header.parameter_bytes <= kMaxParameterBytes, "the parameter is too large");
   record.pointers = take_patches<Pointer>(bytes, header.pointer_count, sizeof(void*),

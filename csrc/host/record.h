@@ -15,7 +15,9 @@
 
 namespace jax_mma {
 
-inline constexpr uint32_t kRecordVersion = 1;
+// Both versions have the same layout. The second says that the kernel's clusters take the tiles in
+// turn, so that any number of them gives the same result.
+inline constexpr uint32_t kRecordVersion = 1, kPersistentRecordVersion = 2;
 inline constexpr size_t kMaxParameterBytes = 4096;
 inline constexpr size_t kTensorMapBytes = 128;
 inline constexpr size_t kTensorMapAlignment = 64;

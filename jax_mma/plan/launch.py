@@ -44,6 +44,8 @@ class Launch:
     cluster_ctas: int
     smem_bytes: int
     parameters: dict[str, Parameter]
+    # Whether fewer clusters would do the same work, so that the launcher may start fewer.
+    has_persistent_clusters: bool = False
 
     def layout(self) -> tuple[list[Field], int]:
         """Where a C compiler puts each of the parameters, and their whole size."""

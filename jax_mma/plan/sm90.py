@@ -590,7 +590,10 @@ class Sm90Config(GpuConfig):
             **self.scale_parameters(),
             "groups": self.group_parameter(),
         }
-        return Launch(self._ctas, self.threads, self.cluster_ctas, self.smem_bytes, parameters)
+        grid = self._ctas, self.threads, self.cluster_ctas, self.smem_bytes
+        return Launch(
+            *grid, parameters, has_persistent_clusters=self.split_k == 1 < self.cluster_ctas
+        )
 
     def _tensor_maps(self) -> dict[str, TensorMap]:
         """These have whole boxes, of which each CTA of a multicast pair loads half."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jax_mma.plan.launch import Launch, Pointer, TensorMap
 
-_VERSION = 1
+_VERSION, _PERSISTENT_VERSION = 1, 2
 
 
 def encode(launch: Launch, binary: bytes, buffers: Sequence[str]) -> bytes:
@@ -23,7 +23,8 @@ def encode(launch: Launch, binary: bytes, buffers: Sequence[str]) -> bytes:
             tensor_maps.append(_tensor_map(value, offset, buffers.index(value.buffer)))
 
     grid = launch.ctas, launch.threads, launch.cluster_ctas, launch.smem_bytes
-    header = _words(_VERSION, *grid, len(pointers), len(tensor_maps), size)
+    version = _PERSISTENT_VERSION if launch.has_persistent_clusters else _VERSION
+    header = _words(version, *grid, len(pointers), len(tensor_maps), size)
     return b"".join([header, hashlib.sha256(binary).digest(), *pointers, *tensor_maps, parameters])
 
 

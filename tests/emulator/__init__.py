@@ -57,6 +57,11 @@ def launch_count() -> int:
     return _counter("launch_count")
 
 
+def cta_count() -> int:
+    """How many CTAs those kernels had."""
+    return _counter("cta_count")
+
+
 def bytes_read() -> int:
     """How much those kernels have read from global memory."""
     return _counter("bytes_read")

@@ -13,7 +13,9 @@ import jax_mma
 from jax_mma.compiler.render import render
 from jax_mma.runtime import record
 from jax_mma.runtime.device import current_device
-from tests.emulator import emulate
+from tests.emulator import cta_count, emulate
+from tests.support.backends import pinned_tile
+from tests.support.oracle import assert_exact, f64, small_integers
 from tests.support.paths import ROOT
 
 HOST = ROOT / "csrc" / "host"
@@ -38,12 +40,23 @@ def test_a_sound_record():
     assert np.all(launch() == 64)
 
 
+@pytest.mark.parametrize(("cluster_m", "split_k", "ctas"), [(2, 1, 264), (1, 2, 280)])
+def test_only_persistent_clusters_that_do_not_fit_are_dropped(random, cluster_m, split_k, ctas):
+    """The plan counts on more SMs than the 132 that the emulated driver has."""
+    x, w = small_integers(random, (2, 16)), small_integers(random, (16, 140 * 128 * cluster_m))
+    before = cta_count()
+    with emulate("sm_90", cores=400), pinned_tile(128, 16, cluster_m, split_k=split_k):
+        assert jax_mma.explain(x, w).config.launch().ctas == 280
+        assert_exact(jax_mma.matmul(x, w, backend="mma"), f64(x) @ f64(w))
+    assert cta_count() - before == ctas
+
+
 FIRST_MAP = HEADER_BYTES + 8  # after the result's pointer
 
 FAULTS = {
     "cut short": {"edit": lambda record: record[:10]},
     "wrong length": {"edit": lambda record: record + b"\0"},
-    "version 2 is not this build's version 1; compile or export": {"edit": with_word(0, 2)},
+    "version 3 is unknown to this build; compile or export": {"edit": with_word(0, 3)},
     "parameter is too large": {"edit": with_word(28, 2**31)},
     "malformed launch record": {"edit": with_word(20, 2**32 - 1)},
     "outside the parameter": {"edit": with_word(HEADER_BYTES, 2**32 - 8)},
@@ -138,7 +151,7 @@ def test_our_declarations_match_cuda_h():
           return sizeof(R) == sizeof(S) && ((sizeof(A) == sizeof(B)) && ...);
         }
     """
-    assert len(functions) == 7
+    assert len(functions) == 8
     source += "".join(f"static_assert({check});\n" for check in checks)
     compile_cpp(source, "-fsyntax-only", f"-I{find_nvidia_header_directory('cudart')}")
 

@@ -18,6 +18,7 @@ constexpr int kAttributeClusterDimension = 4;
 
 constexpr uint32_t kDefaultSharedBytes = 48 << 10;
 constexpr uint32_t kMaxClusterBlocks = 8;
+constexpr uint32_t kSms = 132;  // Only the count of resident clusters depends on this.
 
 // By CUtensorMapDataType and CUtensorMapSwizzle. Later enumerators are for later GPUs.
 constexpr uint32_t kElementBytes[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
@@ -87,6 +88,14 @@ int cuFuncSetAttribute(void* handle, int attribute, int value) {
     require(static_cast<uint32_t>(value) <= limit, value,
             " bytes of shared memory exceed the device's limit of ", limit);
     function.max_shared_bytes = value;
+  });
+}
+
+int cuOccupancyMaxActiveClusters(int* clusters, void* handle, const void* configuration) {
+  const Kernel& kernel = static_cast<const Function*>(handle)->kernel;
+  const auto& config = *static_cast<const LaunchConfig*>(configuration);
+  return failing_with(kInvalidValue, [&] {
+    *clusters = kSms * kernel.ctas_per_sm / cluster_blocks(config, kernel.processor);
   });
 }
 

@@ -14,7 +14,7 @@ constexpr uint32_t kMaxBlocks = (1u << 31) - 1;
 constexpr uint32_t kMaxThreads = 1024;
 constexpr uint32_t kMaxParameterBytes = 4096;
 
-std::atomic<uint64_t> launches;
+std::atomic<uint64_t> launches, launched_blocks;
 thread_local int last_error_code = kSuccess;
 thread_local std::string last_error;
 
@@ -99,6 +99,7 @@ int launch(const Function& function, Status refused, Status failed,
       refused, [&] { checked.emplace(checked_launch(function, read_request(), parameter)); });
   if (status != kSuccess) return status;
   ++launches;
+  launched_blocks += checked->blocks;
   const DefaultFloatEnvironment environment;
   return failing_with(failed, [&] { run(*checked); });
 }
@@ -106,6 +107,10 @@ int launch(const Function& function, Status refused, Status failed,
 // For tests; no part of either driver.
 extern "C" [[gnu::visibility("default")]] uint64_t jax_mma_emulator_launch_count() {
   return launches;
+}
+
+extern "C" [[gnu::visibility("default")]] uint64_t jax_mma_emulator_cta_count() {
+  return launched_blocks;
 }
 
 }  // namespace jax_mma::emulator
