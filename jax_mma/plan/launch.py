@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax_mma.plan.problem import round_up
 
@@ -72,6 +72,5 @@ def _members(aggregate: dict[str, Parameter] | list[Parameter]) -> Iterator[tupl
 
 
 def _alignment(parameter: Parameter) -> int:
-    if isinstance(parameter, dict | list):
-        return max(_alignment(member) for _, member in _members(parameter))
-    return _ALIGNMENTS[type(parameter)]
+    members: Any = parameter.values() if isinstance(parameter, dict) else parameter
+    return _ALIGNMENTS.get(type(parameter)) or max(map(_alignment, members))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import product
+from itertools import islice, product
 from math import gcd, log2, prod, sqrt
 from typing import Self
 
@@ -117,9 +117,14 @@ class Sm90Config(GpuConfig):
             if layouts != {Layout.MN_MAJOR} or problem.a.scales or problem.a.is_paired:
                 raise Unsupported("wgmma sums over groups only where each token is a plain row")
 
-        best = (next(cls._of_tile(problem, target, arithmetic, *tile), None) for tile in TILES)
-        configs = [config for config in best if config]
-        allowed = [config for config in configs if config.instruction in matching]
+        # A tile that is mostly empty never wins, and planning it would slow every decoder's trace.
+        widest = max(4 * problem.n, _NARROW_TILE_N)
+        configs: list[Self] = []
+        allowed: list[Self] = []
+        for tile_m, tile_n in TILES:
+            if pinned or tile_n <= widest or not allowed:
+                configs += islice(cls._of_tile(problem, target, arithmetic, tile_m, tile_n), 1)
+                allowed = [config for config in configs if config.instruction in matching]
         if not configs:
             raise Unsupported("no tile of the wgmma kernel has room for these operands")
         if not allowed:
@@ -172,15 +177,13 @@ class Sm90Config(GpuConfig):
             # A batch overlaps with another of the same sum.
             summed_k = interval_k if arithmetic.promotes else self.tile_k
             longest = max(mma_k, min(summed_k // 2, _MAX_BATCH_MMAS * mma_k))
-            options = [
-                replace(self, interval_k=interval_k, batch_k=each)
-                for each in _halvings(longest, mma_k)
-            ]
+            options = [(interval_k, each) for each in _halvings(longest, mma_k)]
         else:
             # One wgmma between waits would leave the tensor cores idle, unless a group forces that.
             shortest = mma_k if arithmetic.products > 1 else min(interval_k, 2 * mma_k)
-            options = [replace(self, interval_k=each) for each in _halvings(interval_k, shortest)]
-        for config in options:
+            options = [(each, 0) for each in _halvings(interval_k, shortest)]
+        for interval_k, batch_k in options:
+            config = replace(self, interval_k=interval_k, batch_k=batch_k)
             if config._live_registers + _SPARE_REGISTERS <= config.consumer_registers:
                 yield config
 
