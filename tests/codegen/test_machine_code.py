@@ -12,15 +12,16 @@ from jax_mma.compiler.render import render
 from jax_mma.isa import instructions
 from jax_mma.isa.target import TARGETS
 from tests.support.machine_code import (
+    GPUS,
     SIZE,
     best_config,
+    check,
     machine_code,
-    opcode,
     ranking_for,
     ranking_of_format,
     registers_touched_in_flight,
+    swept,
 )
-from tests.support.wait_states import results_used_too_early
 
 GELU = {"bias": jax.ShapeDtypeStruct((SIZE,), "bfloat16"), "activation": jax.nn.gelu}
 RESIDUAL = GELU | {
@@ -67,8 +68,6 @@ FORMAT_KINDS = {
     "mxfp4": "dense_mxfp4",
 }
 
-GPUS = [name for name in TARGETS if name != "cpu"]
-
 
 def has_instruction(target, kind):
     if kind == "f64":
@@ -81,21 +80,6 @@ def ranking_of(target, kind, sparse):
     if kind in FORMAT_KINDS:
         return ranking_of_format(target, FORMAT_KINDS[kind], sparse)
     return ranking_for(target, *KINDS[kind], sparse)
-
-
-def swept(cases, features, quick=lambda *case: False):
-    """All cases but the `quick` ones are in the sweep.
-
-    Its fixed share, which CI compiles, has each case that brings a feature not seen before.
-    """
-    seen = set()
-    for case in cases:
-        marks = [] if quick(*case) else [pytest.mark.sweep]
-        if marks and not seen >= set(features(*case)):
-            marks.append(pytest.mark.share)
-        seen.update(features(*case))
-        name = "-".join(getattr(each, "name", str(each)) for each in case)
-        yield pytest.param(*case, marks=marks, id=name)
 
 
 def products(targets):
@@ -111,15 +95,6 @@ def products(targets):
 
 def product_features(target, kind, sparse):
     return [(target, sparse), (kind, TARGETS[target].vendor)]
-
-
-def check(config):
-    code = machine_code(config)
-    assert not re.search(r"C75\d\d", code.log), code.log
-    expected = opcode(config.instruction, config.target, with_scales=config.arithmetic.mma_scales)
-    assert re.search(expected, code.main_loop())
-    assert not results_used_too_early(code.text, config.instruction, config.target)
-    return code
 
 
 def by_tile(ranking):

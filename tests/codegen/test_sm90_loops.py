@@ -5,40 +5,13 @@ from collections import Counter
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 import pytest
 
 import jax_mma
 from jax_mma.bench import FORMATS
 from jax_mma.plan.problem import Ragged
-from jax_mma.settings import pinned
 from tests.support.machine_code import SIZE, best_config, machine_code, registers_touched_in_flight
-
-EXPERTS = 8
-# These count iterations and work out addresses. The assembler's choice among them is arbitrary.
-BOOKKEEPING = re.compile(
-    r"U[A-Z0-9]+|IMAD|V?IADD3?|MOV|LEA|ISETP|P?LOP3|SHF|SEL|R2UR|NOP|LDC|VOTEU"
-)
-
-
-def opcodes(listing):
-    return re.findall(r"\*/\s+(?:@\S+ )?\s*([A-Z][\w.]*)", listing)
-
-
-def plans(name, tokens, target, *, grouped=False, gated=False, sparse=False, c=None, **pin):
-    chosen = replace(FORMATS[name], sparse=True) if sparse else FORMATS[name]
-    (x, w), options = chosen.shapes(tokens, SIZE, SIZE), chosen.options
-    if grouped:
-        is_transposed = options.pop("transpose_b")
-        w = jax.eval_shape(lambda w: jax.tree.map(lambda x: jnp.stack([x] * EXPERTS), w), w)
-        w = jax.eval_shape(lambda w: w.mT if is_transposed else w, w)
-        options["group_sizes"] = jax.ShapeDtypeStruct((EXPERTS,), "int32")
-    if c is not None:
-        options["c"] = c
-    if gated:
-        w, options["activation"] = (w, w), lambda gate, up: jax.nn.silu(1.0 * gate) * up
-    with pinned(**pin):
-        return jax_mma.explain(x, w, target=target, backend="mma", **options).ranking
+from tests.support.main_loops import BOOKKEEPING, EXPERTS, opcodes, plans
 
 
 def plan(name, tokens, **choices):

@@ -8,9 +8,8 @@ import pytest
 
 from jax_mma.bench import FORMATS
 from jax_mma.plan.problem import Layout, Ragged
-from tests.codegen.test_machine_code import GPUS, check, swept
-from tests.codegen.test_sm90_loops import BOOKKEEPING, EXPERTS, opcodes, plans
-from tests.support.machine_code import best_config, ranking_of_format
+from tests.support.machine_code import GPUS, best_config, check, ranking_of_format, swept
+from tests.support.main_loops import BOOKKEEPING, EXPERTS, opcodes, plans
 
 AMD_BOOKKEEPING = re.compile(
     r"s_(?!barrier)\w+|v_(add|mov|lshl_add|mad)_[ub](32|64)\w*|v_accvgpr\w+"

@@ -9,14 +9,12 @@ import pytest
 
 import jax_mma
 from jax_mma.settings import pinned
-from tests.conformance.test_gates import lopsided
-from tests.conformance.test_ragged import SIZES
-from tests.conformance.test_targets import lacks_bf16, on_targets, on_tiles
 from tests.emulator import Fault, bytes_read, emulate
 from tests.support.backends import pinned_tile, running_on
-from tests.support.experts import WEIGHTS, expanded, ragged, rows_of_groups
+from tests.support.experts import SIZES, WEIGHTS, expanded, lopsided, ragged, rows_of_groups
 from tests.support.oracle import assert_exact, f64, small_integers
 from tests.support.refusals import lacks_tile
+from tests.support.targets import lacks_bf16, on_targets, on_tiles
 
 TOKENS, K, N = 150, 200, 77
 _USUAL_KINDS = ("bf16", "2:4 int4", "zero points")

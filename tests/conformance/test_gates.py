@@ -8,16 +8,11 @@ import numpy as np
 import pytest
 
 import jax_mma
-from tests.support.experts import WEIGHTS, expanded, ragged
+from tests.support.experts import WEIGHTS, expanded, lopsided, ragged
 from tests.support.jaxprs import products
 from tests.support.oracle import assert_exact, f64, normal, small_integers
 
 K, N = 192, 136
-
-
-def lopsided(gate, up):
-    """It is exact, and would notice if the two were swapped."""
-    return abs(gate) - 2 * up
 
 
 def gpt_oss(gate, up):

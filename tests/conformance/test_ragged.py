@@ -10,20 +10,10 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 import jax_mma
-from tests.support.experts import WEIGHTS, ragged, rows_of_groups
+from tests.support.experts import HUGE, SIZES, WEIGHTS, ragged, rows_of_groups
 from tests.support.oracle import assert_exact, f64, small_integers
 
 TOKENS, K, N = 150, 192, 72
-HUGE = 2**31 - 1
-SIZES = {
-    "even": [40, 35, 37, 38],
-    "empty ones": [0, 149, 0, 1],
-    "too few": [3, 0, 70, 9],
-    "none": [0, 0, 0, 0],
-    "too many": [100, 40, 40, 40],
-    "negative": [-5, 20, -HUGE - 1, 30],
-    "huge": [7, HUGE, HUGE, HUGE],
-}
 ragged_dot = partial(jax_mma.ragged_dot, preferred_element_type=jnp.float32)
 
 

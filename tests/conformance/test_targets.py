@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jax_mma
-from jax_mma.plan.warp_mma import TILES
 from jax_mma.settings import pinned
 from tests.support.backends import pinned_tile, running_on
 from tests.support.operands import quantized
@@ -22,45 +21,15 @@ from tests.support.oracle import (
     small_integers,
 )
 from tests.support.refusals import lacks_tile
+from tests.support.targets import OTHERS, USUAL, lacks_bf16, on_targets, on_tiles
 
 F32 = {"preferred_element_type": jnp.float32}
-# Between them: both pipelines, both wave sizes, with and without sparse units, ldmatrix and bf16.
-USUAL = ["sm_70", "sm_80", "gfx942"]
-OTHERS = [
-    "sm_75",
-    "sm_86",
-    "sm_89",
-    "sm_100",
-    "sm_120",
-    "gfx908",
-    "gfx90a",
-    "gfx950",
-    "gfx1200",
-    "gfx1201",
-]
-
-
-def on_targets(usual=USUAL):
-    targets = [
-        pytest.param(each, marks=() if each in usual else pytest.mark.sweep)
-        for each in USUAL + OTHERS
-    ]
-    return pytest.mark.parametrize("target", targets)
-
-
-def on_tiles(*usual):
-    tiles = [pytest.param(each, marks=() if each in usual else pytest.mark.sweep) for each in TILES]
-    return pytest.mark.parametrize("tile", tiles)
 
 
 @pytest.fixture(params=["emulator", "gpu"])
 def matmul(request, target):
     with running_on(request.param, target) as backend:
         yield backend.matmul
-
-
-def lacks_bf16(target):
-    return target in ("sm_70", "sm_75")
 
 
 @pytest.mark.sampled

@@ -76,3 +76,22 @@ def ragged(x, weights, sizes, offset=0, biases=None, activation=lambda sums: sum
     for group, rows in enumerate(rows_of_groups(sizes, len(x), len(weights[0]), offset)):
         result[rows] = activation(*(x[rows] @ w[group] + bias[group] for w, bias in halves))
     return result
+
+
+def lopsided(gate, up):
+    """It is exact, and would notice if the two were swapped."""
+    return abs(gate) - 2 * up
+
+
+HUGE = 2**31 - 1
+
+
+SIZES = {
+    "even": [40, 35, 37, 38],
+    "empty ones": [0, 149, 0, 1],
+    "too few": [3, 0, 70, 9],
+    "none": [0, 0, 0, 0],
+    "too many": [100, 40, 40, 40],
+    "negative": [-5, 20, -HUGE - 1, 30],
+    "huge": [7, HUGE, HUGE, HUGE],
+}

@@ -6,13 +6,16 @@ import tempfile
 from dataclasses import dataclass, replace
 
 import jax
+import pytest
 from cuda.pathfinder import find_nvidia_binary_utility
 
 import jax_mma
 from jax_mma.bench import FORMATS
 from jax_mma.compiler import clang, nvrtc
 from jax_mma.compiler.render import render
+from jax_mma.isa.target import TARGETS
 from jax_mma.runtime.device import Device
+from tests.support.wait_states import results_used_too_early
 
 SIZE = 4096
 
@@ -180,3 +183,30 @@ def opcode(instruction, target, *, with_scales=False):
     if shape == "8816" and target.is_nvidia_from(100):
         shape = "16816"  # Blackwell pads it to the next larger shape
     return rf"{unit}MMA{sparse}\.{shape}{sums}{types}"
+
+
+GPUS = [name for name in TARGETS if name != "cpu"]
+
+
+def swept(cases, features, quick=lambda *case: False):
+    """All cases but the `quick` ones are in the sweep.
+
+    Its fixed share, which CI compiles, has each case that brings a feature not seen before.
+    """
+    seen = set()
+    for case in cases:
+        marks = [] if quick(*case) else [pytest.mark.sweep]
+        if marks and not seen >= set(features(*case)):
+            marks.append(pytest.mark.share)
+        seen.update(features(*case))
+        name = "-".join(getattr(each, "name", str(each)) for each in case)
+        yield pytest.param(*case, marks=marks, id=name)
+
+
+def check(config):
+    code = machine_code(config)
+    assert not re.search(r"C75\d\d", code.log), code.log
+    expected = opcode(config.instruction, config.target, with_scales=config.arithmetic.mma_scales)
+    assert re.search(expected, code.main_loop())
+    assert not results_used_too_early(code.text, config.instruction, config.target)
+    return code
