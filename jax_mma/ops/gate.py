@@ -32,7 +32,8 @@ def check_pair(pair: tuple[Any, ...], terms: Mapping[str, Any], options: Options
         first, second = described if described[0] != described[1] else map(repr, pair)
         raise ValueError(
             f"The weights of a pair need one shape and format, but these are {first} and {second}. "
-            "Compress both alike, or multiply by each on its own."
+            "Compress both alike, or multiply by each on its own. If only one 4-bit weight has "
+            "been transposed, call `.repacked()` on it."
         )
 
 

@@ -326,10 +326,10 @@ def _sharding_rule(spec: Spec, inputs: Inputs) -> tuple[str, dict[str, Any]]:
     rule = f"{operands} -> {array(spec.labels.result, spec.result_shape(inputs))}"
     # The rule must state the size of a factor that is nowhere a whole axis.
     whole = set(re.sub(r"\(.*?\)", "", rule).replace(",", " ").split())
-    used = set(re.findall(r"\w+", rule))
+    used = dict.fromkeys(re.findall(r"\w+", rule))  # XLA wants factors in the order of their use.
     summed = spec.labels.contracted + spec.labels.selected
     return rule, {
-        "reduction_factors": tuple(label for label in summed if label in used),
+        "reduction_factors": tuple(factor for factor in used if factor in set(summed)),
         "need_replication_factors": tuple(rests),
-        **{factor: size for factor, size in (pieces | rests).items() if factor in used - whole},
+        **{factor: size for factor, size in (pieces | rests).items() if factor in used.keys() - whole},
     }

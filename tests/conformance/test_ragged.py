@@ -202,6 +202,14 @@ def test_sharded_gradients(split, axis_type, random):
         jax.tree.map(assert_exact, gradient(*jax.device_put((x, w), SPLITS[split])), expected)
 
 
+def test_experts_of_one_block_split_on_an_auto_mesh(random):
+    x, w = small_integers(random, (9, 48)), WEIGHTS["2:4 int4"](random, (4, 48, 8))
+    expected = ragged(x, [w], [1, 2, 3, 3])
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (AxisType.Auto,))):
+        placed = jax.device_put(w, jax_mma.shardings(w, P("x")))
+        assert_exact(ragged_dot(x, placed, [1, 2, 3, 3]), expected)
+
+
 @pytest.mark.parametrize("kind", ["bf16", "2:4 int4"])
 def test_experts_split_by_shard_map(kind, random):
     (x, w), sizes = operands(random, kind), np.int32(SIZES["too few"])

@@ -7,6 +7,7 @@ import pytest
 
 # The parameters that say where a case runs.
 _PLACES = {"backend", "kernel_backend", "matmul", "place"}
+_MAX_CASES_IN_SHARE = 4  # for each test and place
 
 
 def examples(few, many):
@@ -17,8 +18,8 @@ def examples(few, many):
 def thin_out(items):
     """Moves most cases of each test that is marked `sampled` to the sweep.
 
-    In each place, the default run still has every value of every parameter, and with the share
-    every pair of values. A GPU keeps all its cases.
+    In each place, the default run still has every value of every parameter. The share adds the few
+    cases that have the most new pairs of values. A GPU keeps all its cases.
     """
     groups = defaultdict(list)
     for item in items:
@@ -28,7 +29,7 @@ def thin_out(items):
                 groups[item.function, places].append(item)
     for cases in groups.values():
         default = _covering(cases, 1, [])
-        in_ci = _covering(cases, 2, default)
+        in_ci = _covering(cases, 2, default)[: len(default) + _MAX_CASES_IN_SHARE]
         for case in cases:
             if case not in default:
                 case.add_marker("share" if case in in_ci else "sweep")
