@@ -331,5 +331,9 @@ def _sharding_rule(spec: Spec, inputs: Inputs) -> tuple[str, dict[str, Any]]:
     return rule, {
         "reduction_factors": tuple(factor for factor in used if factor in set(summed)),
         "need_replication_factors": tuple(rests),
-        **{factor: size for factor, size in (pieces | rests).items() if factor in used.keys() - whole},
+        **{
+            factor: size
+            for factor, size in (pieces | rests).items()
+            if factor in used.keys() - whole
+        },
     }

@@ -10,9 +10,9 @@ from tests.support.oracle import assert_exact, f64, masked, small_integers
 
 
 def cases():
-    """CI takes one target of an instruction, and one pairing of 8-bit and narrower types.
+    """CI takes the first instruction of each family, sparsity, type and number of blocks.
 
-    Of those, the default run has the first of each family, sparsity, type and number of blocks.
+    Of those, the default run has the first of each family and sparsity.
     """
     seen = set()
     for each in jax_mma.isa.instructions():
@@ -22,8 +22,9 @@ def cases():
         marks = [pytest.mark.sweep]
         if each.a_type == each.b_type and not rare_type and not rare_shape:
             kind = each.family, each.sparse, each.a_type, each.blocks
-            marks = [pytest.mark.share] if kind in seen else []
-            seen.add(kind)
+            if kind not in seen:
+                marks = [pytest.mark.share] if kind[:2] in seen else []
+            seen |= {kind, kind[:2]}
         yield pytest.param(each, newest, id=f"{each.name}-{newest}", marks=marks)
         for target in others:
             yield pytest.param(each, target, id=f"{each.name}-{target}", marks=pytest.mark.sweep)

@@ -7,7 +7,7 @@ import pytest
 
 # The parameters that say where a case runs.
 _PLACES = {"backend", "kernel_backend", "matmul", "place"}
-_MAX_CASES_IN_SHARE = 4  # for each test and place
+_MAX_CASES_IN_SHARE = 2  # for each test and place
 
 
 def examples(few, many):

@@ -123,7 +123,7 @@ def test_a_damaged_file_raises_and_names_the_cause(tmp_path, cause):
 
 def test_fitting_recovers_the_constants_behind_a_tables_times():
     entries = []
-    with patch.multiple(sm90, _MEMORY_RATE=9, _CONVERSION_CYCLES=50):
+    with patch.multiple(sm90, _MEMORY_RATE=9, _INT4_CONVERSION_CYCLES=50):
         for count in (1, 64, 512, 4096):
             timings = [
                 Timing(tuple(config.choices.items()), replace(config).cycles / 1700 + 2)
@@ -134,4 +134,4 @@ def test_fitting_recovers_the_constants_behind_a_tables_times():
     constants, before, after = fit.fit(family, samples)
     assert (kind, family) == (H100, sm90)
     assert after < 0.01 and before > 0.05
-    assert constants["_CONVERSION_CYCLES"] > 1.2 * sm90._CONVERSION_CYCLES
+    assert constants["_INT4_CONVERSION_CYCLES"] > 1.2 * sm90._INT4_CONVERSION_CYCLES

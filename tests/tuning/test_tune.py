@@ -32,7 +32,7 @@ def test_the_fastest_candidate_runs_and_every_time_is_kept(layer):
     x, w, expected = layer
     with emulate("sm_90"):
         default = jax_mma.explain(x, w)
-        [entry] = table = tune(jax_mma.matmul, x, w, clock=clock_that_favours("cluster 1x1", 0.5))
+        [entry] = table = tune(jax_mma.matmul, x, w, clock=clock_that_favours("split 1", 0.5))
         assert 7 <= len(entry.timings) <= 9 and entry.microseconds(XLA)
         assert dict(entry.default) == default.config.choices != dict(entry.chosen)
         with table:
@@ -40,7 +40,7 @@ def test_the_fastest_candidate_runs_and_every_time_is_kept(layer):
             assert_exact(jax_mma.matmul(x, w), expected)
             pinned = jax_mma.explain(x, w, instruction=default.instruction)
     assert (default.source, tuned.source, pinned.source) == ("model", "table", "pin")
-    assert tuned.config.choices == dict(entry.chosen) and tuned.config.cluster_n == 1
+    assert tuned.config.choices == dict(entry.chosen) and tuned.config.split_k == 1
     assert str(table).splitlines()[1].split()[-2:] == ["2.00x", "2.00x"]
     assert describe_choices(entry.chosen) in str(table)
 
@@ -68,7 +68,7 @@ def test_a_table_is_part_of_jits_key(layer, monkeypatch):
 
 def test_a_candidate_that_disagrees_with_xla_is_never_chosen(layer, monkeypatch):
     monkeypatch.setattr(measure, "_MAX_CONFIGS", 1)
-    fault = Fault("common/epilogue.cuh", "Config::epilogue(", "1 + Config::epilogue(")
+    fault = Fault("common/epilogue.cuh", "(accumulator), widen", "(accumulator) + 1, widen")
     with emulate("sm_90", fault=fault), pytest.warns(RuntimeWarning, match="disagrees with XLA"):
         [entry] = tune(jax_mma.matmul, *layer[:2], clock=clock_that_favours("sm90", 0.1))
     assert entry.chosen == XLA
