@@ -133,7 +133,9 @@ def test_all_token_counts_share_ten_binaries(m, k, layout, weight_is_left):
 
     # A config changes little between the multiples of a tile's width.
     counts = {*range(1, 20), *range(24, 256, 8), *range(256, 4097, 64), *range(257, 4097, 64)}
-    assert 4 <= len({source(count) for count in counts}) <= 10
+    # A narrow weight stays on the 64 x 64 tile for all few tokens, to fill the chip.
+    least = 3 if m < 1024 else 4
+    assert least <= len({source(count) for count in counts}) <= 10
 
 
 def test_decoding_fills_the_machine_and_a_large_product_multicasts():
