@@ -232,7 +232,9 @@ def auto(options: argparse.Namespace) -> None:
             for backend in ("mma", "xla")
         }
         times = least_seconds(calls, options.rounds)
-        chosen = jax_mma.explain(*jax.eval_shape(each.operands, x, weight)).backend
+        # Under jit a product absorbs `.mT`, which explain learns from `transpose_b`.
+        tokens_given, _ = jax.eval_shape(each.operands, x, weight)
+        chosen = jax_mma.explain(tokens_given, weight, transpose_b=each.out_in).backend
         share = min(times.values()) / times[chosen]
         worst = min(worst, share)
         microseconds = (f"{1e6 * seconds:.0f}" for seconds in times.values())

@@ -78,10 +78,17 @@ _XLA_PRODUCT = 22.5
 _XLA_BF16_PRODUCT = 38  # without dot products of bf16
 # Decoding an element of the weight costs about as much as multiplying it by so many tokens.
 _DECODING_IN_TOKENS = 3
+_FEW_TOKENS = 8
 # XLA's time to expand one element of the weight: to widen a byte, or to do more than that.
 _XLA_WIDENING, _XLA_EXPANSION = 650, 1200
 # What the kernel spends beyond XLA on each element of the tokens, and of the output.
-_PACKING, _WRITING = 100, 400
+_PACKING, _WRITING, _WRITING_OF_INTEGERS = 100, 500, 700
+# What XLA's further operations cost in each call, unless the tokens were quantized for both.
+_XLA_CALL = 2e7
+# XLA is so many times slower with integer tokens if the weight is [out, in].
+_XLA_K_MAJOR_INTEGERS = 5
+# It scales integer sums in a pass of its own, which costs this for each that leaves the cache.
+_XLA_SCALING, _CACHED_SUMS = 2500, 2**19
 # A thread repays its waking with this much work.
 _MIN_TIME_PER_THREAD = 7e6
 
@@ -215,7 +222,8 @@ class CpuConfig(Config):
         if problem.ragged:
             decoded = problem.busy_groups
         products = product * vectors.relative_time * elements * self._weights
-        moves = tokens * (_PACKING * round_up(problem.k, ITERATION_K) + _WRITING * problem.m)
+        writing = _WRITING_OF_INTEGERS if problem.b.type.integer else _WRITING
+        moves = tokens * (_PACKING * round_up(problem.k, ITERATION_K) + writing * problem.m)
         return products * (tokens + _DECODING_IN_TOKENS * decoded) + moves
 
     @property
@@ -233,10 +241,14 @@ class CpuConfig(Config):
             product = _DENSE_PRODUCT[S8] if vectors.has_vnni else product
         elif stays_narrow and all(each.type == BF16 or each.type.bits <= 8 for each in (a, b)):
             product = _DENSE_PRODUCT[BF16] if vectors.has_bf16_dots else _XLA_BF16_PRODUCT
-            product += _WRITING / problem.k  # It then spends as much on each output as we do.
+        if b.type.integer and a.layout is Layout.K_MAJOR:
+            product *= _XLA_K_MAJOR_INTEGERS
         products = product * vectors.relative_time_in_xla * problem.batch_size * problem.n
         expansion = _XLA_WIDENING if a.type.bits == 8 and not a.sparse else _XLA_EXPANSION
-        return self._weights * problem.m * problem.k * (products + expansion * problem.matrices(a))
+        each_element = products + expansion * problem.matrices(a)
+        uncached = max(0, problem.batch_size * problem.m * problem.n - _CACHED_SUMS)
+        further = _XLA_SCALING * uncached if b.type.integer else _XLA_CALL
+        return further + self._weights * problem.m * problem.k * each_element
 
     @property
     def max_threads(self) -> int:
@@ -244,6 +256,11 @@ class CpuConfig(Config):
 
     @property
     def xla_is_faster_because(self) -> str | None:
+        problem = self.problem
+        is_shallow = problem.sum_type.integer and problem.k < ITERATION_K // 2
+        is_plain = not problem.a.sparse and problem.a.type.bits == 8
+        if is_shallow and is_plain and problem.n <= _FEW_TOKENS:
+            return "the contracted axis is too short to repay packing the tokens"
         # With few tokens the weight's bytes matter most, and XLA's fixed costs are higher.
         if self.problem.n <= _DECODING_IN_TOKENS or self._time <= self._time_in_xla:
             return None
