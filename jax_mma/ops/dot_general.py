@@ -42,11 +42,7 @@ def multiply_like_lax(lhs: Any, rhs: Any, numbers: Any, options: Options) -> jax
 
     operands, labels = Inputs(lhs, rhs), _labels(lhs.ndim, rhs.ndim, numbers)
 
-    # Our own conversions saturate, so such a result comes from the sums by lax's conversion.
-    unconverted = dtype
-    if saturates(dtype) and not (isinstance(lhs, Quantized) or isinstance(rhs, Quantized)):
-        k = labels.contracted_size(operands)
-        unconverted = sum_dtype(lhs, rhs, k, dtype, Precision.DEFAULT)
+    unconverted = unconverted_dtype(operands, labels, dtype)
     options = options._replace(preferred_element_type=unconverted)
     if not (getattr(lhs, "fold", None) or getattr(rhs, "fold", None)):
         return multiply(lhs, rhs, labels, {}, options, may_expand=False).astype(dtype)
@@ -58,6 +54,14 @@ def multiply_like_lax(lhs: Any, rhs: Any, numbers: Any, options: Options) -> jax
             f"because {reason}. Compress the weight along exactly its contracted axes."
         ) from None
     return product.run(options).astype(dtype)
+
+
+def unconverted_dtype(operands: Inputs, labels: Labels, dtype: DType) -> DType:
+    """Our own conversions saturate, so such a result comes from the sums by lax's conversion."""
+    a, b = operands.a, operands.b
+    if not saturates(dtype) or isinstance(a, Quantized) or isinstance(b, Quantized):
+        return dtype
+    return sum_dtype(a, b, labels.contracted_size(operands), dtype, Precision.DEFAULT)
 
 
 def _only_lax_can(lhs: jax.Array, rhs: jax.Array, dtype: DType, out_sharding: Any) -> bool:

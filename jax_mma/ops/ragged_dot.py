@@ -10,14 +10,12 @@ import numpy as np
 from jax import lax
 
 from jax_mma.arrays.base import StructuredMatrix
-from jax_mma.arrays.convert import saturates
 from jax_mma.ops.arguments import Options
-from jax_mma.ops.dtypes import sum_dtype
+from jax_mma.ops.dot_general import unconverted_dtype
 from jax_mma.ops.gate import check_pair, multiply_gated
 from jax_mma.ops.groups import Groups
 from jax_mma.ops.product import multiply
-from jax_mma.ops.spec import Labels
-from jax_mma.plan.problem import Precision
+from jax_mma.ops.spec import Inputs, Labels
 
 _LABELS = Labels("mk", "gkn", "mn", ragged="gm")
 
@@ -48,12 +46,9 @@ def multiply_ragged(
     if terms or options.activation or not is_plain:
         return multiply(lhs, rhs, _LABELS, terms, options, groups=groups)
 
-    # Our own conversions saturate, so such a result comes from the sums by lax's conversion.
     by_lax = partial(lax.dot, preferred_element_type=options.preferred_element_type)
     dtype = jax.eval_shape(by_lax, *(jax.ShapeDtypeStruct((1,), x.dtype) for x in (lhs, rhs))).dtype
-    unconverted = dtype
-    if saturates(dtype):
-        unconverted = sum_dtype(lhs, rhs, lhs.shape[1], dtype, Precision.DEFAULT)
+    unconverted = unconverted_dtype(Inputs(lhs, rhs), _LABELS, dtype)
     options = options._replace(preferred_element_type=unconverted)
     return multiply(lhs, rhs, _LABELS, {}, options, groups=groups).astype(dtype)
 
