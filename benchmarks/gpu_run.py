@@ -37,11 +37,17 @@ _LIMITS = {
     "racecheck": 200,
 }
 _DEFAULT_STAGES = ("build", "card", "lane_maps", "first_use", "conformance", "benchmarks")
+_CONFORMANCE = (
+    "tests/kernels/test_at_full_size.py",
+    "tests/kernels/test_sm90_weight_only.py",
+    "tests/kernels/test_sm90_groups_and_gates.py",
+    "tests/conformance",
+)
 _SUITES = {
-    "lane_maps": "tests/kernels/test_lane_maps.py",
-    "conformance": "tests/conformance",
-    "memcheck": "tests/conformance",
-    "racecheck": "tests/conformance",
+    "lane_maps": ("tests/kernels/test_lane_maps.py",),
+    "conformance": _CONFORMANCE,
+    "memcheck": _CONFORMANCE,
+    "racecheck": _CONFORMANCE,
 }
 _RESULT_NAMES = {"benchmarks": results_name, "tuning": table_name}
 _SANITIZERS = ("memcheck", "racecheck")
@@ -127,7 +133,7 @@ class Run:
         command = pytest_command(
             self._results(stage), _SLOW_TEST_SECONDS if slow else _TEST_SECONDS
         )
-        command += [_SUITES[stage], "-k", f"{backend} and ({arguments.k or backend})"]
+        command += [*_SUITES[stage], "-k", f"{backend} and ({arguments.k or backend})"]
         return _sanitizer_command(stage) + command if stage in _SANITIZERS else command
 
     def _environment(self, stage: str) -> dict[str, str]:

@@ -21,8 +21,11 @@ pin = jax.make_user_context(None)
 
 
 def pinned(**choices: Any) -> AbstractContextManager[None]:
-    """For tests: within it, a kernel with these `choices` runs wherever one fits."""
-    return pin(tuple(choices.items()))
+    """For tests: within it, a kernel with these `choices` runs wherever one fits.
+
+    They add to the choices of an enclosing block.
+    """
+    return pin(tuple((dict(pin.value or ()) | choices).items()))
 
 
 def cache_directory() -> Path:

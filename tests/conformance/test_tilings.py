@@ -65,7 +65,8 @@ def test_tiles(kernel_backend, random, rows, tokens, sparse):
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("swap_ab", [False, True])
 @pytest.mark.parametrize(
-    "cluster", [(2, 1, 1), (1, 2, 1), (2, 2, 1), (1, 1, 3), (1, 1, 8), (2, 1, 3), (2, 2, 2)]
+    "cluster",
+    [(2, 1, 1), (1, 2, 1), (2, 2, 1), (2, 1, 3), (2, 2, 2), *((1, 1, k) for k in (3, 5, 7, 8))],
 )
 @pytest.mark.parametrize("tile", [(128, 16), (256, 128)])
 def test_clusters(kernel_backend, random, tile, cluster, swap_ab, sparse):

@@ -96,15 +96,20 @@ def _gpu():
 
 @contextmanager
 def running_on(place, target):
-    """The emulator or the GPU, for a test of one target's kernels."""
+    """The emulator or the GPU, for a test of one target's kernels.
+
+    Hopper also has sm_80's instructions, and runs that target's tests on the warp_mma kernel.
+    """
     if place == "emulator":
         with _emulator(target) as backend:
             yield backend
         return
     with _gpu() as backend, jax.default_device(local_gpus()[0]):
-        if current_device().target.name != target:
+        own = current_device().target.name
+        if own != target and (own, target) != ("sm_90", "sm_80"):
             pytest.skip(f"the GPU is not {target}")
-        yield backend
+        with pinned() if own == target else pinned(family="warp_mma"):
+            yield backend
 
 
 # "cpu" has the best of these already, so they run only in a sweep.
