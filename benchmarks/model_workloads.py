@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jax import lax
 import jax_mma
 from benchmarks.job import BASELINE, OURS
 from benchmarks.rows import Row
-from benchmarks.workloads import Workload, matmul, tokens_for
+from benchmarks.workloads import Workload, matmul, reference, tokens_for
 from jax_mma.bench import Format
 from jax_mma.timing import Contender, random_array, rotation
 
@@ -28,6 +28,7 @@ def group_sizes(row: Row) -> jax.Array:
     return jnp.asarray(np.random.default_rng(0).multinomial(row.m, shares), jnp.int32)
 
 
+@lru_cache(maxsize=4)
 def stack_of(chosen: Format, count: int, n: int, k: int, seed: int = 2) -> Any:
     """As [count, k, n], whichever way round the format stores it."""
     shape = (count, n, k) if chosen.transposed else (count, k, n)
@@ -50,10 +51,11 @@ def grouped(row: Row, chosen: Format) -> Workload:
 
     def entrant(
         product: Callable[..., jax.Array], weight: Callable[[], Any], **options: Any
-    ) -> Any:
+    ) -> Callable[[], Contender]:
         run = jax.jit(lambda inputs, w: product(inputs[0], w, inputs[1]), compiler_options=options)
-        return lambda: Contender(lambda w: run(inputs, w).block_until_ready(), rotation(weight()))
+        return lambda: Contender.compiled(run, inputs, rotation(weight()))
 
+    @cache
     def dense() -> jax.Array:
         return in_bf16(experts)
 
@@ -68,7 +70,9 @@ def grouped(row: Row, chosen: Format) -> Workload:
         entrants["xla_cudnn"] = entrant(lax.ragged_dot, dense, **flag)
         for tile in _MOSAIC_TILES:
             entrants[f"mosaic_{tile[0]}"] = entrant(partial(_mosaic, *tile), dense)
-    return Workload(entrants, jax_mma.ragged_dot(inputs[0], dense(), inputs[1], backend="xla"))
+    expected = reference(partial(jax_mma.ragged_dot, backend="xla"), chosen.result)
+    untuned = (OURS, *(name for name in entrants if name.startswith("mosaic")))
+    return Workload(entrants, expected(inputs[0], dense(), inputs[1]), untuned=untuned)
 
 
 def _mosaic(block_m: int, block_n: int, x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:

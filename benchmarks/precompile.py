@@ -24,19 +24,9 @@ def _stay_off_the_gpu() -> None:
 
 
 def _compile(row: Row) -> None:
-    import jax
-
     import jax_mma
-    from benchmarks.model_workloads import stack_of
     from benchmarks.workloads import format_of
-    from jax_mma.bench import FORMATS
 
     if chosen := format_of(row.case):
         operands = chosen.shapes(row.m, row.n, row.k)
         jax_mma.explain(*operands, target="sm_90", backend="mma", **chosen.options).compile()
-    elif row.case.startswith("grouped_"):
-        chosen = FORMATS[row.case.removeprefix("grouped_")]
-        x = jax.ShapeDtypeStruct((row.m, row.k), chosen.tokens)
-        experts = jax.eval_shape(lambda: stack_of(chosen, row.groups, row.n, row.k))
-        sizes = jax.ShapeDtypeStruct((row.groups,), "int32")
-        jax_mma.explain(x, experts, group_sizes=sizes, target="sm_90", backend="mma").compile()

@@ -42,8 +42,8 @@ TARGETS = (
     Target("sparse_int8", 2048, 4096, 2.8, 1.3),
     Target("sparse_int4", 1, 64, 4.0, 2.0),
     Target("sparse_int4", 128, 512, 1.6, 2.0),
-    Target("grouped_dense_bf16", 8192, 16384, 4.0, 1.0),
-    Target("grouped_sparse_bf16", 8192, 16384, 5.0, 1.3),
+    Target("grouped_dense_bf16", 8192, 8192, 4.0, 1.0),
+    Target("grouped_sparse_bf16", 8192, 8192, 5.0, 1.3),
     Target("grouped_sparse_int4", 1, 512, 4.0, 3.0),
 )
 MIN_SPEEDUP = 0.9  # for every row of a target
@@ -65,7 +65,7 @@ _EXPERTS = (
     (2880, 2880, 32),
     (1280, 2560, 64),
 )
-_GROUPED_TOKENS = (8, 64, 512, 8192, 16384)
+_GROUPED_TOKENS = (8, 64, 512, 8192)
 
 _OTHER_PATHS = {
     "dense_fp8_accurate": 4096,

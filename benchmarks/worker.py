@@ -4,10 +4,12 @@ import os
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from itertools import groupby
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -17,7 +19,7 @@ from benchmarks import hardware
 from benchmarks.job import BASELINE, IMPORT_SECONDS, OURS, SETUP, SLOW_STEP_SECONDS, Errors, Job
 from benchmarks.model_workloads import WORKLOADS
 from benchmarks.rows import Row
-from benchmarks.workloads import Workload, workload_for
+from benchmarks.workloads import Workload, can_compile_ahead, workload_for
 from jax_mma import bench, timing
 
 _MAX_ERROR_CHARACTERS = 600
@@ -60,11 +62,28 @@ def work(job: Job, connection: Connection) -> None:
         kind, _, rest = row.case.partition("_")
         own = WORKLOADS[kind](row, bench.FORMATS[rest]) if kind in WORKLOADS else workload_for(row)
         peers = torch_peers.entrants_for(row) if torch_peers else {}
+        # A fault in making the operands must not be blamed on the first contender.
+        jax.block_until_ready(own.expected)
         return replace(own, entrants=own.entrants | peers)
 
-    for row, errors in job.rows.items():
-        with _backend(job, row):
-            connection.send(("row", _measure(job, Steps(connection, row, errors), workload, clock)))
+    def prepared(row: Row) -> Workload | None:
+        with _backend(job, row), suppress(Exception):  # The row tries again, and reports it.
+            return workload(row).compiled_ahead()
+        return None
+
+    # Compiling takes far longer than timing, so the rows of one weight compile side by side. The
+    # device is left alone afterwards, for the libraries that search and for the clock.
+    for _, group in groupby(job.rows, key=lambda row: (row.n, row.k, row.groups)):
+        rows = list(group)
+        early = [row for row in rows if can_compile_ahead(row) and not job.rows[row]]
+        connection.send(("step", (rows[0], SETUP, 2 * SLOW_STEP_SECONDS)))
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+            ready = dict(zip(early, threads.map(prepared, early), strict=True))
+        for row in rows:
+            steps = Steps(connection, row, job.rows[row])
+            with _backend(job, row):
+                own = ready.pop(row, None) or steps.take(SETUP, partial(workload, row))
+                connection.send(("row", _measure(job, steps, own, clock)))
 
 
 def _device(job: Job) -> str:
@@ -103,10 +122,9 @@ def _backend(job: Job, row: Row) -> AbstractContextManager[None]:
 
 
 def _measure(
-    job: Job, steps: Steps, workload_of: Callable[[Row], Workload], clock: timing.Clock
+    job: Job, steps: Steps, workload: Workload | None, clock: timing.Clock
 ) -> dict[str, Any]:
     start = time.monotonic()
-    workload = steps.take(SETUP, lambda: _settled(workload_of(steps.row)))
     contenders = {}
     for name, enter in workload.entrants.items() if workload else ():
         contenders[name] = steps.take(name, enter)
@@ -133,9 +151,3 @@ def _measure(
         **(workload.details if workload else {}),
         "seconds": round(time.monotonic() - start, 1),
     }
-
-
-def _settled(workload: Workload) -> Workload:
-    """So that a fault in making the operands is not blamed on the first contender."""
-    jax.block_until_ready(workload.expected)
-    return workload

@@ -1,18 +1,20 @@
 """A row's contenders, and the result that they must give."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 import jax_mma
 from benchmarks.job import BASELINE, OURS
 from benchmarks.rows import Row
 from jax_mma.arrays.base import todense
-from jax_mma.bench import FORMATS, Format
+from jax_mma.bench import FORMATS, Format, check
 from jax_mma.timing import Contender, random_array, rotation
 
 _BF16 = FORMATS["dense_bf16"]
@@ -33,6 +35,35 @@ class Workload:
     tolerance: float = _BF16.tolerance(0)
     details: dict[str, Any] = field(default_factory=dict)
     by_wall_clock: bool = False
+    untuned: tuple[str, ...] = (OURS,)  # the entrants whose compilation times nothing
+
+    def compiled_ahead(self) -> "Workload":
+        """Does the work that a busy device cannot disturb."""
+        check(self.expected, self.expected, self.tolerance)
+        entrants = {name: cache(enter) for name, enter in self.entrants.items()}
+        for name in self.untuned:
+            with suppress(Exception):  # The row tries again, and reports it.
+                entrants[name]()
+        return replace(self, entrants=entrants)
+
+
+def can_compile_ahead(row: Row) -> bool:
+    """Whether the row's expected result comes from `reference`."""
+    return bool(format_of(row.case)) or row.case.startswith("grouped_")
+
+
+def reference(product: Callable[..., jax.Array], dtype: Any) -> Callable[..., jax.Array]:
+    """XLA's product without its autotuner.
+
+    Its f32 result keeps it apart from any contender's product in the autotuner's cache.
+    """
+
+    def rounded(*operands: Any) -> jax.Array:
+        sums = product(*operands, preferred_element_type=jnp.float32)
+        return lax.optimization_barrier(sums).astype(dtype)
+
+    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    return jax.jit(rounded, compiler_options=options)
 
 
 def format_of(case: str) -> Format | None:
@@ -51,12 +82,12 @@ def workload_for(row: Row) -> Workload:
     return {"transposed": _transposed, "prune": _prune, "quantize": _quantize}[kind](row)
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=32)
 def tokens_for(chosen: Format, m: int, k: int) -> Any:
     return chosen.random_tokens(m, k)
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=32)
 def weights_for(chosen: Format, n: int, k: int) -> Iterator[Any]:
     return rotation(chosen.random_weight(n, k))
 
@@ -75,10 +106,15 @@ def _jnp_matmul(plain: Format, row: Row) -> Contender:
     return Contender(lambda w: run(w).block_until_ready(), weights_for(plain, row.n, row.k))
 
 
-@lru_cache
+@cache
 def _jitted_matmul(plain: Format) -> Callable[..., jax.Array]:
-    """The baseline and the expected result share it, so that XLA tunes each shape once."""
+    """All formats share it, so that XLA compiles each shape once."""
     return jax.jit(partial(jnp.matmul, precision=plain.precision))
+
+
+@cache
+def _reference_matmul(plain: Format) -> Callable[..., jax.Array]:
+    return reference(partial(jnp.matmul, precision=plain.precision), plain.result)
 
 
 def _product(row: Row, chosen: Format) -> Workload:
@@ -92,7 +128,7 @@ def _product(row: Row, chosen: Format) -> Workload:
     plain_tokens = todense(tokens).astype(chosen.plain.tokens)
     return Workload(
         entrants,
-        _jitted_matmul(chosen.plain)(plain_tokens, chosen.expand(weight)),
+        _reference_matmul(chosen.plain)(plain_tokens, chosen.expand(weight)),
         chosen.tolerance(row.k),
         {
             "tile": explanation.config.summary["tile"],

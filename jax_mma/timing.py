@@ -108,7 +108,8 @@ class Contender:
         cls, function: Callable[..., Any], fixed: Any, weights: Iterator[Any]
     ) -> "Contender":
         """Times the JAX function `function(fixed, weight)`, which it compiles first."""
-        executable = jax.jit(function).lower(fixed, next(weights)).compile()
+        jitted: Any = function if hasattr(function, "lower") else jax.jit(function)
+        executable = jitted.lower(fixed, next(weights)).compile()
         return cls(lambda weight: jax.block_until_ready(executable(fixed, weight)), weights)
 
     def result(self) -> Any:

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jax_mma
 from tests.support.experts import WEIGHTS, expanded
 from tests.support.oracle import assert_exact, f64, small_integers
 
