@@ -56,7 +56,8 @@ _TMA_ALIGNMENT = 16
 _BOX_ALIGNMENT = 128  # in smem
 
 _METADATA_PADDING_ROWS = 16  # They put successive lines of metadata into different banks.
-_STAGE_BARRIER_BYTES = 16
+_BARRIER_BYTES = 8
+_STAGE_BARRIER_BYTES = 2 * _BARRIER_BYTES
 _MAX_STAGES = 12
 _MAX_OUTPUT_BUFFERS = 4
 _MAX_BATCH_MMAS = 4
@@ -200,12 +201,12 @@ class Sm90Config(GpuConfig):
             if unsplit.cluster_tiles > MAX_SIZE:
                 continue
             yield unsplit
-            max_split_k = _MAX_CLUSTER_CTAS // unsplit.cluster_ctas if self._can_split else 1
+            max_split_k = _MAX_CLUSTER_CTAS // unsplit.cluster_ctas
             if not pinned:
                 leaves_sms_idle = unsplit.expected_cluster_tiles < 2 * unsplit.resident_clusters
                 depth = problem.mean_group if problem.ragged is Ragged.K else problem.k
                 max_split_k = min(max_split_k, depth // self.tile_k) if leaves_sms_idle else 1
-            for split_k in range(2, max_split_k + 1):
+            for split_k in filter(self._has_room_for, range(2, max_split_k + 1)):
                 yield replace(unsplit, split_k=split_k)
 
     # Operands
@@ -371,7 +372,8 @@ class Sm90Config(GpuConfig):
 
     @property
     def _smem_budget(self) -> int:
-        return _SM_SMEM_BYTES // self.ctas_per_sm - _RESERVED_SMEM_BYTES
+        """What the stages and output buffers may take. Split-K has one barrier."""
+        return _SM_SMEM_BYTES // self.ctas_per_sm - _RESERVED_SMEM_BYTES - _BARRIER_BYTES
 
     @cached_property
     def stages(self) -> int:
@@ -389,12 +391,16 @@ class Sm90Config(GpuConfig):
 
     @property
     def smem_bytes(self) -> int:
-        return self._pipeline_bytes + self._output_buffers * self._output_buffer_bytes
+        return (
+            self._pipeline_bytes + self._output_buffers * self._output_buffer_bytes + _BARRIER_BYTES
+        )
 
-    @property
-    def _can_split(self) -> bool:
-        """Whether the stages have room for a tile of accumulators."""
-        return 4 * self._weights * self.tile_m * self.tile_n <= self.stages * self._stage_bytes
+    def _has_room_for(self, split_k: int) -> bool:
+        """Whether a CTA's stages can take the other splits' sums of the chunks that it owns."""
+        chunks = self.tile_m // _WGMMA_M * self.tile_n // self._chunk_n
+        chunk_bytes = 4 * self._weights * _WGMMA_M * self._chunk_n
+        received = ceil_div(chunks, split_k) * (split_k - 1)
+        return received * chunk_bytes <= self.stages * self._stage_bytes
 
     # Cost
 
@@ -516,7 +522,7 @@ class Sm90Config(GpuConfig):
             "kStagesResidual": staged is not None,
             "kResidualTerm": staged or 0,
             "ResidualElement": residual.cpp,
-            "kCanSplit": self._can_split and staged is None,
+            "kCanSplit": staged is None,
             "kConsumers": self.consumers,
             "kCtasPerSm": self.ctas_per_sm,
             "kProducerRegisters": self.producer_registers,

@@ -50,9 +50,12 @@ RACES = {
     "no barrier before split-K's reduction": (
         "sm_90",
         True,
-        Fault(
-            "sm90/kernel.cuh", "arch::sync_threads(kConsumerBarrier, kConsumerThreads);\n#", "\n#"
-        ),
+        Fault("sm90/kernel.cuh", "arch::sync_cluster_relaxed();\n#", "\n#"),
+    ),
+    "no wait for the other splits' sums": (
+        "sm_90",
+        True,
+        Fault("sm90/kernel.cuh", "sums.reduction.wait_until_received();", ""),
     ),
     "a wait one stage short": (
         "sm_80",

@@ -18,6 +18,7 @@
 #include "sm90/output.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/residual.cuh"
+#include "sm90/split_k.cuh"
 #include "sm90/stage.cuh"
 #include "sm90/tiles.cuh"
 
@@ -50,6 +51,7 @@ class Sm90Kernel {
 
     if (warp == kProducerWarp && arch::elect_one()) prefetch_tensor_maps(parameters);
     if (warp == 0) {
+      if (is_split(schedule) && arch::elect_one()) reduction_in(smem, schedule, cta).initialize();
       pipeline.initialize(kConsumerWarps * schedule.multicast_ctas(),
                           Scales::kOfA ? arch::kWarpThreads : 0);
     }
@@ -73,15 +75,12 @@ class Sm90Kernel {
         if (warp == kClearingWarp) tiles.clear_other_tokens(parameters.output.data);
       }
       arch::sync_warp();
-      // Every thread must join the cluster barrier that consumers reach in publish_for_split_k.
-      if (schedule.split_k > 1 && tiles.has_any()) arch::sync_cluster_relaxed();
+      // Every thread must join the cluster barrier that consumers reach in exchange_sums.
+      if (is_split(schedule) && tiles.has_any()) arch::sync_cluster_relaxed();
     } else {
       arch::alloc_registers<Config::kConsumerRegisters>();
       consume(parameters, tiles, smem, pipeline, cta, warp / 4);
     }
-
-    // A CTA must not exit while others may still read its accumulators.
-    if (schedule.split_k > 1) arch::sync_cluster_relaxed();
   }
 
  private:
@@ -102,14 +101,20 @@ class Sm90Kernel {
   static constexpr uint32_t kClearingWarp = kProducerWarp + 3;
   // A warp must see every phase of a barrier on which it waits, or at least the one before.
   static constexpr uint32_t kScaleWarps = min(3, Config::kStages);
-  using Reduction = SplitKReduction<kConsumerThreads>;
+  // In each round of the epilogue a consumer writes one chunk, of which a thread has so many
+  // values.
+  static constexpr uint32_t kSubtileRounds = Config::kTileN / Chunks::kN;
+  static constexpr uint32_t kRounds = Stage::kOutputSubtiles * kSubtileRounds;
+  static constexpr uint32_t kChunkValues = Chunks::kN / 2;
+  using Reduction = SplitKReduction<Config::kConsumers * kRounds, Config::kWeights * kChunkValues>;
   enum : uint32_t { kCtaBarrier, kConsumerBarrier, kFirstWriterBarrier };
 
-  // Smem holds the pipeline's stages, each consumer's output buffers, and the pipeline's barriers.
+  // Smem holds the pipeline's stages, each consumer's output buffers, and the barriers.
   static constexpr uint32_t kOutputOffset = Config::kStages * Stage::kBytes;
   static constexpr uint32_t kBarrierOffset = kOutputOffset + Config::kConsumers * Writer::kBytes;
+  static constexpr uint32_t kReductionBarrierOffset = kBarrierOffset + Pipeline::kBarrierBytes;
 
-  static_assert(Config::kSmemBytes == kBarrierOffset + Pipeline::kBarrierBytes);
+  static_assert(Config::kSmemBytes == kReductionBarrierOffset + arch::kMbarrierBytes);
   static_assert(Config::kThreads == kConsumerThreads + arch::kWarpgroupThreads);
 
   // The host encodes its tensor maps with these boxes. A disagreement would corrupt smem or hang.
@@ -125,19 +130,39 @@ class Sm90Kernel {
   };
   using Rows = Row[Stage::kOutputSubtiles][2];
 
+  static JAX_MMA_DEVICE bool is_split(const Schedule& schedule) {
+    return Config::kCanSplit && schedule.split_k > 1;
+  }
+
+  // With split-K a cluster has only one cluster tile, so after the main loop the stages are idle
+  // and can take the other splits' sums. The planner sees to it that those fit.
+  static JAX_MMA_DEVICE Reduction reduction_in(arch::SmemAddress smem, const Schedule& schedule,
+                                               CtaCoord cta) {
+    return {schedule, cta, smem, smem + kReductionBarrierOffset};
+  }
+
   // A thread's sums: its own accumulators, or with split-K the total of all splits'.
   struct Sums {
     const Accumulators& accumulators;
+    const Schedule& schedule;
     Reduction reduction;
-    CtaCoord cta;
+    uint32_t first_chunk;  // of this consumer
 
-    JAX_MMA_DEVICE auto piece(uint32_t subtile, uint32_t first, const Schedule& schedule) const {
+    JAX_MMA_DEVICE auto own(uint32_t round, uint32_t weight, uint32_t value) const {
+      return accumulators[round / kSubtileRounds * Config::kWeights + weight]
+                         [round % kSubtileRounds * kChunkValues + value];
+    }
+
+    JAX_MMA_DEVICE bool is_written_here(uint32_t round) const {
+      return !is_split(schedule) || reduction.owns(first_chunk + round);
+    }
+
+    JAX_MMA_DEVICE auto piece(uint32_t round, uint32_t weight, uint32_t first) const {
       Array<typename Config::Accumulator, Chunks::kPieceValues> totals;
 #pragma unroll
-      for (uint32_t i = 0; i < Chunks::kPieceValues; ++i)
-        totals[i] = accumulators[subtile][first + i];
-      if (Config::kCanSplit && schedule.split_k > 1) {
-        reduction.gather(totals.values, subtile * Stage::kSubtileValues + first, schedule, cta);
+      for (uint32_t i = 0; i < Chunks::kPieceValues; ++i) totals[i] = own(round, weight, first + i);
+      if (is_split(schedule)) {
+        reduction.add_received(totals.values, first_chunk + round, weight * kChunkValues + first);
       }
       return totals;
     }
@@ -229,10 +254,6 @@ class Sm90Kernel {
     const uint32_t first_row = consumer * Stage::kOutputSubtiles * kSubtileM;
     Writer writer(parameters.output_map, parameters.output, schedule,
                   smem + kOutputOffset + consumer * Writer::kBytes, kFirstWriterBarrier + consumer);
-    // With split-K a cluster has only one cluster tile, so after the main loop the stages are idle
-    // and can hold the accumulators.
-    static_assert(sizeof(Accumulators) * kConsumerThreads <= kOutputOffset || !Config::kCanSplit);
-    const Reduction reduction(smem, arch::thread_index());
     const Stage stages(first_row);
     const Producers producers(schedule.rank({0, 0, cta.split}), schedule.multicast_ctas());
 
@@ -258,8 +279,9 @@ class Sm90Kernel {
 
       Accumulators accumulators = {};
       accumulate(accumulators, stages, pipeline, producers, iterations, groups);
-      if (Config::kCanSplit && schedule.split_k > 1) publish_for_split_k(accumulators, reduction);
-      const Sums sums{accumulators, reduction, cta};
+      const Sums sums{accumulators, schedule, reduction_in(smem, schedule, cta),
+                      consumer * kRounds};
+      if (is_split(schedule)) exchange_sums(sums);
       write_results(sums, parameters, writer, pipeline, producers, rows, work, consumer);
     });
     writer.finish();
@@ -302,56 +324,52 @@ class Sm90Kernel {
     Stage::finish(accumulators);
   }
 
-  static JAX_MMA_DEVICE void publish_for_split_k(const Accumulators& accumulators,
-                                                 Reduction reduction) {
+  static JAX_MMA_DEVICE void exchange_sums(const Sums& sums) {
+    // After these two barriers no CTA of the cluster still reads its stages.
     arch::sync_threads(kConsumerBarrier, kConsumerThreads);
+    arch::sync_cluster_relaxed();
 #pragma unroll
-    for (uint32_t subtile = 0; subtile < Stage::kSubtiles; ++subtile) {
-      reduction.publish(accumulators[subtile], subtile * Stage::kSubtileValues);
+    for (uint32_t round = 0; round < kRounds; ++round) {
+      if (sums.is_written_here(round)) continue;
+      sums.reduction.send(sums.first_chunk + round, [&](uint32_t i) {
+        return sums.own(round, i / kChunkValues, i % kChunkValues);
+      });
     }
-    arch::sync_cluster();
+    sums.reduction.wait_until_received();
   }
 
   static JAX_MMA_DEVICE void write_results(const Sums& sums, const Parameters& parameters,
                                            Writer& writer, Pipeline& pipeline, Producers producers,
                                            Rows& rows, Work work, uint32_t consumer) {
-    constexpr uint32_t kSubtileChunks = Config::kTileN / Chunks::kN;
     constexpr bool kRaggedN = Config::kRagged == Ragged::kN;
     const Schedule& schedule = parameters.schedule;
     const uint32_t end_n = kRaggedN ? work.tokens.end : schedule.n;
-    // Each chunk is reduced and written by one of the splits. They take the chunks in turn,
-    // starting at a different one for each consumer, so that all have work.
-    uint32_t owner = schedule.by_splits.remainder(consumer);
 #pragma unroll
-    for (uint32_t round = 0; round < Stage::kOutputSubtiles * kSubtileChunks; ++round) {
-      const uint32_t subtile = round / kSubtileChunks, column = round % kSubtileChunks * Chunks::kN;
+    for (uint32_t round = 0; round < kRounds; ++round) {
+      const uint32_t subtile = round / kSubtileRounds, column = round % kSubtileRounds * Chunks::kN;
       const OutputCoord origin{kRaggedN ? 0 : work.tile.batch, work.tile.m + subtile * kSubtileM,
                                work.tile.n + column};
       arch::SmemAddress residual = 0;
       if constexpr (Config::kStagesResidual) residual = Residuals::await(pipeline, round, consumer);
-      if (owner == sums.cta.split && origin.m < schedule.m && origin.n < end_n) {
-        compute_chunk(writer.buffer(), residual, sums, parameters, rows[subtile], work, subtile,
-                      column);
+      if (sums.is_written_here(round) && origin.m < schedule.m && origin.n < end_n) {
+        compute_chunk(writer.buffer(), residual, sums, parameters, rows[subtile], work, round);
         writer.send(origin, end_n);
       }
       if constexpr (Config::kStagesResidual) Residuals::release(pipeline, producers, round);
-      owner = owner + 1 == schedule.split_k ? 0 : owner + 1;
     }
   }
 
-  // Applies the epilogue to the chunk that starts at `column` of a subtile, and stores it in smem.
+  // Applies the epilogue to a round's chunk, and stores it in smem.
   static JAX_MMA_DEVICE void compute_chunk(arch::SmemAddress chunk, arch::SmemAddress residual,
                                            const Sums& sums, const Parameters& parameters,
-                                           Row (&rows)[2], Work work, uint32_t subtile,
-                                           uint32_t column) {
+                                           Row (&rows)[2], Work work, uint32_t round) {
+    const uint32_t column = round % kSubtileRounds * Chunks::kN;
     const Schedule& schedule = parameters.schedule;
     const bool is_empty_group = Config::kRagged == Ragged::kK && work.tokens.end == 0;
 #pragma unroll
     for (uint32_t n = 0; n < Chunks::kN; n += Chunks::kPieceN) {
-      const uint32_t first = (column + n) / 2;
-      const auto own = sums.piece(subtile * Config::kWeights, first, schedule);
-      const auto up =
-          Config::kGated ? sums.piece(subtile * Config::kWeights + 1, first, schedule) : own;
+      const auto own = sums.piece(round, 0, n / 2);
+      const auto up = Config::kGated ? sums.piece(round, 1, n / 2) : own;
       Array<typename Config::ResidualElement, Chunks::kPieceValues> residuals;
       if constexpr (Config::kStagesResidual) residuals = Residuals::Chunks::load(residual, n);
 

@@ -1,5 +1,4 @@
-// Carries a warpgroup's results from registers to global memory, a chunk at a time. With split-K
-// the accumulators of several CTAs are first added up.
+// Carries a warpgroup's results from registers to global memory, a chunk at a time.
 #pragma once
 
 #include "arch/cluster.cuh"
@@ -108,69 +107,6 @@ class OutputWriter {
   const Schedule& schedule_;
   arch::SmemAddress buffers_;
   uint32_t barrier_id_, next_buffer_ = 0;
-};
-
-// Split-K inside a cluster: CTAs add up each other's accumulators straight from smem. That needs no
-// scratch buffer and no atomics, and the order of the additions is fixed.
-//
-// Each of the kThreads consumer threads has its own instance, and reads only what the thread with
-// its number in each other CTA has published.
-template <uint32_t kThreads>
-class SplitKReduction {
- public:
-  JAX_MMA_DEVICE SplitKReduction(arch::SmemAddress smem, uint32_t thread)
-      : smem_(smem + thread * uint32_t{sizeof(arch::Words4)}) {}
-
-  // Stores `values` as this thread's accumulators from number `first` on.
-  template <class Accumulator, uint32_t kCount>
-  JAX_MMA_DEVICE void publish(const Accumulator (&values)[kCount], uint32_t first) const {
-#pragma unroll
-    for (uint32_t i = 0; i < kCount; i += 4) {
-      arch::Words4 words;
-#pragma unroll
-      for (uint32_t j = 0; j < 4; ++j) words.word[j] = arch::bit_cast<uint32_t>(values[i + j]);
-      arch::store_smem(smem_ + offset(first + i), words);
-    }
-  }
-
-  // Sets `totals` to the sum, over all splits, of this thread's accumulators from number `first`
-  // on.
-  template <class Accumulator, uint32_t kCount>
-  JAX_MMA_DEVICE void gather(Accumulator (&totals)[kCount], uint32_t first,
-                             const Schedule& schedule, CtaCoord cta) const {
-    // A remote load takes hundreds of cycles, so at least four are in flight together. A batch that
-    // runs past the last split loads that one again, so that no branch comes between its loads.
-    constexpr uint32_t kSplitsAtOnce = kCount < 16 ? 4 : 1;
-#pragma unroll
-    for (uint32_t i = 0; i < kCount; ++i) totals[i] = 0;
-#pragma unroll 1
-    for (uint32_t first_split = 0; first_split < schedule.split_k; first_split += kSplitsAtOnce) {
-      arch::Words4 loaded[kSplitsAtOnce][kCount / 4];
-#pragma unroll
-      for (uint32_t split = 0; split < kSplitsAtOnce; ++split) {
-        cta.split = min(first_split + split, schedule.split_k - 1);
-        const arch::SmemAddress remote = arch::map_to_cta(smem_, schedule.rank(cta));
-#pragma unroll
-        for (uint32_t i = 0; i < kCount; i += 4) {
-          loaded[split][i / 4] = arch::load_from_cluster(remote + offset(first + i));
-        }
-      }
-#pragma unroll
-      for (uint32_t split = 0; split < kSplitsAtOnce; ++split) {
-        const bool counts = split == 0 || first_split + split < schedule.split_k;
-#pragma unroll
-        for (uint32_t i = 0; i < kCount; ++i) {
-          totals[i] += arch::bit_cast<Accumulator>(counts ? loaded[split][i / 4].word[i % 4] : 0);
-        }
-      }
-    }
-  }
-
- private:
-  // Threads are interleaved in runs of four values, so that a warp's access has no bank conflict.
-  static JAX_MMA_DEVICE uint32_t offset(uint32_t value) { return value * kThreads * 4; }
-
-  arch::SmemAddress smem_;
 };
 
 }  // namespace jax_mma

@@ -7,17 +7,15 @@ namespace jax_mma::arch {
 
 using emulator::cluster_rank;
 using emulator::map_to_cta;
-using emulator::sync_cluster;
+using emulator::sync_cluster;  // for the tests of the emulator itself
 using emulator::sync_cluster_relaxed;
 
 struct alignas(16) Words4 {
   uint32_t word[4];
 };
 
-JAX_MMA_DEVICE Words4 load_from_cluster(SmemAddress address) {
-  Words4 loaded;
-  emulator::load_from_cluster(address, &loaded, sizeof(loaded));
-  return loaded;
+JAX_MMA_DEVICE void store_to_cluster(SmemAddress address, Words4 words, SmemAddress barrier) {
+  emulator::store_to_cluster(address, &words, sizeof(words), barrier);
 }
 
 }  // namespace jax_mma::arch

@@ -75,7 +75,7 @@ struct Warp {
   Warpgroup& warpgroup;
   const Agent agent;
   Clock past;
-  Clock settled;  // the past up to its last remote load or mbarrier fence, for a relaxed arrival
+  Clock settled;  // the past up to its last bar.sync or mbarrier fence, for a relaxed arrival
   Meeting meeting{"lanes"};
   CommitGroups products;
   std::vector<uint32_t> offered, exchanged;  // by lane, for the next shuffle and from the last

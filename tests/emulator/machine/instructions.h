@@ -45,7 +45,7 @@ void alloc_registers(unsigned registers);
 unsigned smem_start();
 unsigned map_to_cta(unsigned address, unsigned rank);
 void load_smem(unsigned address, void* value, unsigned bytes);
-void load_from_cluster(unsigned address, void* value, unsigned bytes);
+void store_to_cluster(unsigned address, const void* value, unsigned bytes, unsigned barrier);
 void store_smem(unsigned address, const void* value, unsigned bytes);
 void load_global(const void* address, void* value, unsigned bytes);
 void store_global(void* address, const void* value, unsigned bytes);

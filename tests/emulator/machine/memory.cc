@@ -57,11 +57,19 @@ void load_smem(unsigned address, void* value, unsigned bytes) {
   std::memcpy(value, thread.access(thread.own_block(address), address, bytes, kLoad), bytes);
 }
 
-void load_from_cluster(unsigned address, void* value, unsigned bytes) {
+void store_to_cluster(unsigned address, const void* value, unsigned bytes, unsigned barrier) {
+  require(rank_of(address) == rank_of(barrier), "an st.async to ", Hex{address},
+          " cannot signal mbarrier ", Hex{barrier}, ", which is in another block");
   const Thread& thread = this_thread();
   Block& owner = thread.block.cluster.block(rank_of(address));
-  std::memcpy(value, thread.access(owner, address, bytes, kLoad), bytes);
-  thread.warp.publish(thread.warp.settled);
+  const Clock& past = thread.warp.past;
+  // This also checks that the block has started, before its barrier is looked for.
+  owner.shared_memory.access(offset_of(barrier), kMbarrierBytes,
+                             {&kMbarrierUse, owner.shared_memory.allocation()}, past);
+  Mbarrier& signalled = owner.mbarrier(offset_of(barrier));
+  const Access access{&kAsyncStore, signalled.current_loads()};
+  std::memcpy(owner.shared_memory.access(offset_of(address), bytes, access, past), value, bytes);
+  signalled.count_load(bytes);
 }
 
 void store_smem(unsigned address, const void* value, unsigned bytes) {

@@ -30,6 +30,7 @@ struct Operation {
 inline constexpr Operation kLoad{.name = "load"};
 inline constexpr Operation kStore{.name = "store", .writes = true};
 inline constexpr Operation kAsyncCopy{.name = "cp.async", .writes = true};
+inline constexpr Operation kAsyncStore{.name = "st.async", .writes = true};
 inline constexpr Operation kMbarrierInit{.name = "mbarrier_init", .writes = true};
 inline constexpr Operation kMbarrierUse{.name = "mbarrier operation"};
 inline constexpr Operation kTmaLoad{.name = "TMA load", .writes = true, .async_proxy = true};

@@ -78,6 +78,7 @@ void sync_threads(unsigned id, unsigned threads) {
   warp.meeting.attend({"bar.sync", id}, warp.lanes, [&] {
     Barrier& barrier = thread.block.barriers.try_emplace(id, "warps").first->second;
     barrier.pass(warp, {"bar.sync", threads}, threads / kWarpThreads);
+    warp.publish(warp.settled);
   });
 }
 

@@ -92,7 +92,7 @@ SPOILT_LINES = [
     ("sync_cluster(); /* start */", "", "races with an earlier mbarrier_init"),
     (
         "sync_cluster(); /* start */",
-        "load_from_cluster(map_to_cta(tile, 1));",
+        "store_to_cluster(map_to_cta(tile, 1), {}, map_to_cta(full, 1));",
         "before that block has started",
     ),
     ("sync_cluster(); /* end */", "", "block . exits while .* in use by warp"),
@@ -201,7 +201,10 @@ def test_a_faulty_kernel_is_reported(body, message):
 
 def test_an_access_to_a_block_that_has_exited_is_reported():
     # The last block to reach a barrier is the first to leave it.
-    body = "sync_cluster(); if (rank == 0) load_from_cluster(map_to_cta(shared, 1));"
+    body = """
+      sync_cluster();
+      if (rank == 0) store_to_cluster(map_to_cta(shared, 1), {}, map_to_cta(shared + 16, 1));
+    """
     with pytest.raises(DriverError, match="after that block has exited"):
         launch(body, blocks=2, cluster=2, threads=1)
 

@@ -61,12 +61,16 @@ def test_each_block_starts_with_nan_in_shared_memory():
     assert words_from(body, 2, blocks=2, threads=1).tolist() == [0xFFFFFFFF] * 2
 
 
-def test_blocks_of_a_cluster_read_each_others_memory():
+def test_blocks_of_a_cluster_write_each_others_memory():
     body = """
-      store_smem(shared, Words4{{0, 0, 0, 10 + rank}});
+      const SmemAddress barrier = shared + 16;
+      mbarrier_init(barrier, 1);
+      mbarrier_arrive_expecting(barrier, 16);
       sync_cluster();
-      store_global(out + rank, load_from_cluster(map_to_cta(shared, (rank + 1) % 3)).word[3]);
-      sync_cluster();
+      const uint32_t to = (rank + 2) % 3;
+      store_to_cluster(map_to_cta(shared, to), {{0, 0, 0, 10 + rank}}, map_to_cta(barrier, to));
+      mbarrier_wait(barrier, 0);
+      store_global(out + rank, load_smem<Words4>(shared).word[3]);
     """
     assert words_from(body, 3, blocks=3, cluster=3, threads=1).tolist() == [11, 12, 10]
 

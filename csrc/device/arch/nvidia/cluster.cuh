@@ -11,13 +11,9 @@ JAX_MMA_DEVICE uint32_t cluster_rank() {
   return rank;
 }
 
-// Waits for every thread of the cluster, and makes their earlier writes visible.
-JAX_MMA_DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
-}
-
-// The same barrier, without the fence that makes this thread's writes visible. It passes on only
-// what fence_mbarrier_init has released, and that this thread's remote loads have returned.
+// Waits for every thread of the cluster. It has no fence, which would take hundreds of cycles. So
+// it passes on only what fence_mbarrier_init has released, and that the accesses to smem before the
+// thread's last sync_threads are complete.
 JAX_MMA_DEVICE void sync_cluster_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;" ::: "memory");
 }
@@ -33,15 +29,14 @@ struct alignas(16) Words4 {
   uint32_t word[4];
 };
 
-// `address` comes from map_to_cta.
-JAX_MMA_DEVICE Words4 load_from_cluster(SmemAddress address) {
-  Words4 loaded;
-  asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(loaded.word[0]), "=r"(loaded.word[1]), "=r"(loaded.word[2]),
-                 "=r"(loaded.word[3])
-               : "r"(address)
-               : "memory");
-  return loaded;
+// `address` and `barrier` come from map_to_cta, for one CTA. The bytes count towards the barrier,
+// like those of a TMA load.
+JAX_MMA_DEVICE void store_to_cluster(SmemAddress address, Words4 words, SmemAddress barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+      " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address),
+      "r"(words.word[0]), "r"(words.word[1]), "r"(words.word[2]), "r"(words.word[3]), "r"(barrier)
+      : "memory");
 }
 
 }  // namespace jax_mma::arch
