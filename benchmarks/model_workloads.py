@@ -13,7 +13,7 @@ from jax import lax
 import jax_mma
 from benchmarks.job import BASELINE, OURS
 from benchmarks.rows import Row
-from benchmarks.workloads import Workload, matmul, reference, tokens_for
+from benchmarks.workloads import Workload, matmul, reference, result_bytes, tokens_for
 from jax_mma.bench import Format
 from jax_mma.timing import Contender, random_array, rotation
 
@@ -72,7 +72,11 @@ def grouped(row: Row, chosen: Format) -> Workload:
             entrants[f"mosaic_{tile[0]}"] = entrant(partial(_mosaic, *tile), dense)
     expected = reference(partial(jax_mma.ragged_dot, backend="xla"), chosen.result)
     untuned = (OURS, *(name for name in entrants if name.startswith("mosaic")))
-    return Workload(entrants, expected(inputs[0], dense(), inputs[1]), untuned=untuned)
+    read = experts.nbytes // row.groups * int(np.count_nonzero(inputs[1]))
+    details = {"bytes": inputs[0].nbytes + read + result_bytes(row, chosen)}
+    return Workload(
+        entrants, expected(inputs[0], dense(), inputs[1]), details=details, untuned=untuned
+    )
 
 
 def _mosaic(block_m: int, block_n: int, x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:

@@ -117,6 +117,10 @@ def _reference_matmul(plain: Format) -> Callable[..., jax.Array]:
     return reference(partial(jnp.matmul, precision=plain.precision), plain.result)
 
 
+def result_bytes(row: Row, chosen: Format) -> int:
+    return row.m * row.n * jnp.dtype(chosen.result).itemsize
+
+
 def _product(row: Row, chosen: Format) -> Workload:
     tokens = tokens_for(chosen, row.m, row.k)
     weight = next(weights_for(chosen, row.n, row.k))
@@ -133,6 +137,7 @@ def _product(row: Row, chosen: Format) -> Workload:
         {
             "tile": explanation.config.summary["tile"],
             "passes": explanation.passes,
+            "bytes": tokens.nbytes + weight.nbytes + result_bytes(row, chosen),
         },
     )
 

@@ -35,9 +35,10 @@ _MAX_CONFIGS = 8
 _MAX_TILES = 3
 _MAX_CONFIGS_PER_TILE = 3
 _MIN_GAIN = 1.05
-# A chain has enough calls to hide JAX's dispatch, unless fewer already take long.
-_MAX_CHAIN = 8
-_CHAIN_PRODUCTS = 2**30
+# A chain has enough calls to hide JAX's dispatch, unless fewer already take long. These are its most
+# calls and its most multiplications. One call on a GPU is often far shorter than the dispatch.
+_CPU_CHAIN = 8, 2**30
+_GPU_CHAIN = 32, 2**39
 
 Product = Callable[[Inputs], jax.Array]
 
@@ -64,7 +65,9 @@ def measure(
         up = None if shapes.up is None else _example(shapes.up, seed=1)
         inputs = Inputs(a, b, terms, up, shapes.groups and _example_groups(problem))
         work = (1 if problem.ragged else problem.batch_size) * problem.m * problem.n * problem.k
-        calls = min(max(_CHAIN_PRODUCTS // work, 1), _MAX_CHAIN)
+        on_gpu = device.prover and device.prover.platform == "gpu"
+        most_calls, most_work = _GPU_CHAIN if on_gpu else _CPU_CHAIN
+        calls = min(max(most_work // work, 1), most_calls)
         contenders = _contenders(products, inputs, calls)
         expected = contenders[XLA].result()[0]
         for pin in pins:
