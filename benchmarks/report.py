@@ -13,6 +13,11 @@ Record = dict[str, Any]
 
 _MAX_LISTED = 10
 
+# From NVIDIA's data sheets, for the SXM boards: bytes a microsecond, and dense bf16 operations. Two
+# 8-bit operands double that rate, and so does a 2:4 weight.
+_MEMORY_RATES = {"NVIDIA H100 80GB HBM3": 3.35e6, "NVIDIA H200": 4.8e6}
+_TENSOR_RATE = 989e6
+
 
 def table(results: Record) -> str:
     rows = results["rows"]
@@ -21,7 +26,7 @@ def table(results: Record) -> str:
         f"{results['device']}, commit {results['commit']}, {len(rows)} of "
         f"{results['planned_rows']} rows. Clock: {results['clock']}."
     )
-    lines += _targets(rows)
+    lines += _targets(rows, results["device"])
     lines += _section("Other paths", [line(row) for row in rows if not _has_target(row)])
     slow = [row for row in rows if _has_target(row) and (_times_jnp(row) or 1) < MIN_SPEEDUP]
     slow.sort(key=_times_jnp)
@@ -50,18 +55,30 @@ def _times_peer(row: Record) -> float | None:
     return row["ours_us"] and fastest and fastest / row["ours_us"]
 
 
+def share_of_limit(row: Record, device: str) -> float | None:
+    """The time that memory or the tensor cores need at their nominal rates, over ours."""
+    if not row["ours_us"] or device not in _MEMORY_RATES:
+        return None
+    speedup = (2 if "sparse" in row["case"] else 1) * (2 if row["case"].endswith("8") else 1)
+    multiplying = 2 * row["m"] * row["n"] * row["k"] / (speedup * _TENSOR_RATE)
+    return max(multiplying, row["bytes"] / _MEMORY_RATES[device]) / row["ours_us"]
+
+
 def _has_target(row: Record) -> bool:
     return any(target.covers(row["case"], row["m"]) for target in TARGETS)
 
 
-def _targets(rows: list[Record]) -> list[str]:
+def _targets(rows: list[Record], device: str) -> list[str]:
     lines = [
         "",
         "Geometric means of our speed, with the target and the number of rows behind each:",
-        f"{'case':21}{'tokens':15}{'times plain JAX in bf16':38}times the fastest peer",
+        f"{'case':21}{'tokens':15}{'times plain JAX in bf16':38}"
+        f"{'times the fastest peer':38}share of the physical limit",
     ]
     for target in TARGETS:
-        lines.append(_target(target, [row for row in rows if target.covers(row["case"], row["m"])]))
+        own = [row for row in rows if target.covers(row["case"], row["m"])]
+        shares = [share for row in own if (share := share_of_limit(row, device))]
+        lines.append(_target(target, own) + (f"{geometric_mean(shares):.0%}" if shares else ""))
     return lines
 
 
@@ -70,7 +87,7 @@ def _target(target: Target, rows: list[Record]) -> str:
     wanted = max(rows_behind(target), len(rows))
     against_jnp = _mean([*map(_times_jnp, rows)], target.times_jnp_bf16, wanted)
     against_peer = _mean([*map(_times_peer, rows)], target.times_fastest_peer, wanted)
-    return f"{target.case:21}{tokens:15}{against_jnp:38}{against_peer}"
+    return f"{target.case:21}{tokens:15}{against_jnp:38}{against_peer:38}"
 
 
 def _mean(ratios: list[float | None], goal: float, wanted: int) -> str:
