@@ -13,34 +13,41 @@ from jax_mma.isa.target import Target
 
 _OLDEST_VERSION = (12, 5)
 _OLDEST_WITH_OWN_CACHE = (12, 9)
+_WHEELS = {12: "nvidia/cuda_nvrtc/lib/libnvrtc.so.12", 13: "nvidia/cu13/lib/libnvrtc.so.13"}
+_BUILTINS = "libnvrtc-builtins.so."
 _REMEDY = (
     'Install it with `pip install "jax[cuda13]"`, or `pip install -U nvidia-cuda-nvrtc-cu12` '
     'for CUDA 12, or pass backend="xla".'
 )
 
 
-def _library_for(target: Target) -> ctypes.CDLL:
+@cache
+def _wheel_for(target: Target) -> Path | None:
     """Both major versions may be installed, as when PyTorch brings its own.
 
     CUDA 13 dropped Volta, and a driver that runs JAX's CUDA 12 plugin may be too old for its code.
     """
     only_plugin_is_12 = find_spec("jax_cuda12_plugin") and not find_spec("jax_cuda13_plugin")
-    return _library(bool(only_plugin_is_12) or target.name == "sm_70")
+    library = _WHEELS[12 if only_plugin_is_12 or target.name == "sm_70" else 13]
+    return next(filter(Path.exists, (Path(entry, library) for entry in sys.path)), None)
 
 
 @cache
-def _library(wants_cuda_12: bool) -> ctypes.CDLL:
-    # The wheel of CUDA 12 has a folder of its own. Otherwise pathfinder takes the newest.
-    wheels = (Path(entry, "nvidia/cuda_nvrtc/lib/libnvrtc.so.12") for entry in sys.path)
-    path = next(filter(Path.exists, wheels), None) if wants_cuda_12 else None
+def _builtins_beside(library: Path) -> list[Path]:
+    return list(library.parent.glob(f"{_BUILTINS}*"))
+
+
+@cache
+def _library(wheel: Path | None) -> ctypes.CDLL:
+    """Without the wheel, pathfinder takes the newest that it finds."""
     try:
-        path = path or Path(load_nvidia_dynamic_lib("nvrtc").abs_path or "")
+        path = wheel or Path(load_nvidia_dynamic_lib("nvrtc").abs_path or "")
     except DynamicLibNotFoundError as error:
         raise RuntimeError(
             f"jax_mma compiles its kernels with NVRTC, which was not found. {_REMEDY}"
         ) from error
     # NVRTC opens its builtins by name, which fails for a wheel's folder unless they are loaded.
-    for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
+    for builtins in _builtins_beside(path):
         ctypes.CDLL(str(builtins))
     library = ctypes.CDLL(str(path))
     library.nvrtcGetErrorString.restype = ctypes.c_char_p
@@ -48,7 +55,16 @@ def _library(wants_cuda_12: bool) -> ctypes.CDLL:
 
 
 def version(target: Target) -> tuple[int, int]:
-    library, major, minor = _library_for(target), ctypes.c_int(), ctypes.c_int()
+    """A wheel's is in the name of its builtins, so cached kernels need no loading of NVRTC."""
+    wheel = _wheel_for(target)
+    if wheel and len(builtins := _builtins_beside(wheel)) == 1:
+        major, minor, *_ = builtins[0].name.removeprefix(_BUILTINS).split(".")
+        return int(major), int(minor)
+    return _version_of(_library(wheel))
+
+
+def _version_of(library: ctypes.CDLL) -> tuple[int, int]:
+    major, minor = ctypes.c_int(), ctypes.c_int()
     _check(library, library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor)))
     return major.value, minor.value
 
@@ -82,7 +98,7 @@ def options(target: Target) -> tuple[str, ...]:
 
 def compile(source: KernelSource, target: Target) -> Compiled:
     """Always machine code: a driver rejects PTX from a compiler that is newer than itself."""
-    library = _library_for(target)
+    library = _library(_wheel_for(target))
     flags = options(target)
     names, texts = zip(*source.headers, strict=True)
     program = ctypes.c_void_p()

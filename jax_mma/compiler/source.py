@@ -1,8 +1,9 @@
 """A kernel's complete source, held in memory."""
 
 import hashlib
+import os
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,13 @@ class KernelSource:
     @cached_property
     def digest(self) -> str:
         texts = (self.main, *(text for header in self.headers for text in header))
-        return hashlib.sha256("\0".join(texts).encode()).hexdigest()
+        return hashlib.sha256(b"".join(map(_digest_of, texts))).hexdigest()
+
+
+@lru_cache(maxsize=1024)
+def _digest_of(text: str) -> bytes:
+    """Kernels share nearly all their text, which is hashed once."""
+    return hashlib.sha256(text.encode()).digest()
 
 
 class Compiled(NamedTuple):
@@ -59,10 +66,13 @@ def _device_files() -> tuple[tuple[str, str], ...]:
     """csrc/device, which a wheel carries beside this file."""
     here = Path(__file__).parent
     root = here / "device" if (here / "device").is_dir() else here.parents[1] / "csrc" / "device"
-    return tuple(
-        (path.relative_to(root).as_posix(), path.read_text(encoding="utf-8"))
-        for path in sorted(root.rglob("*.cuh"))
-    )
+    # pathlib would take three times as long, in every process that lowers a kernel.
+    files = {}
+    for folder, _, names in os.walk(root):
+        for path in (f"{folder}/{name}" for name in names if name.endswith(".cuh")):
+            with open(path, "rb") as file:  # noqa: PTH123
+                files[path.removeprefix(f"{root}/")] = file.read().decode()
+    return tuple(sorted(files.items()))
 
 
 @cache

@@ -135,6 +135,7 @@ def test_missing_nvrtc(monkeypatch):
         raise DynamicLibNotFoundError(name)
 
     monkeypatch.setattr(nvrtc, "load_nvidia_dynamic_lib", missing)
+    monkeypatch.setattr(nvrtc, "_wheel_for", lambda _: None)
     monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
     with pytest.raises(RuntimeError, match=r"NVRTC, which was not found.*jax\[cuda13\]"):
         compile_for("sm_90")
@@ -159,8 +160,21 @@ def test_an_nvrtc_that_cannot_build_for_the_target(monkeypatch, version, target,
 )
 def test_nvrtc_follows_jaxs_plugin_where_both_are_installed(monkeypatch, plugin, major):
     monkeypatch.setattr(nvrtc, "find_spec", lambda name: name == plugin)
+    monkeypatch.setattr(nvrtc, "_wheel_for", nvrtc._wheel_for.__wrapped__)
     assert nvrtc.version(TARGETS["sm_90"])[0] == major
     assert nvrtc.version(TARGETS["sm_70"])[0] == 12
+
+
+@pytest.mark.parametrize("target", [TARGETS["sm_70"], TARGETS["sm_90"]], ids=str)
+def test_a_wheels_version_is_known_without_loading_it(monkeypatch, target):
+    its_own = nvrtc._version_of(nvrtc._library(nvrtc._wheel_for(target)))
+    monkeypatch.setattr(nvrtc, "_library", None)
+    assert nvrtc.version(target) == its_own
+
+
+def test_nvrtc_from_elsewhere_is_asked_for_its_version(monkeypatch):
+    monkeypatch.setattr(nvrtc, "_wheel_for", lambda _: None)
+    assert nvrtc.version(TARGETS["sm_90"]) == nvrtc._version_of(nvrtc._library(None)) >= (12, 5)
 
 
 def test_missing_clang(monkeypatch, tmp_path):
