@@ -87,8 +87,8 @@ class Nibbles(StructuredMatrix):
     def expanded(self) -> jax.Array:
         if self.axis is None:
             return _from_low_nibbles(self.data, self.dtype)
-        length = self.shape[self.axis]
-        values = unpack(self.data, self.dtype)[..., :length]
+        values = unpack(self.data, self.dtype)
+        values = values[..., :-1] if self.padding else values
         return values if self.axis == -1 else values.mT
 
     def leaf_axes(self) -> list[LeafAxes]:
@@ -166,13 +166,13 @@ def pack(values: jax.Array) -> jax.Array:
     return pairs[..., 0] | pairs[..., 1] << 4
 
 
-@partial(jax.jit, static_argnums=1, inline=True)
 def unpack(data: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
     # On a CPU, JAX 0.10's bitcast from bytes to pairs of values runs at under 100 MB/s.
-    shifts = 4 * lax.broadcasted_iota(jnp.uint8, (1,) * data.ndim + (2,), data.ndim)
-    pairs = _from_low_nibbles(data[..., None] >> shifts, dtype)
+    places = lax.broadcasted_iota(jnp.uint8, (1,) * data.ndim + (2,), data.ndim)
+    shifted = lax.shift_right_logical(lax.expand_dims(data, [-1]), lax.mul(places, np.uint8(4)))
+    pairs = _from_low_nibbles(shifted, dtype)
     return reshape_axes(pairs, -2, 0, 2 * data.shape[-1])
 
 
 def _from_low_nibbles(data: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
-    return lax.bitcast_convert_type((data & 15).astype(jnp.uint4), dtype)
+    return lax.bitcast_convert_type(lax.bitwise_and(data, np.uint8(15)).astype(jnp.uint4), dtype)

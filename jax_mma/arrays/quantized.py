@@ -794,5 +794,7 @@ def _repeat(array: jax.Array, axis: int, times: int, size: int) -> jax.Array:
     """As a broadcast and a reshape, which keep the axis sharded where `jnp.repeat` would refuse."""
     axis %= array.ndim
     before, count, after = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
-    copies = jnp.broadcast_to(jnp.expand_dims(array, axis + 1), (*before, count, times, *after))
-    return lax.slice_in_dim(copies.reshape(*before, count * times, *after), 0, size, axis=axis)
+    kept = [each for each in range(array.ndim + 1) if each != axis + 1]
+    copies = lax.broadcast_in_dim(array, (*before, count, times, *after), kept)
+    repeated = copies.reshape(*before, count * times, *after)
+    return repeated if count * times == size else lax.slice_in_dim(repeated, 0, size, axis=axis)

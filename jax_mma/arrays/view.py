@@ -84,31 +84,31 @@ class View:
         """Does to an array of the stored shape what was noted."""
         parts = self.parts
         in_storage = _in_stored_order(parts)
-        split = stored.reshape([part.size for part in in_storage])
-        return split.transpose([in_storage.index(part) for part in parts]).reshape(self.shape)
+        order = [in_storage.index(part) for part in parts]
+        return _rearranged(stored, [part.size for part in in_storage], order, self.shape)
 
     def stored(self, seen: jax.Array) -> jax.Array:
         """The inverse of `seen`. An array that is broadcast stays so, along whole stored axes."""
-        seen = jnp.expand_dims(seen, range(len(self.axes) - seen.ndim))
+        shape = (1,) * (len(self.axes) - seen.ndim) + seen.shape
         varying = {
             part.axis
-            for parts, size in zip(self.axes, seen.shape, strict=True)
+            for parts, size in zip(self.axes, shape, strict=True)
             for part in parts
             if size != 1
         }
         parts = self.parts
         given = [
             1 if size == 1 else part.size
-            for own, size in zip(self.axes, seen.shape, strict=True)
+            for own, size in zip(self.axes, shape, strict=True)
             for part in own
         ]
         full = [part.size if part.axis in varying else 1 for part in parts]
-        split = (
-            seen.reshape(given) if given == full else jnp.broadcast_to(seen.reshape(given), full)
-        )
-        ordered = split.transpose([parts.index(part) for part in _in_stored_order(parts)])
+        if given != full:
+            seen = jnp.broadcast_to(seen.reshape(given), full)
+        order = [parts.index(part) for part in _in_stored_order(parts)]
         axes = range(-len(self.stored_shape), 0)
-        return ordered.reshape([self.stored_shape[axis] if axis in varying else 1 for axis in axes])
+        stored_shape = tuple(self.stored_shape[axis] if axis in varying else 1 for axis in axes)
+        return _rearranged(seen, full, order, stored_shape)
 
     def seen_entries(self, stored: Sequence[Any]) -> list[Any]:
         """Moves the entries of a PartitionSpec from the stored axes to those that are seen."""
@@ -155,6 +155,14 @@ def _joined(parts: Iterable[Part]) -> list[Part]:
             part = part._replace(size=joined.pop().size * part.size)
         joined.append(part)
     return joined
+
+
+def _rearranged(array: jax.Array, split: list[int], order: list[int], shape: Shape) -> jax.Array:
+    """Splits the axes, reorders those, and joins them into `shape`."""
+    # Explicit sharding follows a reshape that splits or one that joins, but not one that does both.
+    if order != sorted(order) or jax.typeof(array).sharding.mesh.explicit_axes:
+        array = array.reshape(split).transpose(order)
+    return array.reshape(shape)
 
 
 def _in_stored_order(parts: Iterable[Part]) -> list[Part]:

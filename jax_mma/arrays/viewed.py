@@ -55,9 +55,9 @@ class Viewed:
         """As `jnp.take`, but the positions' axes come first, and `axis` stays with one element."""
 
         def take(leaf: jax.Array, at: int) -> jax.Array:
-            taken = take_positions(leaf, positions, at)
-            in_front = jnp.moveaxis(taken, range(at, at + positions.ndim), range(positions.ndim))
-            return lax.expand_dims(in_front, [positions.ndim + at])
+            taken, end = take_positions(leaf, positions, at), at + positions.ndim
+            in_front = taken.transpose(*range(at, end), *range(at), *range(end, taken.ndim))
+            return lax.expand_dims(in_front, [end])
 
         # An axis of one has no part, but the positions need one to pick from.
         part = self._only_part(axis) if self.shape[axis] != 1 else self._unit_part()

@@ -498,20 +498,22 @@ def _operand_buffers(
         return buffers
 
 
+# Under jit, the products that get tokens of one shape share a trace and a lowering.
+@partial(jax.jit, static_argnums=1)
 def _bf16_parts(array: jax.Array, count: int) -> jax.Array:
     """As [matrix, part, ...]. It mirrors take_part of csrc/device/common/conversion.cuh."""
     max_bf16 = np.float32(jnp.finfo(jnp.bfloat16).max)
-    rest, parts = array.astype(jnp.float32), []
+    rest = lax.expand_dims(array.astype(jnp.float32), [1])
+    parts: list[jax.Array] = []
     for number in range(count):
+        # lax's own functions trace several times as fast as those of jnp.
+        rest = lax.sub(rest, parts[-1]) if parts else rest
         # Two parts must not add up to 2^128. Where there is a third, it takes the excess back.
         largest = max_bf16 / 256 if (number, count) == (1, 2) else max_bf16
-        # lax's own functions trace several times as fast as those of jnp.
         limited = lax.select(lax.is_finite(rest), lax.clamp(-largest, rest, largest), rest)
         # XLA may drop a conversion to bf16 and back as excess precision, but not this.
-        part = lax.reduce_precision(limited, exponent_bits=8, mantissa_bits=7)
-        parts.append(lax.expand_dims(part.astype(jnp.bfloat16), [1]))
-        rest = lax.sub(rest, part)
-    return lax.concatenate(parts, 1)
+        parts.append(lax.reduce_precision(limited, exponent_bits=8, mantissa_bits=7))
+    return lax.concatenate(parts, 1).astype(jnp.bfloat16)
 
 
 def _contiguous(array: Operand) -> jax.Array:

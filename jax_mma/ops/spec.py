@@ -8,7 +8,6 @@ from string import ascii_letters
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jax_mma.arrays.base import Operand, leaf_axes
@@ -200,9 +199,8 @@ def beside(sums: jax.Array, sum_labels: str, term: jax.Array, labels: str) -> ja
 def align(array: jax.Array, labels: str, wanted: str) -> jax.Array:
     """Puts `array` in the order of `wanted`, with an axis of one for each label that it lacks."""
     ordered = array.transpose([labels.index(label) for label in wanted if label in labels])
-    return jax.lax.expand_dims(
-        ordered, [i for i, label in enumerate(wanted) if label not in labels]
-    )
+    lacking = [axis for axis, label in enumerate(wanted) if label not in labels]
+    return jax.lax.expand_dims(ordered, lacking) if lacking else ordered
 
 
 def without_unit_axes(array: jax.Array, labels: str, order: str) -> tuple[jax.Array, str]:
@@ -210,7 +208,7 @@ def without_unit_axes(array: jax.Array, labels: str, order: str) -> tuple[jax.Ar
     unit = [axis for axis, size in enumerate(array.shape) if isinstance(size, int) and size == 1]
     rest = "".join(label for axis, label in enumerate(labels) if axis not in unit)
     ordered = "".join(label for label in order if label in rest)
-    return jnp.squeeze(array, unit).transpose([rest.index(label) for label in ordered]), ordered
+    return jax.lax.squeeze(array, unit).transpose([rest.index(label) for label in ordered]), ordered
 
 
 def values_of(operand: Operand | None) -> Any:

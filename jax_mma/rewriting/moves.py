@@ -106,7 +106,9 @@ def _gather(equation: Any, weight: Weight, starts: jax.Array) -> Results:
 
     starts = starts.astype(jnp.int32) if starts.dtype.itemsize < 4 else starts
     # Of all the starts, only this one can be other than zero once they are clamped.
-    given = lax.index_in_dim(starts, numbers.start_index_map.index(axis), -1, keepdims=False)
+    if len(numbers.start_index_map) > 1:
+        starts = lax.index_in_dim(starts, numbers.start_index_map.index(axis), -1)
+    given = lax.squeeze(starts, [-1])
     number = starts.dtype.type
     positions = lax.clamp(number(0), given, number(weight.shape[axis] - 1))
 
