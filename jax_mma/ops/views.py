@@ -5,7 +5,7 @@ comes with a view too, so that a bias and an activation can be fused through res
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from string import ascii_letters
 from typing import Any, Self
 
@@ -22,12 +22,13 @@ from jax_mma.ops.product import multiply
 from jax_mma.ops.spec import Labels
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class ViewedProduct:
     a: Operand
     b: Operand
-    labels: Labels
-    result: View
+    labels: Labels = field(metadata={"static": True})
+    result: View = field(metadata={"static": True})
     groups: Groups | None = None
 
     def in_groups(self, groups: Groups) -> Self:

@@ -1,23 +1,23 @@
 """Multiplies by a weight, with the bias and the activation that follow as the epilogue."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal
 
 from jax_mma.arrays.convert import saturates
 from jax_mma.arrays.view import NeedsExpanding
 from jax_mma.arrays.viewed import Viewed
-from jax_mma.compat import bind_equation, called_jaxpr, open_jaxpr
+from jax_mma.compat import called_jaxpr, open_jaxpr
 from jax_mma.compiler.epilogue import FLOAT_OPERATIONS
 from jax_mma.ops.arguments import Options
 from jax_mma.ops.epilogue import IDENTITIES
 from jax_mma.ops.views import ViewedProduct, viewed_product
+from jax_mma.rewriting.activation import activation_of
 from jax_mma.rewriting.program import Atom, Node, Program
 from jax_mma.rewriting.weight import Weight, as_arrays, is_weight, is_wide_float, operation_of
 
@@ -82,7 +82,8 @@ def _run(equation: Any, weight: Weight, fusion: _Fusion, *bias: Any) -> list[jax
     result = fusion.result.aval
     options = options_for(equation, result.dtype, (fusion.sums or fusion.result).aval.sharding)
     if fusion.activation:
-        options = options._replace(activation=_activation(fusion))
+        activation = activation_of(fusion.activation, fusion.sums, fusion.result)
+        options = options._replace(activation=activation)
     [addend] = map(jnp.asarray, as_arrays(bias, "`add`")) if bias else [None]
     values = weight.multiplied(fusion.product, options, addend)
     return [values.reshape(result.shape).astype(result.dtype)]
@@ -191,56 +192,3 @@ def _narrows(equation: Any) -> bool:
     source, result = equation.invars[0].aval, equation.outvars[0].aval
     is_rounded = is_wide_float(source.dtype) and result.dtype in (jnp.bfloat16, jnp.float16)
     return is_rounded and result.dtype != source.dtype and result.shape != ()
-
-
-def _activation(fusion: _Fusion) -> Callable[[jax.Array], jax.Array]:
-    """The fused steps, which get unrounded sums and so calculate in float32 throughout.
-
-    Derivatives follow the steps as they were written, and so keep any custom rule.
-    """
-    steps = [(node.equation, node.inputs, node.outputs) for node in fusion.activation]
-    sums: Any = fusion.sums
-
-    def replayed(bind: Callable[..., Sequence[Any]], values: jax.Array) -> jax.Array:
-        [result] = _replay(bind, steps, {sums: values}, [fusion.result])
-        return result.reshape(values.shape)
-
-    def as_written(values: jax.Array) -> jax.Array:
-        return replayed(bind_equation, values.astype(sums.aval.dtype)).astype(values.dtype)
-
-    @jax.custom_jvp
-    def activation(values: jax.Array) -> jax.Array:
-        return replayed(_bind_in_float32, values.astype(jnp.float32)).astype(values.dtype)
-
-    activation.defjvp(
-        lambda primals, tangents: (activation(*primals), jax.jvp(as_written, primals, tangents)[1])
-    )
-    return activation
-
-
-def _replay(
-    bind: Callable[..., Sequence[Any]],
-    steps: Sequence[tuple[Any, Sequence[Atom], Sequence[Atom]]],
-    values: dict[Atom, Any],
-    results: Sequence[Atom],
-) -> list[Any]:
-    def read(atom: Atom) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
-
-    for equation, inputs, outputs in steps:
-        values.update(zip(outputs, bind(equation, list(map(read, inputs))), strict=True))
-    return list(map(read, results))
-
-
-def _bind_in_float32(equation: Any, arguments: Sequence[Any]) -> Sequence[Any]:
-    if called := called_jaxpr(equation):
-        equations, inputs, results, _ = open_jaxpr(called)
-        steps = [(each, each.invars, each.outvars) for each in equations]
-        return _replay(_bind_in_float32, steps, dict(zip(inputs, arguments, strict=True)), results)
-    wide = [
-        each.astype(jnp.float32) if atom.aval.dtype in (jnp.bfloat16, jnp.float16) else each
-        for each, atom in zip(arguments, equation.invars, strict=True)
-    ]
-    if equation.primitive is lax.convert_element_type_p and equation.outvars[0].aval.dtype != bool:
-        return [lax.convert_element_type(wide[0], jnp.float32)]
-    return bind_equation(equation, wide)

@@ -12,11 +12,14 @@ from jax_mma.arrays.base import StructuredMatrix, stored_spec
 from jax_mma.arrays.placement import shardings
 from jax_mma.arrays.view import NeedsExpanding, View
 from jax_mma.arrays.viewed import Viewed
-from jax_mma.compat import source_of
+from jax_mma.compat import INLINE_WHILE_TRACING, source_of
 from jax_mma.ops.arguments import Options
 from jax_mma.ops.views import ViewedProduct
+from jax_mma.rewriting.activation import SharedActivation
 
 _STATIC = {"static": True}
+# It is inlined, so that the lowering sees where tokens such as `x.T` come from.
+_run_with_shared_trace = jax.jit(ViewedProduct.run, static_argnums=1, inline=INLINE_WHILE_TRACING)
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Weight(Viewed):
         self, product: ViewedProduct, options: Options, bias: jax.Array | None
     ) -> jax.Array:
         """Runs a product of which this is an operand."""
+        if isinstance(options.activation, SharedActivation | None):
+            return _run_with_shared_trace(product, options, bias)
         return product.run(options, bias)
 
     def multiplied_in_groups(self, product: ViewedProduct, options: Options) -> jax.Array:

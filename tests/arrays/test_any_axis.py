@@ -13,6 +13,7 @@ from jax.sharding import AxisType
 import jax_mma
 from jax_mma.arrays.view import NeedsExpanding, View
 from tests.support.oracle import assert_exact, f64, normal, pruned, small_integers
+from tests.support.weights import formats
 
 # The shape of a weight, and its contracted axes.
 WEIGHTS = {
@@ -25,14 +26,7 @@ WEIGHTS = {
     "one head": ((64, 1, 8), 0),
     "all": ((8, 12), (0, 1)),
 }
-FORMATS = {
-    "2:4": lambda w, axis: jax_mma.prune(w, axis),
-    "int8": lambda w, axis: jax_mma.quantize(w, jnp.int8, axis),
-    "int4": lambda w, axis: jax_mma.quantize(w, jnp.uint4, axis, group_size=64, symmetric=False),
-    "2:4 int4": lambda w, axis: jax_mma.quantize(
-        jax_mma.prune(w, axis), jnp.int4, axis, group_size=32
-    ),
-}
+FORMATS = formats(int4_group=64)
 
 
 def axes_of(axis, ndim):

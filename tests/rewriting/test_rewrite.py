@@ -14,15 +14,9 @@ import jax_mma
 from jax_mma import rewrite
 from tests.support.jaxprs import primitives, products
 from tests.support.oracle import f64, normal
+from tests.support.weights import formats
 
-FORMATS = {
-    "2:4": lambda w, axis: jax_mma.prune(w, axis),
-    "int8": lambda w, axis: jax_mma.quantize(w, jnp.int8, axis),
-    "int4": lambda w, axis: jax_mma.quantize(w, jnp.uint4, axis, group_size=16, symmetric=False),
-    "2:4 int4": lambda w, axis: jax_mma.quantize(
-        jax_mma.prune(w, axis), jnp.int4, axis, group_size=32
-    ),
-}
+FORMATS = formats(int4_group=16)
 IDS = np.array([[2, 0, 1], [1, 1, -1]])
 
 
@@ -393,6 +387,42 @@ def test_layers_share_one_trace(random):
     model = rewrite(lambda x, first, second: deep_layer(deep_layer(x, first), second))
     first, second = (each.params["jaxpr"] for each in jax.make_jaxpr(model)(x, w, w).eqns)
     assert first is second
+
+
+def test_equal_products_are_described_once(random):
+    _, x, w = operands(random, "jit", "int8")
+
+    def model(x, weights):
+        for w in weights:
+            x = jax.nn.silu(jax.nn.gelu(x @ w + x[0]))
+        return x
+
+    first, second = products(rewrite(model), x, [w, w])
+    assert first.epilogue.activation
+    assert first is second
+
+
+def test_products_whose_activations_differ_a_little_share_no_trace(random):
+    _, x, w = operands(random, "matmul", "int8")
+    activations = [
+        lambda y: y * 2,
+        lambda y: y * 3,
+        lambda y: y + 3,
+        lambda y: y**2,
+        lambda y: y**3,
+        lambda y: jnp.tanh(y) - y,
+        lambda y: y - jnp.tanh(y),
+        lambda y: jnp.tanh(1 / (jnp.abs(y) * 0.0)),
+        lambda y: jnp.tanh(1 / (jnp.abs(y) * -0.0)),
+        jax.jit(lambda y: y * 4),
+        jax.jit(lambda y: y * 5),
+    ]
+
+    def model(x, w):
+        return [activation(x @ w) for activation in activations]
+
+    assert all(spec.epilogue.activation for spec in products(rewrite(model), x, w))
+    assert_close(jax.jit(rewrite(model))(x, w), model(x, w.todense()))
 
 
 def attention(x, qkv, out):
