@@ -280,7 +280,7 @@ def _custom_vjp(interpreter: Interpreter, equation: Any, *arguments: Any) -> Val
         [by_place] = interpreter.in_backward_pass.call(lambda f, g: f(g), pullback, cotangents)
         for place, weight in trained.items():
             [by_place[place]] = jax.vjp(type(weight).todense, weight)[1](by_place[place])
-        return tuple(by_place.get(place) for place in range(len(arguments)))
+        return tuple(by_place.get(place) for place in range(len(equation.invars)))
 
     function = jax.custom_vjp(partial(_primal, interpreter, equation))
     function.defvjp(forward, backward, symbolic_zeros=True)

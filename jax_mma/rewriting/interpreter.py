@@ -38,14 +38,17 @@ class Interpreter:
 
         def with_arrays(arrays: dict[int, jax.Array]) -> list[Any]:
             given = jax.tree.unflatten(structure, [arrays.get(*each) for each in enumerate(leaves)])
-            returned.extend(jax.tree.flatten(function(*given)))
-            return [leaf for leaf in returned[0] if isinstance(leaf, jax.core.Tracer)]
+            results, result_structure = jax.tree.flatten(function(*given))
+            # No tracer may outlive its trace, so None, which is no leaf, keeps its place.
+            untraced = [None if isinstance(each, jax.core.Tracer) else each for each in results]
+            returned.extend((untraced, result_structure))
+            return [each for each in results if isinstance(each, jax.core.Tracer)]
 
         jaxpr = jax.make_jaxpr(with_arrays)({at: each.abstract() for at, each in weights.items()})
         results = iter(self.evaluate(jaxpr, *weights.values()))
-        result_leaves, result_structure = returned
+        untraced, result_structure = returned
         return result_structure.unflatten(
-            next(results) if isinstance(leaf, jax.core.Tracer) else leaf for leaf in result_leaves
+            next(results) if leaf is None else leaf for leaf in untraced
         )
 
     def evaluate(self, jaxpr: Any, *arguments: Any) -> list[Any]:

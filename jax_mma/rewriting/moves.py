@@ -73,6 +73,14 @@ def _slice(equation: Any, weight: Weight) -> Results:
     return [weight.looked_up()]
 
 
+def _rev(equation: Any, weight: Weight) -> Results:
+    """A slice with a negative step ends in this."""
+    for axis in equation.params["dimensions"]:
+        if weight.shape[axis] > 1:
+            weight = weight.sliced(axis, lambda leaf, at: lax.rev(leaf, [at]))
+    return [weight]
+
+
 def _split(equation: Any, weight: Weight) -> Results:
     """`unstack` too, whose results lack the axis."""
     axis = equation.params["axis"]
@@ -197,6 +205,7 @@ RULES: dict[str, Callable[..., Results]] = {
     "broadcast_in_dim": _broadcast_in_dim,
     "convert_element_type": _convert_element_type,
     "slice": _slice,
+    "rev": _rev,
     "split": _split,
     "unstack": _split,
     "dynamic_slice": _dynamic_slice,

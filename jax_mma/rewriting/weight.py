@@ -137,7 +137,8 @@ def is_wide_float(dtype: Any) -> bool:
 
 
 def operation_of(equation: Any) -> str:
-    return f"`{equation.primitive.name}` at {source_of(equation)}"
+    name, source = equation.primitive.name, source_of(equation)
+    return f"`{name}` at {source}" if source else f"`{name}` inside one of JAX's own functions"
 
 
 def as_arrays(values: Any, operation: str, reason: str | None = None) -> list[Any]:

@@ -142,6 +142,7 @@ FUNCTIONS = {
         lambda x, w: lax.platform_dependent(x, cpu=lambda x: x @ w, default=lambda x: -x @ w),
     ),
     "jit": ((64, 64), 0, lambda x, w: deep_layer(deep_layer(x, w), w)),
+    "reversed": ((5, 64, 3, 8), 1, lambda x, w: jnp.einsum("tm,lmhd->lthd", x, w[::-2, :, ::-1])),
     "remat": ((64, 8), 0, jax.checkpoint(lambda x, w: jnp.sin(x @ w))),
     "custom_jvp": ((64, 8), 0, doubled_jvp),
     "custom_vjp": ((64, 8), 0, doubled_vjp),
@@ -218,6 +219,15 @@ def test_it_works_eagerly_and_under_vmap(name, random):
     xs, ws = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), (x, w))
     expected = jax.jit(jax.vmap(function))(xs, ws.todense())
     assert_close(jax.jit(jax.vmap(rewrite(function)))(xs, ws), expected)
+
+
+@pytest.mark.parametrize("name", ["heads in", "scan", "custom_jvp", "custom_vjp"])
+def test_no_tracer_leaks(name, random):
+    function, x, w = operands(random, name, "int8")
+    loss = rewrite(lambda x, w: total(jax.tree.map(jax.nn.silu, function(x, w))))
+    with jax.checking_leaks():
+        assert jax.eval_shape(loss, x, w).shape == ()
+        assert jax.eval_shape(jax.grad(loss), x, w).shape == x.shape
 
 
 def test_other_arguments_and_results_may_be_anything(random):
@@ -358,6 +368,8 @@ EXPANDING = {
     "`add`": lambda x, w: jnp.ones((64, 64)) @ w + w,
     "`reduce_sum`": lambda x, w: lax.map(jnp.sum, w[None]),
     "`slice`.*compressed along that axis": lambda x, w: x[:, :32] @ w[:32],
+    "`rev`.*compressed along that axis": lambda x, w: x @ w[::-1],
+    "`concatenate` (at [^ ]|inside)": lambda x, w: x @ jnp.roll(w, 1, 1),
     "`reshape`.*cuts across": lambda x, w: x[:, :48] @ w.reshape(48, 32),
     "`dot_general`.*not the contracted one": lambda x, w: x[:, :24] @ w.T,
     "`convert_element_type`.*int8": lambda x, w: x @ w.astype(jnp.int8),
