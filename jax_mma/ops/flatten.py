@@ -507,12 +507,13 @@ def _bf16_parts(array: jax.Array, count: int) -> jax.Array:
     parts: list[jax.Array] = []
     for number in range(count):
         # lax's own functions trace several times as fast as those of jnp.
-        rest = lax.sub(rest, parts[-1]) if parts else rest
+        part = rest = lax.sub(rest, parts[-1]) if parts else rest
         # Two parts must not add up to 2^128. Where there is a third, it takes the excess back.
-        largest = max_bf16 / 256 if (number, count) == (1, 2) else max_bf16
-        limited = lax.select(lax.is_finite(rest), lax.clamp(-largest, rest, largest), rest)
+        if number == 0 or count == 2:
+            largest = max_bf16 / 256 if number else max_bf16
+            part = lax.select(lax.is_finite(rest), lax.clamp(-largest, rest, largest), rest)
         # XLA may drop a conversion to bf16 and back as excess precision, but not this.
-        parts.append(lax.reduce_precision(limited, exponent_bits=8, mantissa_bits=7))
+        parts.append(lax.reduce_precision(part, exponent_bits=8, mantissa_bits=7))
     return lax.concatenate(parts, 1).astype(jnp.bfloat16)
 
 
