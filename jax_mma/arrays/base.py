@@ -279,21 +279,22 @@ def bits_of(dtype: DTypeLike) -> int:
 
 def take_positions(array: jax.Array, positions: Any, axis: int) -> jax.Array:
     """`jnp.take` for positions in range. Its result has a sharding on Explicit mesh axes too."""
-    sharding = jax.typeof(array).sharding
+    sharding, of_positions = jax.typeof(array).sharding, jax.typeof(positions).sharding
     if positions.ndim == 0 and not any(sharding.spec[axis : axis + 1]):
         return lax.dynamic_index_in_dim(
             array, positions, axis, keepdims=False, allow_negative_indices=False
         )
-    if not sharding.mesh.explicit_axes:
+    mesh = of_positions.mesh if sharding.mesh.empty else sharding.mesh
+    if not mesh.explicit_axes:
         # This traces several times as fast as indexing does.
         others = [*range(axis), *range(axis + positions.ndim, array.ndim + positions.ndim - 1)]
         numbers = lax.GatherDimensionNumbers(tuple(others), (axis,), (axis,))
         sizes = (*array.shape[:axis], 1, *array.shape[axis + 1 :])
         return lax.gather(array, lax.expand_dims(positions, [-1]), numbers, sizes, mode="clip")
-    own = jax.typeof(positions).sharding.spec
+    own = of_positions.spec
     taken = set(jax.tree.leaves(tuple(own)))
     kept = [None if taken & set(jax.tree.leaves(each)) else each for each in sharding.spec]
-    out_sharding = sharding.update(spec=jax.P(*kept[:axis], *own, *kept[axis + 1 :]))
+    out_sharding = jax.NamedSharding(mesh, jax.P(*kept[:axis], *own, *kept[axis + 1 :]))
     return array.at[*[slice(None)] * axis, positions].get(
         mode="clip", wrap_negative_indices=False, out_sharding=out_sharding
     )

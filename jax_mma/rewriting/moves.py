@@ -132,8 +132,10 @@ def _gather(equation: Any, weight: Weight, starts: jax.Array) -> Results:
         raise NeedsExpanding("it fills in for positions along several axes")
     if isinstance(picked, Weight):
         return [_nan_outside(picked, is_inside, fill)]
-    is_inside = jnp.expand_dims(is_inside, numbers.offset_dims)
-    return [jnp.where(is_inside, picked, np.asarray(fill, picked.dtype))]
+    sharding = jax.typeof(picked).sharding
+    explicit = sharding if sharding.mesh.explicit_axes else None
+    is_inside = lax.broadcast_in_dim(is_inside, picked.shape, batch, out_sharding=explicit)
+    return [lax.select(is_inside, picked, lax.full_like(picked, fill))]
 
 
 def _nan_outside(weight: Weight, is_inside: jax.Array, fill: Any) -> Weight:

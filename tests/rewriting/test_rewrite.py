@@ -498,3 +498,11 @@ def test_a_sharded_model_gathers_no_weight(how, random):
         compiled = jax.jit(model).lower(*arguments).compile()
         assert "all-gather" not in compiled.as_text()
         assert_close(jax.jit(model)(*arguments), expected)
+
+
+def test_a_sharded_lookup_fills_in_for_missing_rows(random):
+    table, ids = FORMATS["int4"](normal(random, (7, 64)), 1), 3 * np.arange(4)
+    expected = jnp.take(table.todense(), ids, axis=0)
+    lookup = rewrite(lambda table, ids: table.at[ids].get(mode="fill", out_sharding=P("ids")))
+    with jax.set_mesh(jax.make_mesh((2,), ("ids",), (AxisType.Explicit,))):
+        assert_close(jax.jit(lookup)(table, jax.device_put(ids, P("ids"))), expected, 0)
