@@ -54,9 +54,9 @@ def fit(family: ModuleType, samples: Iterable[Sample]) -> tuple[dict[str, float]
     def errors(point: np.ndarray) -> np.ndarray:
         rate, launch, *constants = np.exp(point)
         with patch.multiple(family, **dict(zip(present, constants, strict=True))):
-            return np.log(np.array([config.cycles for config in configs]) / rate + launch) - np.log(
-                times
-            )
+            # A config caches parts of its cost, and `replace` drops those.
+            cycles = np.array([replace(config).cycles for config in configs])
+        return np.log(cycles / rate + launch) - np.log(times)
 
     def residuals(point: np.ndarray) -> np.ndarray:
         return np.concatenate([errors(point), _PRIOR * (point - start)])

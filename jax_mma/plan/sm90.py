@@ -132,6 +132,7 @@ class Sm90Config(GpuConfig):
             usable = ", ".join(dict.fromkeys(config.instruction.name for config in configs))
             raise Unsupported(f"that instruction does not fit this product; these do: {usable}")
         for config in allowed:
+            _ = config.cycles  # It fills the caches that all its clusters then share.
             for clustered in config._in_clusters(pinned):
                 yield clustered.cycles * clustered._handicap, clustered
 
@@ -197,7 +198,7 @@ class Sm90Config(GpuConfig):
         along_m = (1, 2) if can_share_b and (pinned or problem.m > self.tile_m) else (1,)
         along_n = (1, 2) if can_share_a and (pinned or has_two_columns) else (1,)
         for cluster_m, cluster_n in product(along_m, along_n):
-            unsplit = replace(self, cluster_m=cluster_m, cluster_n=cluster_n)
+            unsplit = self._in_cluster(cluster_m, cluster_n, 1)
             if unsplit.cluster_tiles > MAX_SIZE:
                 continue
             yield unsplit
@@ -207,7 +208,13 @@ class Sm90Config(GpuConfig):
                 depth = problem.mean_group if problem.ragged is Ragged.K else problem.k
                 max_split_k = min(max_split_k, depth // self.tile_k) if leaves_sms_idle else 1
             for split_k in filter(self._has_room_for, range(2, max_split_k + 1)):
-                yield replace(unsplit, split_k=split_k)
+                yield self._in_cluster(cluster_m, cluster_n, split_k)
+
+    def _in_cluster(self, cluster_m: int, cluster_n: int, split_k: int) -> Self:
+        """Unlike `replace` it keeps the cached properties, none of which depends on the cluster."""
+        config = object.__new__(type(self))
+        vars(config).update(vars(self), cluster_m=cluster_m, cluster_n=cluster_n, split_k=split_k)
+        return config
 
     # Operands
 
@@ -222,18 +229,18 @@ class Sm90Config(GpuConfig):
         b = replace(self.problem.b, type=arithmetic.b_type, layout=layout, parts=arithmetic.b_parts)
         return b.aligned()
 
-    @property
+    @cached_property
     def a_in_registers(self) -> bool:
         """Whether A passes through registers, to be converted or transposed on its way."""
         a = self.problem.a
         wgmma_cannot_read = a.layout is Layout.MN_MAJOR and a.type.bits != 16
         return wgmma_cannot_read or a.type != self.arithmetic.a_type
 
-    @property
+    @cached_property
     def _weights(self) -> int:
         return 2 if self.problem.a.is_paired else 1
 
-    @property
+    @cached_property
     def _expected_n(self) -> int:
         """How many columns share one matrix of A."""
         return self.problem.mean_group if self.problem.ragged is Ragged.N else self.problem.n
@@ -422,7 +429,7 @@ class Sm90Config(GpuConfig):
         converts_twice = self.a_in_registers and self.tile_n < self._expected_n <= _NARROW_TILE_N
         return (_CLEAR_WIN if converts_twice else 1) * unusual * _TIE ** log2(self.cluster_ctas)
 
-    @property
+    @cached_property
     def _stage_cycles(self) -> float:
         """How long one stage occupies an SM: the busiest of tensor cores, smem and ALUs."""
         arithmetic = self.arithmetic
@@ -450,8 +457,9 @@ class Sm90Config(GpuConfig):
     def cycles(self) -> float:
         problem, sms = self.problem, self.target.sms
         iterations = ceil_div(self.expected_k_iterations, self.split_k)
-        ctas = self.expected_cluster_tiles * self.cluster_ctas
-        waves = ceil_div(self.expected_cluster_tiles, self.resident_clusters)
+        cluster_tiles = self.expected_cluster_tiles
+        ctas = cluster_tiles * self.cluster_ctas
+        waves = ceil_div(cluster_tiles, self.resident_clusters)
 
         # One CTA alone is held back by latencies, and a full SM by throughput.
         stage = self._stage_cycles
@@ -459,7 +467,7 @@ class Sm90Config(GpuConfig):
         waits = drains * _INTERVAL_LATENCY
         lone_stage = max(stage, _MEMORY_LATENCY / (self.stages - 1), waits)
         side_by_side = _fitting_clusters(sms, 1, self.cluster_ctas)
-        ctas_on_busiest_sm = ceil_div(self.expected_cluster_tiles, side_by_side)
+        ctas_on_busiest_sm = ceil_div(cluster_tiles, side_by_side)
         compute = iterations * max(waves * lone_stage, ctas_on_busiest_sm * stage)
 
         values_bytes, metadata_bytes, b_bytes = self._tile_bytes
