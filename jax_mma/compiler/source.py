@@ -49,7 +49,7 @@ def _target_header(target: Target) -> str:
         "kRoundsToBf16": target.rounds_to_bf16,
         "kComputesInBf16": target.is_nvidia_from(80),
         "kConvertsFp8": target.is_nvidia_from(89),
-        "kWidensFp4": target.name == "gfx950",
+        "kWidensFp4": target.widens_fp4,
         "kWidensFnuz": target.name == "gfx942",
         "kWidensOcp": target.name in ("gfx950", "gfx1200", "gfx1201"),
     }

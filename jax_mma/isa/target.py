@@ -32,6 +32,11 @@ class Target:
         """Whether an instruction does that."""
         return self.is_nvidia_from(80) or self.name == "gfx950"
 
+    @property
+    def widens_fp4(self) -> bool:
+        """Whether an instruction does that."""
+        return self.name == "gfx950"
+
     def is_nvidia_from(self, capability: int) -> bool:
         """Whether it is that generation, such as 80 for sm_80, or a later one."""
         return self.vendor == "nvidia" and int(self.name.removeprefix("sm_")) >= capability

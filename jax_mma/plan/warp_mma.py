@@ -7,7 +7,7 @@ from itertools import product
 from math import gcd, prod
 from typing import Any, NamedTuple, Self
 
-from jax_mma.isa.dtypes import BF16, F16, NumberType
+from jax_mma.isa.dtypes import BF16, E2M1, F16, NumberType
 from jax_mma.isa.instruction import Instruction
 from jax_mma.isa.target import Target
 from jax_mma.isa.tile import can_repeat, warp_tile
@@ -55,6 +55,7 @@ _RASTER_WIDTH = 8
 _MAX_LINE_BYTES = 2**23  # Offsets within two stages have 32 bits, and those have up to 512 lines.
 _MAX_CTAS = 2**23  # HIP counts a grid's threads in 32 bits.
 _MIN_SCALED_GROUP = 16  # Shorter ones would fill smem with their scales.
+_MIN_CODES_PER_TABLE = 16  # For eight, a table takes as many instructions as it saves.
 _SPARE_REGISTERS = 40  # for addresses, counters and a conversion's temporaries
 
 # The cost model is coarse, and none of it is fitted. Rates are in bytes a cycle for each SM, and
@@ -253,6 +254,15 @@ class WarpMmaConfig(GpuConfig):
     def _adjusts_codes(self) -> bool:
         return self.arithmetic.folds_powers or self.a.has_zero_points
 
+    @property
+    def _looks_up_codes(self) -> bool:
+        """Whether a thread scales fp4's eight magnitudes once for a group, and not each code."""
+        a, target = self.a, self.target
+        if not self.arithmetic.scales_codes or a.type != E2M1 or a.layout is Layout.MN_MAJOR:
+            return False
+        codes = self.interval_k // 2 if a.sparse else self.interval_k
+        return target.vendor == "amd" and not target.widens_fp4 and codes >= _MIN_CODES_PER_TABLE
+
     @cached_property
     def _copies_asynchronously(self) -> bool:
         has_mn_major = Layout.MN_MAJOR in (self.a.layout, self.b.layout)
@@ -392,6 +402,13 @@ class WarpMmaConfig(GpuConfig):
         return ceil_div(k, self.interval_k) if self.a.scales else 1
 
     @property
+    def _scale_sharers(self) -> int:
+        """Where there are threads to spare, so many divide the loading of a row's scales."""
+        if self.target.vendor != "amd" or not self.arithmetic.scales_codes:
+            return 1
+        return min(self.threads // self._rows_of_a, self._scale_intervals(self.tile_k))
+
+    @property
     def smem_bytes(self) -> int:
         """After the main loop, each warp's output passes through the same memory in strips."""
         fragment_m, fragment_n = self._fragment_shape
@@ -520,7 +537,8 @@ class WarpMmaConfig(GpuConfig):
 
     @property
     def includes(self) -> list[str]:
-        return ["warp_mma/kernel.cuh", f"warp_mma/{self._pipeline}_pipeline.cuh"]
+        table = ["warp_mma/scaled_fp4_table.cuh"] if self._looks_up_codes else []
+        return ["warp_mma/kernel.cuh", f"warp_mma/{self._pipeline}_pipeline.cuh", *table]
 
     @property
     def instruction_options(self) -> dict[str, bool]:
@@ -530,6 +548,7 @@ class WarpMmaConfig(GpuConfig):
         return {
             "kRoundsCodes": self.arithmetic.scales_codes and not is_exact_in_bf16(self.a),
             "kMmaScales": self.arithmetic.mma_scales,
+            "kScaleSharers": self._scale_sharers,
             "kIntervalK": self.interval_k,
             "kIterationK": self.iteration_k,
             "kStages": self.stages,
@@ -541,6 +560,7 @@ class WarpMmaConfig(GpuConfig):
             "A": self._operand_members(self.staged_a, self._rows_of_a, self._stored_tile_k),
             "B": self._operand_members(self.staged_b, self.tile_n, self.tile_k),
             "Fragments": self._fragment_members(),
+            "CodeTable": "ScaledFp4Table<Config>" if self._looks_up_codes else "NoCodeTable",
             "Pipeline": f"{self._pipeline.title()}Pipeline<Config>",
         }
 

@@ -82,6 +82,7 @@ def test_gated_experts_have_no_spill(target, name, tokens):
         ("gfx950", False),
         pytest.param("gfx950", True, marks=pytest.mark.share),
         pytest.param("gfx942", False, marks=pytest.mark.share),
+        pytest.param("gfx942", True, marks=pytest.mark.share),
     ],
 )
 def test_mxfp4_leaves_the_matrix_unit_little_to_wait_for(target, sparse):

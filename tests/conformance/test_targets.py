@@ -184,6 +184,33 @@ def test_codes_take_exact_scales_whole(matmul, random, target, layout, dtype, gr
     assert_exact(matmul(x, w, precision="highest", **F32), expected)
 
 
+@pytest.mark.parametrize("target", ["gfx942"])
+@pytest.mark.parametrize("layout", ["[N, K]", "sparse"])
+def test_every_fp4_code_with_every_mx_scale(matmul, random, target, layout):
+    """Each column has one code, since a NaN or an infinity would hide any others."""
+    columns = np.arange(16 * 256)
+    k = random.integers(64, size=len(columns))
+    codes, scale = np.zeros((64, len(columns)), np.uint8), np.full((2, len(columns)), 127, np.uint8)
+    codes[k, columns], scale[k // 32, columns] = divmod(columns, 256)
+    codes, scale = codes.view(jnp.float4_e2m1fn), scale.view(jnp.float8_e8m0fnu)
+    result = matmul(jnp.ones((1, 64), jnp.bfloat16), stored_as(layout, codes, scale), **F32)
+    with np.errstate(over="ignore"):
+        assert_exact(result, [f64(codes[k, columns]) * f64(scale[k // 32, columns])])
+
+
+@pytest.mark.parametrize("target", ["gfx942", pytest.param("gfx1201", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("layout", ["[N, K]", "sparse"])
+def test_fp4_codes_take_scales_of_either_sign(matmul, random, target, layout):
+    codes = masked(random, random.choice(every_finite_value("float4_e2m1fn"), (320, 72)))
+    # Scales with few bits make ties, and rounding must not carry out of this NaN.
+    scale = normal(random, (10, 72), "bfloat16").astype(np.float32)
+    scale[3, 0] = np.uint32(0x7FFFFFFF).view(np.float32)
+    x, w = jnp.eye(320, dtype=jnp.bfloat16), stored_as(layout, codes, scale)
+    exact = f64(x) @ (f64(codes) * np.repeat(f64(scale), 32, 0))
+    with pinned(tile_n=128):
+        assert_exact(matmul(x, w, **F32), f64(exact.astype(jnp.bfloat16)))
+
+
 @pytest.mark.sampled
 @on_targets(["sm_80", "gfx942", "gfx950"])
 @pytest.mark.parametrize("sparse", [False, True])

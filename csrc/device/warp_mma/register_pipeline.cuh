@@ -72,7 +72,8 @@ class RegisterPipeline {
         const arch::SmemAddress other = 2 * smem + Stage::kBytes - stage;
         warp.template multiply<kStage>(stage, [&](auto range) {
           held.template store_and_prefetch<decltype(range), true>(other, from_end(kStage + 3));
-          if constexpr (range.kIsFirst) {
+          // Filling a table leaves the first ranges no time for scales.
+          if constexpr (Config::CodeTable::kFillOps > 0 ? range.kEndsFirstThird : range.kIsFirst) {
             a_scales.template advance<kStage>(stage, other, from_end(kStage + 4));
             b_scales.template advance<kStage>(stage, other, from_end(kStage + 4));
           }

@@ -16,6 +16,18 @@ JAX_MMA_DEVICE uint32_t round_products(Pair<float> codes, float factor) {
   return upper_halves({rounded(codes.first), rounded(codes.second)});
 }
 
+// For a target that has no arithmetic in bf16.
+template <class Config>
+JAX_MMA_DEVICE Pair<bf16> scaled_floats(Pair<float> codes, float factor) {
+  if constexpr (Config::kRoundsCodes && !target::kRoundsToBf16) {
+    return {round_products(codes, factor)};
+  } else {
+    // A multiply-add reads f16 as it is, where a multiplication would need a conversion.
+    return {repack_exactly<bf16>(
+        Pair<float>{fmaf(codes.first, factor, 0), fmaf(codes.second, factor, 0)})};
+  }
+}
+
 template <class Config, class From>
 JAX_MMA_DEVICE Pair<bf16> scaled_codes(Pair<From> codes,
                                        typename RowScales<typename Config::AScales>::Group group) {
@@ -29,14 +41,10 @@ JAX_MMA_DEVICE Pair<bf16> scaled_codes(Pair<From> codes,
   } else {
     // Both types hold every code. The target widens to this one with fewer instructions.
     using Wide = conditional_t<kWidensInHardware<From>, bf16, f16>;
-    const Pair<float> values = as_floats(Pair<Wide>{widen_pair<Wide>(codes, group.adjustment)});
-    if constexpr (Config::kRoundsCodes && !target::kRoundsToBf16) {
-      static_assert(kBitsOf<From> < 8, "wider codes could be NaN");
-      return {round_products(values, group.factor)};
-    }
-    // A multiply-add reads f16 as it is, where a multiplication would need a conversion.
-    return {repack_exactly<bf16>(
-        Pair<float>{fmaf(values.first, group.factor, 0), fmaf(values.second, group.factor, 0)})};
+    static_assert(kBitsOf<From> < 8 || !Config::kRoundsCodes || target::kRoundsToBf16,
+                  "wider codes could be NaN");
+    return scaled_floats<Config>(as_floats(Pair<Wide>{widen_pair<Wide>(codes, group.adjustment)}),
+                                 group.factor);
   }
 }
 

@@ -209,7 +209,7 @@ struct WarpMmaStage {
 // are cut into kRanges ranges, which run in the gaps between MMAs. This is range kNumber.
 template <uint32_t kNumber, uint32_t kRanges>
 struct OpRange {
-  static constexpr bool kIsFirst = kNumber == 0;
+  static constexpr bool kIsFirst = kNumber == 0, kEndsFirstThird = kNumber == kRanges / 3;
 
   // Calls `op(Index<i>{})` for each i in this range of kOps ops.
   template <uint32_t kOps, class Op>
@@ -224,5 +224,10 @@ struct OpRange {
 };
 
 using AllOps = OpRange<0, 1>;
+
+// Config::CodeTable is this unless the staging ops look codes up in a ScaledFp4Table.
+struct NoCodeTable {
+  static constexpr uint32_t kFillOps = 0;
+};
 
 }  // namespace jax_mma

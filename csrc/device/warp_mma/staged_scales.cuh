@@ -15,12 +15,15 @@ class StagedScales {
   using Stage = WarpMmaStage<Config>;
   using Row = RowScales<Scales>;
   static constexpr bool kHasGroups = Scales::kGroupSize != 0;
+  // This many threads with the same row each take a share of a stage's intervals.
+  static constexpr uint32_t kSharers = Tile::kScalesCodes ? Config::kScaleSharers : 1;
+  static constexpr uint32_t kOwnIntervals = Tile::kIntervals / kSharers;
 
  public:
   // What a thread has loaded for one stage.
   struct Held {
     StageNumber stage;
-    typename Row::Loaded intervals[Tile::kIntervals];
+    typename Row::Loaded intervals[kOwnIntervals];
   };
 
   JAX_MMA_DEVICE StagedScales(const ScaleArray& array, uint32_t matrix, uint32_t row,
@@ -59,17 +62,21 @@ class StagedScales {
   }
 
  private:
-  // Where an interval of a stage begins, which may be in an earlier stage.
+  static JAX_MMA_DEVICE uint32_t share() {
+    return kSharers > 1 ? arch::thread_index() / Config::A::kTileMn % kSharers : 0;
+  }
+
+  // Where one of the thread's intervals of a stage begins, which may be in an earlier stage.
   static JAX_MMA_DEVICE uint32_t k_of(StageNumber stage, uint32_t interval) {
     const uint32_t first_stage =
         (stage.base + stage.further) / Stage::kPerInterval * Stage::kPerInterval;
-    return first_stage * Config::kTileK + interval * Config::kIntervalK;
+    return first_stage * Config::kTileK + (share() * kOwnIntervals + interval) * Config::kIntervalK;
   }
 
   JAX_MMA_DEVICE Held load(StageNumber stage) const {
     Held held{stage};
 #pragma unroll
-    for (uint32_t i = 0; i < Tile::kIntervals; ++i) {
+    for (uint32_t i = 0; i < kOwnIntervals; ++i) {
       held.intervals[i] = row_.load(array_, k_of(stage, i));
     }
     return held;
@@ -77,7 +84,7 @@ class StagedScales {
 
   JAX_MMA_DEVICE void clear_past_end(Held& held) const {
 #pragma unroll
-    for (uint32_t i = 0; i < Tile::kIntervals; ++i) {
+    for (uint32_t i = 0; i < kOwnIntervals; ++i) {
       held.intervals[i] = Row::unless_past_end(held.intervals[i], array_, k_of(held.stage, i));
     }
   }
@@ -87,14 +94,16 @@ class StagedScales {
   }
 
   JAX_MMA_DEVICE void store_adjustments(arch::SmemAddress stage, const Held& held) const {
+    const uint32_t row = arch::thread_index() - share() * Config::A::kTileMn;
 #pragma unroll
-    for (uint32_t i = 0; i < Tile::kIntervals; ++i) {
+    for (uint32_t i = 0; i < kOwnIntervals; ++i) {
       const auto [adjustment, factor] = decode(held, i);
+      const uint32_t interval = share() * kOwnIntervals + i;
       if constexpr (Row::Adjustment::kIsNeeded) {
-        arch::store_smem(stage + Tile::adjustment_offset(i, arch::thread_index()), adjustment);
+        arch::store_smem(stage + Tile::adjustment_offset(interval, row), adjustment);
       }
       if constexpr (Tile::kScalesCodes) {
-        arch::store_smem(stage + Tile::factor_offset(i, arch::thread_index()), factor);
+        arch::store_smem(stage + Tile::factor_offset(interval, row), factor);
       }
     }
   }
@@ -102,7 +111,7 @@ class StagedScales {
   // An instruction that applies the scales itself takes their codes in place of factors.
   JAX_MMA_DEVICE void keep_factors(const Held& held) {
 #pragma unroll
-    for (uint32_t i = 0; i < Tile::kIntervals; ++i) {
+    for (uint32_t i = 0; i < kOwnIntervals; ++i) {
       if constexpr (Config::kMmaScales) {
         factors_[i] = held.intervals[i].scale.bits;
       } else {
@@ -114,7 +123,7 @@ class StagedScales {
   JAX_MMA_DEVICE void store_factors(arch::SmemAddress stage) const {
     if constexpr (kHasGroups && !Tile::kScalesCodes) {
 #pragma unroll
-      for (uint32_t i = 0; i < Tile::kIntervals; ++i) {
+      for (uint32_t i = 0; i < kOwnIntervals; ++i) {
         arch::store_smem(stage + Tile::factor_offset(i, arch::thread_index()), factors_[i]);
       }
     }
@@ -123,7 +132,7 @@ class StagedScales {
   ScaleArray array_;
   Row row_;
   Held first_, second_, held_;
-  uint32_t factors_[Tile::kIntervals];
+  uint32_t factors_[kOwnIntervals];
 };
 
 }  // namespace jax_mma

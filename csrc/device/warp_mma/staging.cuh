@@ -51,6 +51,9 @@ struct HeldThreadTiles
   ThreadTile held[kHeld];
 };
 
+template <class Config, class ScaleTile>
+using CodeTableOf = conditional_t<ScaleTile::kScalesCodes, typename Config::CodeTable, NoCodeTable>;
+
 // Operand has these members:
 //   Stored, Element              are the types in global memory and in smem.
 //   kLayout, kTileMn, kParts     describe the operand and its tile.
@@ -59,8 +62,9 @@ struct HeldThreadTiles
 //   kThreadTileMn, kThreadTileK  give the size of a thread tile.
 //   Tile                         is the SmemTile of one part.
 // The operand's smem holds each part's Tile, and then any metadata. ScaleTile is its SmemScaleTile.
+// The table is a base class, so that an empty one takes no room.
 template <class Config, class Operand, class ScaleTile>
-class StagedOperand {
+class StagedOperand : CodeTableOf<Config, ScaleTile> {
   static constexpr uint32_t kTileK = Config::kTileK, kThreads = Config::kThreads;
   using Stored = typename Operand::Stored;
   using Element = typename Operand::Element;
@@ -79,17 +83,26 @@ class StagedOperand {
   static constexpr bool kSparse = Operand::kLayout == Layout::kSparse;
   static constexpr bool kKeepsMetadata = kSparse && !Operand::kExpands;
 
-  // A line holds a thread tile's elements at one m or n. Where pairs must be converted or expanded,
-  // each pair is a staging op of its own. Otherwise each line is one.
+  // A line holds a thread tile's elements at one m or n.
   static constexpr uint32_t kLineK = Shape::kPerThreadTile * Shape::kK, kPairK = kSparse ? 4 : 2;
   static constexpr uint32_t kLinePairs = kLineK / kPairK;
   static constexpr bool kByPairs = kConverts || Operand::kExpands;
-  static constexpr uint32_t kLineOps = kByPairs ? kLinePairs : 1;
-  static constexpr uint32_t kThreadTileOps = Shape::kMn * kLineOps;
 
   using Adjustment = typename ScaleTile::Adjustment;
   static constexpr uint32_t kLineIntervals = ceil_div(kLineK, ScaleTile::kIntervalK);
   static_assert(!Adjustment::kIsNeeded || (kConverts && ScaleTile::kIntervalK % kPairK == 0));
+
+  using CodeTable = CodeTableOf<Config, ScaleTile>;
+  static constexpr bool kLooksUp = !is_same_v<CodeTable, NoCodeTable>;
+
+  // Where pairs must be converted or expanded, each pair is a staging op of its own. With a table,
+  // an interval has the ops that fill it, and one for every two pairs. Otherwise each line is one.
+  static constexpr uint32_t kIntervalLookUps = kLinePairs / kLineIntervals / 2;
+  static constexpr uint32_t kIntervalOps = CodeTable::kFillOps + kIntervalLookUps;
+  static constexpr uint32_t kLineOps = kLooksUp   ? kLineIntervals * kIntervalOps
+                                       : kByPairs ? kLinePairs
+                                                  : 1;
+  static constexpr uint32_t kThreadTileOps = Shape::kMn * kLineOps;
 
   // One word for each row and interval of all that is held.
   template <class Word>
@@ -140,12 +153,16 @@ class StagedOperand {
       constexpr uint32_t kInThreadTile = op % kThreadTileOps;
       if constexpr (kInThreadTile == 0) {
         current_ = values_.held[kHeld];
-        if constexpr (Shape::kShares > 1) keep_share(Values::share(kHeld));
+        if constexpr (Shape::kShares > 1 && !kLooksUp) keep_share(Values::share(kHeld));
         if constexpr (Operand::kExpands) current_metadata_ = metadata_.held[kHeld];
       }
       constexpr uint32_t kLine = kInThreadTile / kLineOps, kInLine = kInThreadTile % kLineOps;
       constexpr uint32_t kFetchingOp = Values::kHeld == 1 ? 0 : kThreadTileOps - 1;
-      if constexpr (kByPairs) convert(kHeld, kLine, kInLine);
+      if constexpr (kLooksUp) {
+        fill_or_look_up<kInLine>(kHeld);
+      } else if constexpr (kByPairs) {
+        keep_pair(kInLine, converted(kHeld, kLine, kInLine));
+      }
       if constexpr (kInLine == kLineOps - 1) store_line(tile, kHeld, kLine);
       if constexpr (kFetches && kInThreadTile == kFetchingOp) {
         values_.template fetch</*kChecksBounds=*/false>(next, kHeld);
@@ -204,9 +221,23 @@ class StagedOperand {
     }
   }
 
-  JAX_MMA_DEVICE void convert(uint32_t held, uint32_t mn, uint32_t pair) {
-    // Expansion comes after this, so that a pruned position gets no zero point.
-    const auto parts = converted(held, mn, pair);
+  template <uint32_t kInLine>
+  JAX_MMA_DEVICE void fill_or_look_up(uint32_t held) {
+    static_assert(Shape::kMn == 1 && !kTransposes && !Adjustment::kIsNeeded);
+    constexpr uint32_t kInterval = kInLine / kIntervalOps, kOp = kInLine % kIntervalOps;
+    if constexpr (kOp < CodeTable::kFillOps) {
+      CodeTable::fill(kOp, factors_[held][kInterval][0]);
+    } else {
+      constexpr uint32_t kPair = 2 * (kInterval * kIntervalLookUps + kOp - CodeTable::kFillOps);
+      const auto pairs = CodeTable::look_up(
+          nibbles_from_k_run<Stored, kSparse>(current_[0], 2 * kPair, Values::share(held)));
+      keep_pair(kPair, {pairs[0]});
+      keep_pair(kPair + 1, {pairs[1]});
+    }
+  }
+
+  // Expansion comes after conversion, so that a pruned position gets no zero point.
+  JAX_MMA_DEVICE void keep_pair(uint32_t pair, const Array<Pair<Element>, kMadeParts>& parts) {
 #pragma unroll
     for (uint32_t part = 0; part < kMadeParts; ++part) {
       if constexpr (Operand::kExpands) {

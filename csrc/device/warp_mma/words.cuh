@@ -57,6 +57,24 @@ JAX_MMA_DEVICE Pair<Element> pair_from_k_run(const Words<kCount>& words, uint32_
   }
 }
 
+// Returns four 4-bit values of a run along K, from `value` on, in the low nibbles of four bytes.
+// In share 1 of a block, `value` counts from the middle.
+template <class Element, bool kIsBlock, uint32_t kCount>
+JAX_MMA_DEVICE uint32_t nibbles_from_k_run(const Words<kCount>& words, uint32_t value,
+                                           uint32_t share) {
+  static_assert(kBitsOf<Element> == 4);
+  if constexpr (kIsBlock) {
+    // The shift comes last, so that the values in the high nibbles share the permutation.
+    const uint32_t word = Block<Element>::word_of_4_bit(value);
+    const uint32_t shift = Block<Element>::shift_of_4_bit(value);
+    const uint32_t selector = 0x6420 + 0x1111 * (shift / 8 + share);
+    return arch::permute_bytes(words[word], words[word + 1], selector) >> shift % 8;
+  } else {
+    const uint32_t word = words[value / 8];
+    return arch::permute_bytes(word, word >> 4, value % 8 ? 0x7362 : 0x5140);
+  }
+}
+
 // Returns element `mn` of two runs along M or N, which lie at successive k.
 template <class Element, uint32_t kCount>
 JAX_MMA_DEVICE Pair<Element> pair_from_mn_runs(const Words<kCount>& first,

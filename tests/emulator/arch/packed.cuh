@@ -12,6 +12,19 @@ JAX_MMA_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t sele
   return result;
 }
 
+JAX_MMA_DEVICE uint32_t look_up_bytes(uint32_t low, uint32_t high, uint32_t indices) {
+  // In v_perm_b32, indices 8 to 11 spread an odd byte's sign, 12 gives zeros, and the rest ones.
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (uint32_t i = 0; i < 4; ++i) {
+    const uint32_t index = indices >> 8 * i & 0xFF;
+    const bool ones =
+        index >= 8 && (index < 12 ? bytes >> (16 * (index - 8) + 15) & 1 : index > 12);
+    result |= (index < 8 ? bytes >> 8 * index & 0xFF : 0xFF * ones) << 8 * i;
+  }
+  return result;
+}
+
 JAX_MMA_DEVICE uint32_t permute_bytes_or_signs(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t result = permute_bytes(low, high, selector);
   for (uint32_t i = 0; i < 4; ++i) {

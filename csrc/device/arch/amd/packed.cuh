@@ -5,11 +5,16 @@
 
 namespace jax_mma::arch {
 
+// Each byte of `indices` is from 0 to 7, and selects one of the eight bytes of low and high.
+JAX_MMA_DEVICE uint32_t look_up_bytes(uint32_t low, uint32_t high, uint32_t indices) {
+  return __builtin_amdgcn_perm(high, low, indices);
+}
+
 // Result byte i is byte number `selector >> 4 * i & 7` of the eight bytes of low and high.
 JAX_MMA_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   const uint32_t byte_for_each_nibble = (selector & 0x7) | (selector & 0x70) << 4 |
                                         (selector & 0x700) << 8 | (selector & 0x7000) << 12;
-  return __builtin_amdgcn_perm(high, low, byte_for_each_nibble);
+  return look_up_bytes(low, high, byte_for_each_nibble);
 }
 
 JAX_MMA_DEVICE uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t flip) {
