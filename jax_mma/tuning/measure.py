@@ -35,8 +35,8 @@ _MAX_CONFIGS = 8
 _MAX_TILES = 3
 _MAX_CONFIGS_PER_TILE = 3
 _MIN_GAIN = 1.05
-# A chain has enough calls to hide JAX's dispatch, unless fewer already take long. These are its most
-# calls and its most multiplications. One call on a GPU is often far shorter than the dispatch.
+# A chain has enough calls to hide JAX's dispatch, unless fewer already take long. These are its
+# most calls and its most multiplications. A call on a GPU is often far shorter than the dispatch.
 _CPU_CHAIN = 8, 2**30
 _GPU_CHAIN = 32, 2**39
 
