@@ -10,6 +10,9 @@ from jax_mma.isa.target import Target
 
 # How ptxas and clang report the memory that a thread needs because its registers do not suffice.
 _SPILL_REPORT = re.compile(r"(\d+) bytes stack frame|ScratchSize \[bytes/lane\]: (\d+)")
+# Instead of spilling, ptxas may wait for each wgmma before the next. That counts as one register.
+_SERIALIZED_FOR_REGISTERS = "(C7512)"
+_REGISTER_BYTES = 4
 _COUNT_BYTES = 4
 
 
@@ -31,4 +34,5 @@ def binary_for(source: KernelSource, target: Target) -> Binary:
 
 
 def spilled_bytes(log: str) -> int:
-    return sum(int(nvidia or amd) for nvidia, amd in _SPILL_REPORT.findall(log))
+    spilled = sum(int(nvidia or amd) for nvidia, amd in _SPILL_REPORT.findall(log))
+    return spilled + _REGISTER_BYTES * (_SERIALIZED_FOR_REGISTERS in log)

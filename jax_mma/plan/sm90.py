@@ -202,12 +202,12 @@ class Sm90Config(GpuConfig):
             if unsplit.cluster_tiles > MAX_SIZE:
                 continue
             yield unsplit
-            max_split_k = _MAX_CLUSTER_CTAS // unsplit.cluster_ctas
+            max_split_k = _MAX_CLUSTER_CTAS // unsplit.cluster_ctas if self._can_split else 1
             if not pinned:
                 leaves_sms_idle = unsplit.expected_cluster_tiles < 2 * unsplit.resident_clusters
                 depth = problem.mean_group if problem.ragged is Ragged.K else problem.k
                 max_split_k = min(max_split_k, depth // self.tile_k) if leaves_sms_idle else 1
-            for split_k in filter(self._has_room_for, range(2, max_split_k + 1)):
+            for split_k in range(2, max_split_k + 1):
                 yield self._in_cluster(cluster_m, cluster_n, split_k)
 
     def _in_cluster(self, cluster_m: int, cluster_n: int, split_k: int) -> Self:
@@ -409,11 +409,13 @@ class Sm90Config(GpuConfig):
             self._pipeline_bytes + self._output_buffers * self._output_buffer_bytes + _BARRIER_BYTES
         )
 
-    def _has_room_for(self, split_k: int) -> bool:
+    @cached_property
+    def _can_split(self) -> bool:
         """Whether a CTA's stages can take the other splits' sums of the chunks that it owns."""
         chunks = self.tile_m // _WGMMA_M * self.tile_n // self._chunk_n
         chunk_bytes = 4 * self._weights * _WGMMA_M * self._chunk_n
-        received = ceil_div(chunks, split_k) * (split_k - 1)
+        splits = range(2, _MAX_CLUSTER_CTAS + 1)
+        received = max(ceil_div(chunks, split_k) * (split_k - 1) for split_k in splits)
         return received * chunk_bytes <= self.stages * self._stage_bytes
 
     # Cost
@@ -537,7 +539,7 @@ class Sm90Config(GpuConfig):
             "kStagesResidual": staged is not None,
             "kResidualTerm": staged or 0,
             "ResidualElement": residual.cpp,
-            "kCanSplit": staged is None,
+            "kCanSplit": self._can_split and staged is None,
             "kConsumers": self.consumers,
             "kCtasPerSm": self.ctas_per_sm,
             "kProducerRegisters": self.producer_registers,

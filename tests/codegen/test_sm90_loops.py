@@ -9,6 +9,8 @@ import pytest
 
 import jax_mma
 from jax_mma.bench import FORMATS
+from jax_mma.compiler.binary import binary_for
+from jax_mma.compiler.render import render
 from jax_mma.plan.problem import Ragged
 from tests.support.machine_code import SIZE, best_config, machine_code, registers_touched_in_flight
 from tests.support.main_loops import BOOKKEEPING, EXPERTS, opcodes, plans
@@ -106,11 +108,10 @@ def test_many_tokens_get_a_large_tile_without_promotion(name):
 def test_a_small_layer_has_few_fixed_costs():
     config = plan("sparse_int4", 1)
     text = sound_code(config).text
-    # Only the barrier that publishes split accumulators needs a fence.
-    assert text.count("MEMBAR.ALL.GPU") == 1
+    assert "MEMBAR.ALL.GPU" not in text
     assert "MUFU.RCP" not in text  # A division of integers would start with it.
-    gather = [each for each in opcodes(text) if re.match(r"LD\.E|FADD|BRA", each)]
-    assert " ".join(gather).count(" ".join(["LD.E.128"] * 4)) == 1
+    # Split sums travel one way, and no load waits for another CTA.
+    assert "STAS.128" in text and "LD.E" not in text
 
     parameters = config.launch().parameters
     assert parameters["b_map"].box_lines == parameters["b_box_lines"] == 1
@@ -129,3 +130,13 @@ def test_the_epilogue_moves_wide_chunks_by_tma(name, tile, stores):
     found = Counter(opcodes(text))
     assert found["UTMASTG.3D"] == stores
     assert {each for each in found if re.match("STSM|LDG", each)} == {"STSM.16.MT88.4"}
+
+
+@pytest.mark.share
+def test_wgmmas_that_wait_for_lack_of_registers_count_as_a_spill():
+    config = plan("dense_fp8", EXPERTS * 2000, grouped=True, gated=True, tile_m=128, tile_n=192)
+    source = render(config)
+    # The code for split-K needs registers that this tile does not have.
+    crowded = replace(source, main=source.main.replace("kCanSplit = false", "kCanSplit = true"))
+    assert binary_for(source, config.target).spilled_bytes == 0
+    assert binary_for(crowded, config.target).spilled_bytes == 4
