@@ -268,16 +268,12 @@ class Sm90Config(GpuConfig):
     @property
     def producer_registers(self) -> int:
         """The search for a tile's group needs more, and so do the scales that are on their way."""
-        a = self.problem.a
+        a, b = self.problem.a, self.problem.b
         if not a.scales:
-            return (
-                40
-                if self.ctas_per_sm == 1 and self.consumers < 3
-                else 48
-                if self.problem.ragged
-                else 32
-            )
-        has_many_loads = a.is_paired or a.has_zero_points or a.scale_terms or self.problem.ragged
+            has_the_sm = self.ctas_per_sm == 1 and self.consumers < 3
+            return 40 if has_the_sm else 48 if self.problem.ragged else 32
+        has_more_arrays = b.scales or a.is_paired or a.has_zero_points or a.scale_terms
+        has_many_loads = has_more_arrays or self.problem.ragged
         return (56 if self.ctas_per_sm == 1 else 48) + (16 if has_many_loads else 0)
 
     @property

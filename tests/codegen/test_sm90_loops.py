@@ -135,8 +135,6 @@ def test_the_epilogue_moves_wide_chunks_by_tma(name, tile, stores):
 @pytest.mark.share
 def test_wgmmas_that_wait_for_lack_of_registers_count_as_a_spill():
     config = plan("dense_fp8", EXPERTS * 2000, grouped=True, gated=True, tile_m=128, tile_n=192)
-    source = render(config)
-    # The code for split-K needs registers that this tile does not have.
-    crowded = replace(source, main=source.main.replace("kCanSplit = false", "kCanSplit = true"))
-    assert binary_for(source, config.target).spilled_bytes == 0
-    assert binary_for(crowded, config.target).spilled_bytes == 4
+    code = machine_code(config)
+    assert "serialized" in code.log and " 0 bytes stack frame" in code.log
+    assert binary_for(render(config), config.target).spilled_bytes > 0

@@ -12,6 +12,7 @@ from cuda.pathfinder import find_nvidia_binary_utility
 import jax_mma
 from jax_mma.bench import FORMATS
 from jax_mma.compiler import clang, nvrtc
+from jax_mma.compiler.binary import spilled_bytes
 from jax_mma.compiler.render import render
 from jax_mma.isa.target import TARGETS
 from jax_mma.runtime.device import Device
@@ -82,13 +83,12 @@ def machine_code(config):
             text, "", int(re.search(r"private_segment_fixed_size:\s+(\d+)", text)[1])
         )
     compiled = nvrtc.compile(source, target)
-    spilled_bytes = int(re.search(r"(\d+) bytes stack frame", compiled.log)[1])
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(_as_sm_75(compiled.binary) if target.name == "sm_70" else compiled.binary)
         file.flush()
         command = [find_nvidia_binary_utility("nvdisasm"), "-c", file.name]
         listing = subprocess.run(command, capture_output=True, text=True, check=True)
-    return MachineCode(listing.stdout, compiled.log, spilled_bytes)
+    return MachineCode(listing.stdout, compiled.log, spilled_bytes(compiled.log))
 
 
 def _as_sm_75(cubin):
@@ -205,7 +205,8 @@ def swept(cases, features, quick=lambda *case: False):
 
 def check(config):
     code = machine_code(config)
-    assert not re.search(r"C75\d\d", code.log), code.log
+    # C7512 is a lack of registers, which counts as a spill.
+    assert not re.search(r"C75(?!12)\d\d", code.log), code.log
     expected = opcode(config.instruction, config.target, with_scales=config.arithmetic.mma_scales)
     assert re.search(expected, code.main_loop())
     assert not results_used_too_early(code.text, config.instruction, config.target)
