@@ -37,6 +37,10 @@ def _builtins_beside(library: Path) -> list[Path]:
     return list(library.parent.glob(f"{_BUILTINS}*"))
 
 
+def _library_for(target: Target) -> ctypes.CDLL:
+    return _library(_wheel_for(target))
+
+
 @cache
 def _library(wheel: Path | None) -> ctypes.CDLL:
     """Without the wheel, pathfinder takes the newest that it finds."""
@@ -60,7 +64,7 @@ def version(target: Target) -> tuple[int, int]:
     if wheel and len(builtins := _builtins_beside(wheel)) == 1:
         major, minor, *_ = builtins[0].name.removeprefix(_BUILTINS).split(".")
         return int(major), int(minor)
-    return _version_of(_library(wheel))
+    return _version_of(_library_for(target))
 
 
 def _version_of(library: ctypes.CDLL) -> tuple[int, int]:
@@ -98,7 +102,7 @@ def options(target: Target) -> tuple[str, ...]:
 
 def compile(source: KernelSource, target: Target) -> Compiled:
     """Always machine code: a driver rejects PTX from a compiler that is newer than itself."""
-    library = _library(_wheel_for(target))
+    library = _library_for(target)
     flags = options(target)
     names, texts = zip(*source.headers, strict=True)
     program = ctypes.c_void_p()
