@@ -21,8 +21,17 @@ struct Bf16 {
   explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
 };
 
+// Bits 2i and 2i + 1 of a step's indices are the position of value i within its quad. They are
+// stored XOR this.
+inline constexpr uint32_t kIndexFlips = 0x4444;
+
 template <size_t kFragments = 1>
 using Bundle = std::array<Words, kFragments>;
+
+// The activations that face fragment i of a dense weight, in every lane.
+inline Words broadcast_fragment(const auto* step, int i) {
+  return Words{} + load<uint32_t>(step + i * 4 / sizeof *step);
+}
 
 // What holds for an arithmetic unless it says otherwise.
 struct Defaults {
@@ -43,7 +52,7 @@ struct FloatArithmetic : Defaults {
 
   static Activation packed(auto element) { return float(element); }
   static Words weights(const auto& values, int i) { return Words(values.value(i)); }
-  static Words positions(Words indices, int i) { return indices >> 2 * i; }
+  static Words positions(Words indices, int i) { return (indices ^ kIndexFlips) >> 2 * i; }
   // A shuffle of bytes competes less with the multiply-adds, but its positions cost more to decode.
   static Words staged(Words positions) {
     return kShufflesFast ? within_lanes<0>((positions & 3) << 2) | 0x03020100 : positions;
@@ -67,6 +76,7 @@ struct FloatArithmetic : Defaults {
 struct Pairs : Defaults {
   // Position p is bytes 2p and 2p + 1 of the quad.
   static Words positions(Words indices, int i) {
+    indices ^= kIndexFlips;
     if constexpr (kLanes == 16) {
       constexpr Words kTable = (kLaneNumbers % 4 | kLaneNumbers / 4 << 16) * 0x0202 + 0x01000100;
       return look_up(kTable, indices >> 4 * i);
@@ -95,13 +105,19 @@ struct Int16Arithmetic : Pairs {
   }
 };
 
+// Adds both halves of each lane.
+inline Integers add_pairs(Shorts pairs, Integers sum) {
+  return dot_int16(Words(pairs), Words{} + 0x00010001, sum);
+}
+
 // This takes int8 tokens. Without VNNI it sums in 16 bits at first, and takes only 4-bit weights.
 struct Int8Arithmetic : Defaults {
   using Activation = uint8_t;
   using Accumulator = Integers;
 
   static constexpr bool kBundlesSteps = !kHasVnni;
-  static_assert(kStepK / 2 * 255 * 15 < 1 << 15, "half of a step's products must fit 16 bits");
+  static_assert(kStepK / 2 * 255 * kLargest4BitValue < 1 << 15,
+                "half of a step's products must fit 16 bits");
 
   // The instruction wants one unsigned operand, so 128 is added to the activations. The kernel then
   // subtracts what `add_offset` has summed, which is the result for a token of zeros.
@@ -117,7 +133,8 @@ struct Int8Arithmetic : Defaults {
   // Fragment i has value i of the quads 0, 2, 1 and 3, whose positions are the cheapest to decode.
   static constexpr int kept_value(int i) { return std::array{0, 4, 2, 6, 1, 5, 3, 7}[i]; }
   static Words positions(Words indices, int i) {
-    return ((indices | indices << 12) >> 2 * i & 0x03030303) | 0x0c040800;
+    const uint32_t flips = (kIndexFlips >> 2 * i & 3) * 0x01010101;
+    return ((indices | indices << 12) >> 2 * i & 0x03030303) ^ (flips | 0x0c040800);
   }
   static Words weights(const auto& values, int i) { return values.int8_quad(i); }
   template <bool>
@@ -132,7 +149,7 @@ struct Int8Arithmetic : Defaults {
 #else
     Shorts pairs = {};
     unrolled<kCount>([&](int i) { pairs += dot_byte_pairs(activations[i], weights[i]); });
-    return dot_int16(Words(pairs), Words{} + 0x00010001, sum);
+    return add_pairs(pairs, sum);
 #endif
   }
 };

@@ -23,6 +23,7 @@ class Epilogue {
     with_headroom_ = with_headroom;
     finite_lanes_ = ~Integers{};
     for (token_ = tokens.begin; token_ < tokens.end; ++token_) {
+      prefetch_output(std::min(token_ + kPrefetchTokens, tokens.end - 1));
       load_terms(token_ == tokens.begin);
       for (int i = 0; i < problem_.step_count; ++i) run(problem_.steps[i], i);
       store(values_[problem_.step_count - 1]);
@@ -34,6 +35,18 @@ class Epilogue {
 
  private:
   using Strip = Floats[kStripVectors];
+
+  // A store that misses the cache holds up all later ones, even those to the stack.
+  static constexpr int kPrefetchTokens = 4;
+
+  [[gnu::always_inline]] void prefetch_output(int64_t token) const {
+    const int64_t element_bytes = bits_of(problem_.output_type) / 8;
+    const int64_t first = (token * problem_.products[0].rows + strip_.begin) * element_bytes;
+    for (int64_t byte = 0; byte < strip_.size() * element_bytes + kCacheLineBytes;
+         byte += kCacheLineBytes) {
+      prefetch_line(problem_.output, first + byte);
+    }
+  }
 
   void for_each_vector(auto body) const {
     for (unsigned i = 0, count = vectors_; i < count; ++i) body(i);
@@ -50,21 +63,23 @@ class Epilogue {
   void load_scaled(const Product& product, const Totals& totals, float headroom, Floats* sums) {
     const Words* first = totals.at(token_, strip_.begin);
     const int64_t stride = totals.tile_stride();
-    for_each_vector(
-        [&](unsigned i) { sums[i] = Floats(first[i / kTileVectors * stride + i % kTileVectors]); });
-    if (problem_.output_type == Type::kS32) return;
-    if (product.sum_type == Type::kS32) {
-      for_each_vector([&](int i) { sums[i] = to_floats(Integers(sums[i])) * (1 / headroom); });
+    const auto total = [&](unsigned i) {
+      return first[i / kTileVectors * stride + i % kTileVectors];
+    };
+    if (problem_.output_type == Type::kS32) {
+      return for_each_vector([&](unsigned i) { sums[i] = Floats(total(i)); });
     }
-    for (uint32_t left = product.scale_terms; left; left &= left - 1) {
-      const Floats* scales = terms_[std::countr_zero(left)];
-      for_each_vector([&](int i) { sums[i] *= scales[i]; });
-    }
-    const float last_factor = unit_of(product.weight_type) * headroom;
+    const bool is_integer = product.sum_type == Type::kS32;
+    const float first_factor = 1 / headroom, last_factor = unit_of(product.weight_type) * headroom;
+    const uint32_t scale_terms = product.scale_terms;
     Integers finite_lanes = finite_lanes_;
-    for_each_vector([&](int i) {
-      sums[i] *= last_factor;
-      finite_lanes &= is_finite(sums[i]);
+    for_each_vector([&](unsigned i) {
+      Floats sum = is_integer ? to_floats(Integers(total(i))) * first_factor : Floats(total(i));
+      for (uint32_t left = scale_terms; left; left &= left - 1) {
+        sum *= terms_[std::countr_zero(left)][i];
+      }
+      sums[i] = sum *= last_factor;
+      finite_lanes &= is_finite(sum);
     });
     finite_lanes_ = finite_lanes;
   }

@@ -1,9 +1,10 @@
 // One reader for each layout of the weight. All bring it into the form where a lane is a row.
 //
-// After `begin_strip`, `panel` gives one iteration of one of the strip's vectors of rows, which can
-// be read without checks: at an edge of the weight it is a copy that zeros fill up. A panel's
-// `block` is kBlockSteps steps of words for Values. Its `prefetch` is called once for each step,
-// and fetches as much as a step reads.
+// After `begin_strip`, `panel` gives one span of one of the strip's vectors of rows, which can be
+// read without checks: at an edge of the weight it is a copy that zeros fill up. A panel's `block`
+// is kBlockSteps steps of words for Values. Its `prefetch` is called once for each step, and
+// fetches as much as a step reads. Where a panel has `advance`, that moves it on to the next
+// vector, and it is good for `vectors` of them.
 #pragma once
 
 #include <algorithm>
@@ -12,11 +13,11 @@
 
 namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET {
 
-template <Layout, Type, class Arithmetic>
+template <Layout, Type, class Arithmetic, int kSteps>
 class Reader;
 
 template <Type kType, class Arithmetic>
-class Reader<Layout::kSparse, kType, Arithmetic> {
+class Reader<Layout::kSparse, kType, Arithmetic, kIterationSteps> {
   static constexpr int kBits = bits_of(kType);
   static constexpr int kBlockValues = values_per_block(kType);
   static constexpr int kRowBytes = kBlockValues * kBits / 8;
@@ -47,8 +48,14 @@ class Reader<Layout::kSparse, kType, Arithmetic> {
     const uint16_t* indices;
     int64_t stride;  // in rows
     int64_t ahead_in_values, ahead_in_indices;
+    int vectors;
 
-    auto block(int block) const {
+    void advance() {
+      values += kLanes * kRowBytes;
+      indices += kLanes;
+    }
+
+    auto block(int64_t block) const {
       const std::byte* source = values + block * stride * kRowBytes;
       const auto w = load_transposed(source, kRowBytes, [](Words row) { return in_order(row); });
       if constexpr (kBits == 32) {
@@ -61,10 +68,9 @@ class Reader<Layout::kSparse, kType, Arithmetic> {
       }
     }
 
-    // Bits 2i and 2i + 1 are the position of value i within its quad. They are stored XOR 4.
-    Words positions(int step) const { return load_widened(indices + step * stride) ^ 0x4444; }
+    Words indices_of(int64_t step) const { return load_widened(indices + step * stride); }
 
-    [[gnu::always_inline]] void prefetch(int block, int step) const {
+    [[gnu::always_inline]] void prefetch(int64_t block, int step) const {
       constexpr int kStepBytes = kLanes * kRowBytes / kBlockSteps;
       for (int byte = 0; byte < kStepBytes; byte += kCacheLineBytes) {
         if (step * kStepBytes % kCacheLineBytes != 0) break;
@@ -93,16 +99,20 @@ class Reader<Layout::kSparse, kType, Arithmetic> {
     const bool wraps = row + ahead >= rows_left_;
     const int64_t rows_ahead = wraps ? ahead - band_rows_ : ahead;
     const int64_t steps_ahead = wraps ? kIterationSteps : 0;
-    Panel panel{values_ + row * kRowBytes, indices_ + row, stride,
+    const int64_t rows_alike = rows_left_ - row - (wraps ? 0 : ahead);
+    Panel panel{values_ + row * kRowBytes,
+                indices_ + row,
+                stride,
                 (steps_ahead / kBlockSteps * stride + rows_ahead) * kRowBytes,
-                (steps_ahead * stride + rows_ahead) * 2};
+                (steps_ahead * stride + rows_ahead) * 2,
+                int(std::clamp<int64_t>(rows_alike / kLanes, 1, kStripVectors - vector))};
     // Padding faces zeros, which hide any integer but not NaN.
     const bool has_padding = !is_integer(kType) && k_ % kStepK != 0;
     if (row + kLanes <= rows_left_ && !has_padding) [[likely]] {
       return panel;
     }
     copy_edge(row);
-    return {reinterpret_cast<const std::byte*>(edge_.values), edge_.indices, kLanes, 0, 0};
+    return {reinterpret_cast<const std::byte*>(edge_.values), edge_.indices, kLanes, 0, 0, 1};
   }
 
  private:
@@ -136,24 +146,30 @@ class Reader<Layout::kSparse, kType, Arithmetic> {
 template <Layout kLayout, Type kType>
 inline constexpr bool kSplitsEvenAndOdd = kLayout == Layout::kKMajor && bits_of(kType) == 4;
 
-template <Type kType, class Arithmetic>
-class Reader<Layout::kKMajor, kType, Arithmetic> {
+template <Type kType, class Arithmetic, int kSteps>
+class Reader<Layout::kKMajor, kType, Arithmetic, kSteps> {
   static constexpr int kBits = bits_of(kType);
-  static constexpr int kRowBytes = kIterationK * kBits / 8;
+  static constexpr int kRowBytes = kSteps * kStepK * kBits / 8;
+  static constexpr bool kHasLongSpans = kSteps > kIterationSteps;
+  static constexpr int64_t kPrefetchRows = kHasLongSpans ? kLanes : 32;
 
  public:
   static constexpr int kBlockSteps = kBits == 4 ? 2 : 1;
 
-  // Each band reads all the tokens. Many of them outgrow the L2 cache, and then bands are wider.
-  static int64_t band_rows(const Task& task) { return task.tokens.size() > 16 ? 64 : 32; }
+  // Short spans of many rows would scatter the reads. But each band reads all the tokens, and many
+  // of those outgrow the L2 cache.
+  static int64_t band_rows(const Task& task) {
+    return kHasLongSpans ? kStripRows : task.tokens.size() > 16 ? 64 : 32;
+  }
 
   struct Panel {
     const std::byte* values;
-    int64_t stride;  // in bytes
-    const std::byte* weight;
-    int64_t ahead;  // of the weight's start
+    int64_t stride, ahead;  // in bytes
+    int vectors;
 
-    auto block(int block) const {
+    void advance() { values += kLanes * stride; }
+
+    auto block(int64_t block) const {
       if constexpr (kBits == 4) {
         const auto w = load_transposed(values + 16 * block, stride);
         return std::array{w[0], w[0] >> 4, w[1], w[1] >> 4, w[2], w[2] >> 4, w[3], w[3] >> 4};
@@ -168,10 +184,13 @@ class Reader<Layout::kKMajor, kType, Arithmetic> {
       }
     }
 
-    [[gnu::always_inline]] void prefetch(int block, int step) const {
-      constexpr int kStepBytes = kLanes * kRowBytes / kIterationSteps;
+    // The rows take turns, which memory serves faster than one row after the other.
+    [[gnu::always_inline]] void prefetch(int64_t block, int step) const {
+      constexpr int kStepBytes = kLanes * kStepK * kBits / 8;
       for (int byte = 0; byte < kStepBytes; byte += kCacheLineBytes) {
-        prefetch_line(weight, ahead + (block * kBlockSteps + step) * kStepBytes + byte);
+        const uint64_t done = (block * kBlockSteps + step) * kStepBytes + byte;
+        const uint64_t line = done / kCacheLineBytes;
+        prefetch_line(values, ahead + line % kLanes * stride + line / kLanes * kCacheLineBytes);
       }
     }
   };
@@ -179,50 +198,59 @@ class Reader<Layout::kKMajor, kType, Arithmetic> {
   explicit Reader(const Product& product)
       : product_(product), stride_(product.run_stride * kBits / 8) {}
 
-  void begin_strip(Range band, Range strip, Range k) {
+  // A band is a single strip.
+  void begin_strip(Range, Range strip, Range k) {
     strip_ = strip;
     k_ = k;
-    // The next band is one run of memory, which is fetched in its own order.
-    next_ = band.end * product_.run_stride + band.size() * k.begin +
-            (strip.begin - band.begin) * k.size();
-    has_whole_blocks_ =
-        product_.run_stride * kBits % 8 == 0 && k.size() % (kBlockSteps * kStepK) == 0;
+    // Beyond its last row comes its first one of the next span, or else the next band.
+    wrap_ =
+        k.end < product_.k ? k.size() * kBits / 8 - strip.size() * stride_ : -k.begin * kBits / 8;
+    end_in_place_ = product_.run_stride * kBits % 8 == 0 ? strip.end : 0;
+    // A short block goes on into the next rows. That faces zeros, which hide any integer.
+    if (const int64_t beyond = padded_k() - k.size()) {
+      const int64_t rows = is_integer(kType) ? product_.rows - ceil_div(beyond, product_.k) : 0;
+      end_in_place_ = std::min(end_in_place_, rows);
+    }
   }
 
   Panel panel(int vector) {
     const int64_t row = strip_.begin + vector * kLanes;
-    const int64_t ahead = uint64_t(next_ + vector * kLanes * k_.size()) * kBits / 8;
-    if (row + kLanes <= strip_.end && has_whole_blocks_) [[likely]] {
-      return {product_.values + row * stride_ + k_.begin * kBits / 8, stride_, product_.values,
-              ahead};
+    if (row + kLanes > end_in_place_) [[unlikely]] {
+      copy_edge({row, std::min(row + kLanes, strip_.end)});
+      return {reinterpret_cast<const std::byte*>(edge_), kRowBytes, 0, 1};
     }
-    copy_edge({row, std::min(row + kLanes, strip_.end)});
-    return {edge_.data(), kRowBytes, product_.values, ahead};
+    const bool wraps = row + kPrefetchRows >= strip_.end;
+    const int64_t end_alike = std::min(end_in_place_, strip_.end - (wraps ? 0 : kPrefetchRows));
+    return {product_.values + row * stride_ + k_.begin * kBits / 8, stride_,
+            kPrefetchRows * stride_ + (wraps ? wrap_ : 0),
+            std::max(1, int(end_alike - row) / kLanes)};
   }
 
  private:
+  int64_t padded_k() const { return round_up(k_.size(), kBlockSteps * kStepK); }
+
   [[gnu::noinline]] void copy_edge(Range rows) {
-    edge_ = {};
+    for (auto& row : edge_) std::fill_n(row, bytes_of(kType, padded_k()), std::byte{0});
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      std::byte* destination = &edge_[(row - rows.begin) * kRowBytes];
-      copy_values<kType>(product_, row * product_.run_stride + k_.begin, k_.size(), destination);
+      copy_values<kType>(product_, row * product_.run_stride + k_.begin, k_.size(),
+                         edge_[row - rows.begin]);
     }
   }
 
   const Product& product_;
-  const int64_t stride_;
+  const int64_t stride_;  // in bytes
   Range strip_, k_;
-  int64_t next_;
-  bool has_whole_blocks_;
-  std::array<std::byte, kLanes * kRowBytes> edge_;
+  int64_t wrap_;          // in bytes
+  int64_t end_in_place_;  // Rows from here on have to be copied.
+  std::byte edge_[kLanes][kRowBytes];
 };
 
-// Here a line is one element along K of all the rows. A vector of rows is only a part of a cache
-// line, and an iteration's lines are often a power of two apart, so they would evict each other
-// before the next vector comes. The reader therefore copies slabs that are one cache line wide. It
-// transposes narrow values on the way, so that a word holds one byte of four lines.
+// A line is one element along K of all the rows, as in line_loop.h. A vector of rows is only a part
+// of a cache line, and an iteration's lines are often a power of two apart, so they would evict
+// each other before the next vector comes. The reader therefore copies slabs that are one cache
+// line wide. It transposes narrow values on the way, so that a word holds one byte of four lines.
 template <Type kType, class Arithmetic>
-class Reader<Layout::kMMajor, kType, Arithmetic> {
+class Reader<Layout::kMMajor, kType, Arithmetic, kIterationSteps> {
   static constexpr int kBits = bits_of(kType);
   static constexpr int kVectorBytes = sizeof(Words);
   static constexpr int kLineVectors = kCacheLineBytes / kVectorBytes;

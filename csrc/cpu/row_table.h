@@ -31,27 +31,34 @@ template <int kBits>
                                 auto use) {
   const int64_t in_first_row = table.first + column * table.column_stride;
   const auto position = [&](int64_t row) -> uint64_t {
-    return in_first_row + (table.group_rows == 1 ? row : row / table.group_rows) * table.row_stride;
+    return in_first_row + row * table.row_stride;
+  };
+  const auto element_of = [&](int64_t row) {
+    return element_at<kBits>(table.buffer, position(row / table.group_rows));
   };
   const auto for_each_vector = [&](auto elements) {
     for (int vector = 0; vector * kLanes < rows.size(); ++vector) {
       use(vector, elements(rows.begin + vector * kLanes));
     }
   };
-  if (table.row_stride == 0 || table.group_rows % kLanes == 0) {
-    return for_each_vector(
-        [&](int64_t row) { return Words{} + element_at<kBits>(table.buffer, position(row)); });
+  if (table.row_stride == 0) {
+    const Words elements = Words{} + element_at<kBits>(table.buffer, in_first_row);
+    return for_each_vector([&](int64_t) { return elements; });
+  }
+  if (table.group_rows % kLanes == 0) {
+    return for_each_vector([&](int64_t row) { return Words{} + element_of(row); });
   }
   // The wide loads read up to 16 bytes, which are 32 elements at most, from the last row on.
-  const bool has_room = int64_t(position(rows.end + kLanes - 1)) + 32 <= table.buffer_size;
-  if (table.group_rows == 1 && has_room && table.row_stride == 1) {
+  const bool loads_wide =
+      table.group_rows == 1 && int64_t(position(rows.end + kLanes - 1)) + 32 <= table.buffer_size;
+  if (loads_wide && table.row_stride == 1) {
     return for_each_vector([&](int64_t row) {
       prefetch_line(table.buffer,
                     (position(row) + columns_ahead * table.column_stride) * kBits / 8);
       return consecutive_elements<kBits>(table.buffer, position(row));
     });
   }
-  if (table.group_rows == 1 && has_room && table.row_stride * kBits % 8 == 0) {
+  if (loads_wide && table.row_stride * kBits % 8 == 0) {
     return for_each_vector([&](int64_t row) {
       const uint64_t bit = position(row) * kBits;
       const Words words = load_transposed(table.buffer + bit / 8, table.row_stride * kBits / 8)[0];
@@ -59,9 +66,7 @@ template <int kBits>
     });
   }
   for_each_vector([&](int64_t row) {
-    return for_each_lane([&](int lane) {
-      return element_at<kBits>(table.buffer, position(std::min(row + lane, rows.end - 1)));
-    });
+    return for_each_lane([&](int lane) { return element_of(std::min(row + lane, rows.end - 1)); });
   });
 }
 

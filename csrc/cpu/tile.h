@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "span.h"
 #include "tokens.h"
 
 namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET {
@@ -21,35 +22,22 @@ static_assert(kIterationK * 255 * 255 < 1 << 24, "f32 must hold an iteration's 8
 // smaller by this factor. What that flushes to zero is nothing beside a sum that overflowed.
 inline constexpr float kHeadroom = 0x1p48f;
 
-// A range along K, and its steps, which are cut into segments where a group ends.
-struct Iteration {
-  explicit Iteration(const Product& product) : group_end_(product.group_size) { advance(product); }
-
-  // The one after the last is empty.
-  void advance(const Product& product) {
-    k = {k.end, std::min(k.end + kIterationK, product.k)};
-    steps = ceil_div(k.size(), kStepK);
-    if (group_end_ == k.begin) next_group(product);
-    first_group = group_;
-    for (segments = 0; group_end_ < k.end; next_group(product)) {
-      segment_ends[segments++] = (group_end_ - k.begin) / kStepK;
-    }
-    segment_ends[segments++] = steps;
+// Adds the sums of a token's group to its total.
+template <class Accumulator>
+inline void accumulate(Words& total, Accumulator sum, Floats scale, const Product& product,
+                       int64_t token, int64_t group) {
+  if (product.sum_type == Type::kS32) {
+    total += Words(__builtin_convertvector(sum, Integers));
+    return;
   }
-
-  Range k = {0, 0};
-  int64_t first_group;
-  int steps, segments;
-  int segment_ends[kIterationSteps];
-
- private:
-  void next_group(const Product& product) {
-    ++group_;
-    group_end_ += product.group_size;
+  Floats term = __builtin_convertvector(sum, Floats);
+  if (product.token_scales) {
+    // The product of two small scales could underflow.
+    term *= scale;
+    scale = Floats{} + product.token_scales[token * product.group_count + group];
   }
-
-  int64_t group_ = 0, group_end_;
-};
+  total = Words(multiply_add(term, scale, Floats(total)));
+}
 
 template <class Arithmetic, bool kSparse>
 struct Tile {
@@ -64,34 +52,21 @@ struct Tile {
   static constexpr bool kHasOffset =
       requires { Arithmetic::add_offset(Accumulator{}, Fragments{}); };
 
-  // Adds the products of one of a step's bundles.
+  // Those that face fragment i of a step.
   template <bool kStaged>
+  static Words activations_of(const Activation* step, Words positions, int i) {
+    if constexpr (kSparse) return Arithmetic::template picked<kStaged>(step, positions, i);
+    return broadcast_fragment(step, i);
+  }
+
+  // Adds the products of one of a step's bundles.
   static Accumulator add(Accumulator sum, const Activation* step, const Fragments& weights,
                          const Fragments& positions, int bundle) {
     Fragments activations;
-    unrolled<kBundleFragments>([&](int in_bundle) {
-      const int i = bundle * kBundleFragments + in_bundle;
-      activations[in_bundle] =
-          kSparse ? Arithmetic::template picked<kStaged>(step, positions[in_bundle], i)
-                  : Words{} + load<uint32_t>(step + i * 4 / sizeof *step);
+    unrolled<kBundleFragments>([&](int i) {
+      activations[i] = activations_of<true>(step, positions[i], bundle * kBundleFragments + i);
     });
     return in_register(Arithmetic::add(sum, activations, weights));
-  }
-
-  // Adds the sums of a token's group to its total.
-  static void accumulate(Words& total, Accumulator sum, Floats scale, const Product& product,
-                         int64_t token, int64_t group) {
-    if (product.sum_type == Type::kS32) {
-      total += Words(__builtin_convertvector(sum, Integers));
-      return;
-    }
-    Floats term = __builtin_convertvector(sum, Floats);
-    if (product.token_scales) {
-      // The product of two small scales could underflow.
-      term *= scale;
-      scale = Floats{} + product.token_scales[token * product.group_count + group];
-    }
-    total = Words(multiply_add(term, scale, Floats(total)));
   }
 
   // Multiplies as many tokens at once as the registers hold.
@@ -109,16 +84,15 @@ struct Tile {
           unrolled<kStepBundles>([&](int i) {
             for_each<kTokens>([&](int token, int vector) {
               Accumulator& sum = sums[token][vector];
-              sum =
-                  add<true>(sum, packed + token * kIterationK + step * kStepK,
-                            weights[step][i][vector], positions[kSparse ? step : 0][i][vector], i);
+              sum = add(sum, packed + token * kIterationK + step * kStepK, weights[step][i][vector],
+                        positions[kSparse ? step : 0][i][vector], i);
             });
           });
         } while (++step < iteration.segment_ends[segment]);
         for_each<kTokens>([&](int token, int vector) {
           accumulate(totals[token * kTileVectors + vector], sums[token][vector],
                      scales[segment][vector], product, tokens.begin + token,
-                     iteration.first_group + segment);
+                     iteration.groups[segment]);
         });
       }
     }

@@ -51,6 +51,9 @@ inline Words code_book(Type type) {
   }
 }
 
+// No 4-bit value is larger in magnitude, as it is decoded and less its zero point.
+inline constexpr int kLargest4BitValue = 15;
+
 // e2m1 is decoded to twice its value, which is an integer.
 inline float unit_of(Type type) { return type == Type::kE2M1 ? 0.5f : 1.0f; }
 

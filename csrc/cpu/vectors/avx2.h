@@ -63,7 +63,11 @@ inline Floats pick(const float* quad, Words positions) {
                               __m256i(positions));
 }
 
-inline Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
+// With the intrinsic, GCC moves accumulators from register to register, which costs a tile 3%.
+inline Floats multiply_add(Floats a, Floats b, Floats sum) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
 
 #define JAX_MMA_HAS_INTEGER_DOTS
 

@@ -15,6 +15,7 @@ using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 // This has one narrower element for each lane.
 using HalfWords = uint16_t __attribute__((vector_size(2 * kLanes)));
