@@ -234,7 +234,9 @@ def auto(options: argparse.Namespace) -> None:
         times = least_seconds(calls, options.rounds)
         # Under jit a product absorbs `.mT`, which explain learns from `transpose_b`.
         tokens_given, _ = jax.eval_shape(each.operands, x, weight)
-        chosen = jax_mma.explain(tokens_given, weight, transpose_b=each.out_in).backend
+        chosen = jax_mma.explain(
+            tokens_given, weight, transpose_b=each.out_in, preferred_element_type=x.dtype
+        ).backend
         share = min(times.values()) / times[chosen]
         worst = min(worst, share)
         microseconds = (f"{1e6 * seconds:.0f}" for seconds in times.values())

@@ -326,7 +326,7 @@ class Reader<Layout::kMMajor, kType, Arithmetic, kIterationSteps> {
     if (vector == 0) [[unlikely]] {
       if (slab == 0 || !copies_ahead_) copy(slab);
       const bool is_last = (slab + 1) * kSlabRows >= band_.size();
-      copies_ahead_ = !is_last && k_.size() == kIterationK && is_regular(slab + 1);
+      copies_ahead_ = !is_last && k_.size() == kIterationK && is_regular(slab + 1, k_);
     }
     // Each vector copies a share of the next slab, so that the arithmetic hides the loads.
     if (copies_ahead_) {
@@ -364,22 +364,27 @@ class Reader<Layout::kMMajor, kType, Arithmetic, kIterationSteps> {
   }
 
   // Whether whole cache lines can be read where they lie. Values of other rows do no harm.
-  bool is_regular(int64_t slab) const {
-    const int64_t end = (k_.end - 1) * product_.run_stride + first_row_of(slab + 1);
-    return product_.run_stride * kBits % 8 == 0 && k_.size() % kStepK == 0 &&
+  bool is_regular(int64_t slab, Range lines) const {
+    const int64_t end = (lines.end - 1) * product_.run_stride + first_row_of(slab + 1);
+    return product_.run_stride * kBits % 8 == 0 && lines.size() % kStepK == 0 &&
            end <= product_.k * product_.run_stride;
   }
 
   [[gnu::noinline]] void copy(int64_t slab) {
-    Words* destination = slabs_[slab % 2];
-    if (is_regular(slab)) return copy_lines(source_of(slab), stride_, k_.size(), destination);
-    std::byte lines[kIterationK][kCacheLineBytes] = {};
     const int64_t row = first_row_of(slab), rows = std::min(kSlabRows, band_.end - row);
-    for (int64_t k = k_.begin; k < k_.end; ++k) {
-      copy_values<kType>(product_, k * product_.run_stride + row, rows, lines[k - k_.begin]);
+    for (const Range step : Pieces{k_, kStepK}) {
+      const int64_t line = step.begin - k_.begin;
+      Words* destination = slabs_[slab % 2] + line * kLineVectors;
+      if (is_regular(slab, step)) {
+        copy_lines(source_of(slab) + line * stride_, stride_, kStepK, destination);
+        continue;
+      }
+      std::byte lines[kStepK][kCacheLineBytes] = {};
+      for (int64_t k = step.begin; k < step.end; ++k) {
+        copy_values<kType>(product_, k * product_.run_stride + row, rows, lines[k - step.begin]);
+      }
+      copy_lines(reinterpret_cast<const std::byte*>(lines), kCacheLineBytes, kStepK, destination);
     }
-    copy_lines(reinterpret_cast<const std::byte*>(lines), kCacheLineBytes, kIterationK,
-               destination);
   }
 
   static void copy_lines(const std::byte* source, int64_t stride, int lines, Words* destination) {

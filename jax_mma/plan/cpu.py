@@ -72,23 +72,28 @@ _MIN_PART_K = 1024
 
 # The times below are picoseconds of one Zen 3 core with AVX2. Only their ratios matter.
 # These are for each token and each element of a dense or a 2:4 weight, by arithmetic.
-_DENSE_PRODUCT = {F32: 23.5, BF16: 12, S16: 15, S8: 9.5}
-_SPARSE_PRODUCT = {F32: 20, BF16: 11, S16: 10.5, S8: 6.5}
+_DENSE_PRODUCT = {F32: 22, BF16: 12, S16: 14, S8: 9.7}
+_SPARSE_PRODUCT = {F32: 17.3, BF16: 11, S16: 9.7, S8: 6.2}
+# Decoding a stored value into a tile. Each row costs as much again as so many elements along K.
+_DECODING, _ROW_IN_ELEMENTS = 82, 40
+# A single token needs no tile, and its decoding costs about as much as so many more tokens.
+_SINGLE_DECODING_IN_TOKENS = 2
+# These are for each element of the tokens, and of the output.
+_PACKING, _WRITING, _WRITING_OF_INTEGERS = 200, 660, 840
+
 _XLA_PRODUCT = 22.5
-_XLA_BF16_PRODUCT = 38  # without dot products of bf16
-# Decoding an element of the weight costs about as much as multiplying it by so many tokens.
-_DECODING_IN_TOKENS = 3
-_FEW_TOKENS = 8
-# XLA's time to expand one element of the weight: to widen a byte, or to do more than that.
-_XLA_WIDENING, _XLA_EXPANSION = 650, 1200
-# What the kernel spends beyond XLA on each element of the tokens, and of the output.
-_PACKING, _WRITING, _WRITING_OF_INTEGERS = 100, 500, 700
+_XLA_BF16_PRODUCT = 35  # without dot products of bf16
+_XLA_K_MAJOR_INTEGER_PRODUCT = 65
+# XLA's time to expand one element of the weight: a dense byte by what it becomes, or any other.
+_XLA_WIDENING = {S8: 80, F32: 220, BF16: 1900}
+_XLA_EXPANSION = 830
+# For each element of the output: writing it, scaling integer sums, and rounding it from f32.
+_XLA_WRITING, _XLA_SCALING, _XLA_ROUNDING = 140, 130, 350
 # What XLA's further operations cost in each call, unless the tokens were quantized for both.
-_XLA_CALL = 2e7
-# XLA is so many times slower with integer tokens if the weight is [out, in].
-_XLA_K_MAJOR_INTEGERS = 5
-# It scales integer sums in a pass of its own, which costs this for each that leaves the cache.
-_XLA_SCALING, _CACHED_SUMS = 2500, 2**19
+_XLA_CALL = 1.9e7
+
+# Up to so many tokens, a model's weights stream from memory, and it is their bytes that matter.
+_FEW_TOKENS = 3
 # A thread repays its waking with this much work.
 _MIN_TIME_PER_THREAD = 7e6
 
@@ -217,38 +222,59 @@ class CpuConfig(Config):
         """On one core."""
         problem, vectors = self.problem, self.instruction_set
         product = (_SPARSE_PRODUCT if problem.a.sparse else _DENSE_PRODUCT)[self.arithmetic]
-        elements = round_up(problem.m, 2 * vectors.lanes) * round_up(problem.k, _STEP_K)
-        tokens, decoded = problem.output_matrices * problem.n, problem.batch_size
-        if problem.ragged:
-            decoded = problem.busy_groups
-        products = product * vectors.relative_time * elements * self._weights
+        rows, k = round_up(problem.m, 2 * vectors.lanes), round_up(problem.k, _STEP_K)
+        tokens = problem.output_matrices * problem.n
+        if problem.n == 1:
+            decoding = _SINGLE_DECODING_IN_TOKENS * product * k
+        else:
+            decoding = _DECODING * (k + _ROW_IN_ELEMENTS) / (2 if problem.a.sparse else 1)
+        decoded = problem.busy_groups if problem.ragged else problem.batch_size
+        each_row = (product * k * tokens + decoding * decoded) * vectors.relative_time
         writing = _WRITING_OF_INTEGERS if problem.b.type.integer else _WRITING
         moves = tokens * (_PACKING * round_up(problem.k, ITERATION_K) + writing * problem.m)
-        return products * (tokens + _DECODING_IN_TOKENS * decoded) + moves
+        return self._weights * rows * each_row + moves
 
     @property
     def _weights(self) -> int:
         return 2 if self.problem.a.is_paired else 1
 
     @property
-    def _time_in_xla(self) -> float:
-        problem, vectors = self.problem, self.instruction_set
-        a, b = problem.a, problem.b
+    def _type_in_xla(self) -> NumberType:
+        """What XLA expands the weight to, where S8 stands for any integers."""
+        a, b = self.problem.a, self.problem.b
+        if self.problem.sum_type.integer:
+            return S8
         # Any scale but a power of two makes the expanded weight f32.
         stays_narrow = not b.scales and (not a.scales or a.scales.type == E8M0)
-        product = _XLA_PRODUCT
-        if problem.sum_type.integer:
-            product = _DENSE_PRODUCT[S8] if vectors.has_vnni else product
-        elif stays_narrow and all(each.type == BF16 or each.type.bits <= 8 for each in (a, b)):
-            product = _DENSE_PRODUCT[BF16] if vectors.has_bf16_dots else _XLA_BF16_PRODUCT
-        if b.type.integer and a.layout is Layout.K_MAJOR:
-            product *= _XLA_K_MAJOR_INTEGERS
-        products = product * vectors.relative_time_in_xla * problem.batch_size * problem.n
-        expansion = _XLA_WIDENING if a.type.bits == 8 and not a.sparse else _XLA_EXPANSION
-        each_element = products + expansion * problem.matrices(a)
-        uncached = max(0, problem.batch_size * problem.m * problem.n - _CACHED_SUMS)
-        further = _XLA_SCALING * uncached if b.type.integer else _XLA_CALL
-        return further + self._weights * problem.m * problem.k * each_element
+        is_narrow = all(each.type == BF16 or each.type.bits <= 8 for each in (a, b))
+        return BF16 if stays_narrow and is_narrow else F32
+
+    @property
+    def _product_in_xla(self) -> float:
+        vectors, is_k_major = self.instruction_set, self.problem.a.layout is Layout.K_MAJOR
+        if self._type_in_xla == S8 and is_k_major:
+            return _XLA_K_MAJOR_INTEGER_PRODUCT
+        if self._type_in_xla == S8 and vectors.has_vnni:
+            return _DENSE_PRODUCT[S8]
+        # With an [out, in] weight, bf16 runs at the speed of f32.
+        if self._type_in_xla == BF16 and not is_k_major:
+            return _DENSE_PRODUCT[BF16] if vectors.has_bf16_dots else _XLA_BF16_PRODUCT
+        return _XLA_PRODUCT
+
+    @property
+    def _time_in_xla(self) -> float:
+        problem, vectors = self.problem, self.instruction_set
+        a, tokens = problem.a, problem.batch_size * problem.n
+        is_byte = a.type.bits == 8 and a.type.integer and not a.sparse
+        expansion = _XLA_WIDENING[self._type_in_xla] if is_byte else _XLA_EXPANSION
+        products = self._product_in_xla * vectors.relative_time_in_xla * tokens
+        rows = round_up(problem.m, 2 * vectors.lanes)
+        each_k = products * rows + expansion * problem.matrices(a) * problem.m
+        if problem.b.type.integer:
+            call, writing = 0.0, _XLA_WRITING + _XLA_SCALING
+        else:
+            call, writing = _XLA_CALL, _XLA_WRITING + _XLA_ROUNDING * (problem.output_type != F32)
+        return call + self._weights * (problem.k * each_k + writing * tokens * problem.m)
 
     @property
     def max_threads(self) -> int:
@@ -256,13 +282,7 @@ class CpuConfig(Config):
 
     @property
     def xla_is_faster_because(self) -> str | None:
-        problem = self.problem
-        is_shallow = problem.sum_type.integer and problem.k < ITERATION_K // 2
-        is_plain = not problem.a.sparse and problem.a.type.bits == 8
-        if is_shallow and is_plain and problem.n <= _FEW_TOKENS:
-            return "the contracted axis is too short to repay packing the tokens"
-        # With few tokens the weight's bytes matter most, and XLA's fixed costs are higher.
-        if self.problem.n <= _DECODING_IN_TOKENS or self._time <= self._time_in_xla:
+        if self.problem.n <= _FEW_TOKENS or self._time <= self._time_in_xla:
             return None
         return f"{self.problem.n} tokens repay expanding the weight once"
 
