@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "memory.h"
 #include "span.h"
 #include "tokens.h"
 
@@ -81,6 +82,7 @@ struct Tile {
           sums[token][vector] = kHasOffset ? -offsets[segment][vector] : Accumulator{};
         });
         do {
+          prefetch_tokens<kTokens>(packed, step);
           unrolled<kStepBundles>([&](int i) {
             for_each<kTokens>([&](int token, int vector) {
               Accumulator& sum = sums[token][vector];
@@ -99,6 +101,15 @@ struct Tile {
     if constexpr (kTokens > 1) {
       constexpr int kFewer = kTokens > 4 ? kTokens - 2 : kTokens - 1;
       if (tokens.size() > 0) multiply<kFewer>(product, iteration, tokens, totals);
+    }
+  }
+
+  // Many tokens outgrow the caches. Each step fetches its share of those two rounds ahead.
+  template <int kTokens>
+  [[gnu::always_inline]] static void prefetch_tokens(const Activation* packed, int step) {
+    constexpr int kStepBytes = kTokens * kStepK * sizeof(Activation);
+    for (int byte = 0; kTokens == kTileTokens && byte < kStepBytes; byte += kCacheLineBytes) {
+      prefetch_line(packed, (2 * kIterationSteps + step) * kStepBytes + byte);
     }
   }
 
