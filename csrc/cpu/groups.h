@@ -6,7 +6,7 @@
 
 namespace jax_mma::cpu::JAX_MMA_INSTRUCTION_SET {
 
-// Whether the code for a type of Values subtracts zero points.
+// Whether Values of this type subtract zero points.
 template <Type kWeight>
 inline constexpr bool kTakesZeroPoints = kWeight == Type::kU8 || kWeight == Type::kS4;
 

@@ -1,8 +1,8 @@
 // The product, for 2:4 and dense weights. This file is compiled once for each instruction set, and
 // chooses the loops and the arithmetic.
 //
-// The order of the additions depends on K and on whether there is one token, so any division of the
-// work gives the same bits.
+// The order of the additions depends on the weight's shape and on whether there is one token, so
+// any division of the work gives the same bits.
 #include <type_traits>
 
 #include "epilogue.h"

@@ -1,8 +1,8 @@
 // The loops for a single token and a [k, row] weight.
 //
-// A line is one element along K of all the rows. These loops read a step's 16 lines side by side
-// from end to end, so the weight is read once and in long runs, and only the sums stay in the
-// cache. They move on by a column, which is one vector's worth of bytes of each line.
+// A line is one element along K of all the rows. A pass reads 8 or 16 lines side by side from end
+// to end, so the weight is read once and in long runs, and only the sums stay in the cache. It
+// moves on by a column, which is one vector's worth of bytes of each line.
 #pragma once
 
 #include "groups.h"
@@ -39,52 +39,57 @@ class LineLoop {
     std::fill_n(sums_, round_up(band.size(), kStripRows) / kLanes, Accumulator{});
     for (Iteration each(product_); each.k.size() > 0; each.advance(product_)) {
       const Token token(product_, each);
-      for (int segment = 0, step = 0; segment < each.segments; ++segment) {
+      int64_t begin = each.k.begin;
+      for (int segment = 0; segment < each.segments; ++segment) {
         if constexpr (kHasZeroPoints) begin_segment(each, segment, band);
-        for (; step < each.segment_ends[segment]; ++step) {
-          const int64_t k = each.k.begin + step * kStepK;
-          add_step(band, {k, std::min(k + kStepK, each.k.end)}, token.activations + step * kStepK,
-                   token.book);
+        const int64_t end =
+            std::min(each.k.begin + each.segment_ends[segment] * kStepK, each.k.end);
+        for (const Range lines : Pieces{{begin, end}, pass_lines_}) {
+          add_pass(band, lines, token.activations + (lines.begin - each.k.begin), token.book);
         }
+        begin = end;
         end_segment(token, each, segment, band);
       }
     }
   }
 
-  [[gnu::noinline, gnu::flatten]] void add_step(Range band, Range lines, const Activation* token,
+  [[gnu::noinline, gnu::flatten]] void add_pass(Range band, Range lines, const Activation* token,
                                                 Words book) {
     const int64_t run_stride = product_.run_stride, stride = run_stride * kBits / 8;
+    const int pass_lines = pass_lines_;
     const int64_t columns = ceil_div(band.size(), kColumnRows);
     const std::byte* first = product_.values + lines.begin * stride + band.begin * kBits / 8;
     // A column may end in values of other rows, which do no harm, but not beyond the weight.
     const int64_t room = (product_.k - lines.end + 1) * run_stride - band.begin;
-    const bool is_regular = run_stride * kBits % 8 == 0 && lines.size() == kStepK;
+    const bool is_regular = run_stride * kBits % 8 == 0 && lines.size() == pass_lines;
     const int64_t columns_in_place = is_regular ? std::min(columns, room / kColumnRows) : 0;
-    Prefetcher next_step{first, stride, columns * kColumnBytes};
+    Prefetcher next_pass{first, stride, columns * kColumnBytes, pass_lines};
     int64_t column = 0;
     for (; column < columns_in_place; ++column) {
-      next_step.fetch_a_share();
-      add_column(first + column * kColumnBytes, stride, token, book, column * kColumnVectors);
+      next_pass.fetch_a_share();
+      add_column(first + column * kColumnBytes, stride, pass_lines, token, book,
+                 column * kColumnVectors);
     }
     for (; column < columns; ++column) {
-      next_step.fetch_a_share();
+      next_pass.fetch_a_share();
       const int64_t row = band.begin + column * kColumnRows;
       copy_edge({row, std::min(row + kColumnRows, band.end)}, lines);
-      add_column(edge_.data(), kColumnBytes, token, book, column * kColumnVectors);
+      add_column(edge_.data(), kColumnBytes, pass_lines, token, book, column * kColumnVectors);
     }
   }
 
   // Memory is fastest when a few streams each go in its own order, so each takes several lines of
-  // the next step one after the other.
+  // the next pass one after the other.
   struct Prefetcher {
     static constexpr int kStreamLines = 4, kShareBytes = kStreamLines * kColumnBytes;
 
     const std::byte* first;
     int64_t stride, run_bytes;
-    int64_t position = kStepK * stride, run_end = position + run_bytes;
+    int lines;
+    int64_t position = lines * stride, run_end = position + run_bytes;
 
     [[gnu::always_inline]] void fetch_a_share() {
-      for (int line = 0; line < kStepK; line += kStreamLines) {
+      for (int line = 0; line < lines; line += kStreamLines) {
         for (int byte = 0; byte < kShareBytes; byte += kCacheLineBytes) {
           prefetch_line(first, position + line * stride + byte);
         }
@@ -104,12 +109,12 @@ class LineLoop {
     }
   }
 
-  void add_column(const std::byte* source, int64_t stride, const Activation* token, Words book,
-                  int64_t first_vector) {
+  void add_column(const std::byte* source, int64_t stride, int lines, const Activation* token,
+                  Words book, int64_t first_vector) {
     using Decoded = Values<kWeight, kLines, Token::kAmplifies>;
     typename Token::Chain chains[kColumnVectors];
 #pragma GCC unroll 1
-    for (int line = 0; line < kStepK; line += kLines, source += kLines * stride) {
+    for (int line = 0; line < lines; line += kLines, source += kLines * stride) {
       Decoded values[kColumnVectors];
       unrolled<kColumnVectors>([&](int vector) {
         values[vector] = {{}, book, kHasZeroPoints ? zero_points_[first_vector + vector] : Words{}};
@@ -196,6 +201,9 @@ class LineLoop {
 
   const Product& product_;
   const Totals totals_;
+  // Short lines need to be many, for the prefetches to make long runs. Lines that are whole pages
+  // apart share a set of the L1 cache, which holds only eight.
+  const int pass_lines_ = bytes_of(kWeight, product_.run_stride) < 4096 ? kStepK : 8;
   // These are for the present segment, and have each column's rows in the order of `word_of`.
   Accumulator sums_[kBandRows / kLanes];
   Words zero_points_[kHasZeroPoints ? kBandRows / kLanes : 1];

@@ -165,6 +165,7 @@ class Reader<Layout::kKMajor, kType, Arithmetic, kSteps> {
   struct Panel {
     const std::byte* values;
     int64_t stride, ahead;  // in bytes
+    uint64_t swizzle;
     int vectors;
 
     void advance() { values += kLanes * stride; }
@@ -190,7 +191,8 @@ class Reader<Layout::kKMajor, kType, Arithmetic, kSteps> {
       for (int byte = 0; byte < kStepBytes; byte += kCacheLineBytes) {
         const uint64_t done = (block * kBlockSteps + step) * kStepBytes + byte;
         const uint64_t line = done / kCacheLineBytes;
-        prefetch_line(values, ahead + line % kLanes * stride + line / kLanes * kCacheLineBytes);
+        prefetch_line(values,
+                      ahead + line % kLanes * stride + (line / kLanes ^ swizzle) * kCacheLineBytes);
       }
     }
   };
@@ -217,12 +219,15 @@ class Reader<Layout::kKMajor, kType, Arithmetic, kSteps> {
     const int64_t row = strip_.begin + vector * kLanes;
     if (row + kLanes > end_in_place_) [[unlikely]] {
       copy_edge({row, std::min(row + kLanes, strip_.end)});
-      return {reinterpret_cast<const std::byte*>(edge_), kRowBytes, 0, 1};
+      return {reinterpret_cast<const std::byte*>(edge_), kRowBytes, 0, 0, 1};
     }
     const bool wraps = row + kPrefetchRows >= strip_.end;
     const int64_t end_alike = std::min(end_in_place_, strip_.end - (wraps ? 0 : kPrefetchRows));
+    // Rows that are a power of two apart fill a set of the L1 cache, so the prefetches keep away
+    // from the set that is being read.
+    const uint64_t swizzle = kHasLongSpans && k_.size() == kSteps * kStepK ? 4 : 0;
     return {product_.values + row * stride_ + k_.begin * kBits / 8, stride_,
-            kPrefetchRows * stride_ + (wraps ? wrap_ : 0),
+            kPrefetchRows * stride_ + (wraps ? wrap_ : 0), swizzle,
             std::max(1, int(end_alike - row) / kLanes)};
   }
 

@@ -152,7 +152,9 @@ def call_directly(weight, tokens, *scales, sums=None, packed_type=np.float32, **
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("shape", [(141, 332), (288, 512), (7, 131), (277, 259), (45, 2100)])
+@pytest.mark.parametrize(
+    "shape", [(141, 332), (288, 512), (7, 131), (277, 259), (45, 2100), (8200, 140)]
+)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", FORMATS)
 def test_quantized_weights(multiply, random, name, layout, shape):
