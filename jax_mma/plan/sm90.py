@@ -258,8 +258,7 @@ class Sm90Config(GpuConfig):
 
     @property
     def consumers(self) -> int:
-        subtiles = self.tile_m // _WGMMA_M
-        return subtiles if subtiles % 2 else 2
+        return min(2, self.tile_m // _WGMMA_M)
 
     @property
     def threads(self) -> int:
@@ -270,8 +269,7 @@ class Sm90Config(GpuConfig):
         """The search for a tile's group needs more, and so do the scales that are on their way."""
         a, b = self.problem.a, self.problem.b
         if not a.scales:
-            has_the_sm = self.ctas_per_sm == 1 and self.consumers < 3
-            return 40 if has_the_sm else 48 if self.problem.ragged else 32
+            return 40 if self.ctas_per_sm == 1 else 48 if self.problem.ragged else 32
         has_more_arrays = b.scales or a.is_paired or a.has_zero_points or a.scale_terms
         has_many_loads = has_more_arrays or self.problem.ragged
         return (56 if self.ctas_per_sm == 1 else 48) + (16 if has_many_loads else 0)
@@ -643,7 +641,7 @@ class Sm90Config(GpuConfig):
         """A line holds one block of every row. It counts 8-byte words, to fit many in a box."""
         a, word_bytes = self.a, 8
         block_bytes = block_values(a.type.bits) * a.type.bits // 8
-        box_rows = 128 if block_bytes <= 16 and self.tile_m % 128 == 0 else 64
+        box_rows = min(self.tile_m, 64 if block_bytes > 16 else 128)
         return TensorMap(
             "a",
             word_bytes,

@@ -191,7 +191,7 @@ struct BlockedTile {
   static constexpr uint32_t kBlockValues = Block<Element>::kValues;
   static constexpr uint32_t kBlockBytes = Block<Element>::kBytes;
   static constexpr uint32_t kLines = kTileK / kBlockValues;
-  static constexpr uint32_t kPanelMn = kBlockBytes <= 16 && kTileMn % 128 == 0 ? 128 : 64;
+  static constexpr uint32_t kPanelMn = min(kTileMn, kBlockBytes > 16 ? 64 : 128);
   static constexpr uint32_t kLineBytes = kPanelMn * kBlockBytes;
   static constexpr uint32_t kPanelBytes = kLines * kLineBytes;
   static constexpr uint32_t kBytes = kTileMn / kPanelMn * kPanelBytes;
