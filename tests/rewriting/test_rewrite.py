@@ -221,7 +221,15 @@ def test_it_works_eagerly_and_under_vmap(name, random):
     assert_close(jax.jit(jax.vmap(rewrite(function)))(xs, ws), expected)
 
 
-@pytest.mark.parametrize("name", ["heads in", "scan", "custom_jvp", "custom_vjp"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("heads in", marks=pytest.mark.sweep),
+        pytest.param("scan", marks=pytest.mark.share),
+        pytest.param("custom_jvp", marks=pytest.mark.sweep),
+        "custom_vjp",
+    ],
+)
 def test_no_tracer_leaks(name, random):
     function, x, w = operands(random, name, "int8")
     loss = rewrite(lambda x, w: total(jax.tree.map(jax.nn.silu, function(x, w))))
